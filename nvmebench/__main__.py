@@ -1,0 +1,3 @@
+from nvmebench.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""Timing DDP and FSDP2 checkpoints."""

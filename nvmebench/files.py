@@ -1,0 +1,85 @@
+"""Reading users' text files, and replacing files without ever leaving half of one."""
+
+import codecs
+import contextlib
+import os
+import stat
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from nvmebench.errors import InputError
+from nvmebench.units import MIB, format_size
+
+MAX_INPUT_BYTES = 10 * MIB
+# UTF-32 first: its little-endian mark begins with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32-le"),
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+
+
+@dataclass(frozen=True)
+class TextFile:
+    """A file's text, with what it takes to write it back byte for byte."""
+
+    path: Path
+    text: str
+    encoding: str
+    mark: bytes
+
+    def encode(self, text: str) -> bytes:
+        return self.mark + text.encode(self.encoding, "surrogateescape")
+
+
+def read_text(path: Path) -> TextFile:
+    """Bytes that are not valid UTF-8, such as a Latin-1 comment, pass through as lone surrogates."""
+    if path.is_dir():
+        raise InputError(f"{path} is a directory. Give the file itself.")
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(MAX_INPUT_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+    if len(data) > MAX_INPUT_BYTES:
+        raise InputError(f"{path} is larger than {format_size(MAX_INPUT_BYTES)}, so it is no config. Check the path.")
+    mark, encoding = next((pair for pair in _MARKS if data.startswith(pair[0])), (b"", "utf-8"))
+    try:
+        text = data[len(mark) :].decode(encoding, "surrogateescape" if encoding == "utf-8" else "strict")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} starts as {encoding} but is not ({error.reason}). Save it as UTF-8.") from error
+    if "\0" in text:
+        raise InputError(f"{path} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text.")
+    return TextFile(path, text, encoding, mark)
+
+
+def replace_file(
+    path: Path, data: bytes, *, like: Path | None = None, install: Callable[[Path, Path], object] = os.replace
+) -> None:
+    """Write `data` beside `path`, then `install` it in one step, with the mode and owner of `like` or the old file."""
+    model = like or path
+    temporary = path.with_name(f".nvmebench-{uuid.uuid4().hex[:12]}.tmp")
+    try:
+        with temporary.open("xb") as stream:
+            if model.exists():
+                status = model.stat()
+                with contextlib.suppress(PermissionError):
+                    os.fchown(stream.fileno(), status.st_uid, status.st_gid)
+                os.fchmod(stream.fileno(), stat.S_IMODE(status.st_mode))
+            stream.write(data)
+            stream.flush()
+            os.fsync(stream.fileno())
+        install(temporary, path)
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+
+
+def printable(text: str) -> str:
+    """Text that any UTF-8 stream or XML file can hold, whatever bytes a path or a config contained."""
+    text = text.encode("utf-8", "replace").decode()
+    return "".join(c if c in "\n\t" or c.isprintable() or c == "\xa0" else "\ufffd" for c in text)

@@ -1,0 +1,1 @@
+"""What the drive, kernel, compiler and GPU stack allow."""

@@ -1,0 +1,1 @@
+"""Doing the I/O: worker processes, engines, ranks and scratch folders."""

@@ -1,0 +1,19 @@
+"""How long jobs tell their caller what is going on."""
+
+from nvmebench.findings import Finding
+
+
+class Observer:
+    """Ignores everything. The command line overrides these to draw on standard error."""
+
+    def say(self, text: str) -> None:
+        """A line worth keeping on the screen, such as the plan."""
+
+    def warn(self, finding: Finding) -> None:
+        """Something that the user may want to stop for."""
+
+    def progress(self, label: str, done: int, total: int | None) -> None:
+        """Progress within a stage; `total` is None where it is unknown."""
+
+
+SILENT = Observer()

@@ -1,0 +1,1 @@
+"""The run folder: plan, machine, journal and best.json."""

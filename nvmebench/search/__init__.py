@@ -1,0 +1,1 @@
+"""Deciding what to measure and what it means: pure logic over a sampler."""

@@ -1,0 +1,52 @@
+"""Choosing between GPUDirect Storage and the bounce-buffer path, one fresh process for each sample."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from nvmebench.search.confirm import PROCESS_PAIRS, confirm, read_comparison
+from nvmebench.search.protocol import Budget, Sample
+from nvmebench.search.session import Session, Shape
+from nvmebench.search.standings import Standings
+from nvmebench.search.stats import WORTHWHILE_RATIO
+
+DIRECT, COMPATIBILITY, UNKNOWN = "direct", "compatibility mode", "unknown"
+
+
+def gds_mode(samples: Iterable[Sample]) -> tuple[str, str] | None:
+    """The mode and its evidence. It is direct only if it was so in every sample."""
+    seen = {s.notes["gds_mode"]: s.notes.get("gds_evidence", "") for s in samples if "gds_mode" in s.notes}
+    return next(((mode, seen[mode]) for mode in (COMPATIBILITY, UNKNOWN, DIRECT) if mode in seen), None)
+
+
+def choose_path(
+    session: Session,
+    shape: Shape,
+    twins: Mapping[str, str],
+    standings: Standings,
+    baseline: str,
+    bounce: str,
+    reserve: Budget,
+) -> str:
+    """The GDS setting to confirm if it beats `bounce` in direct mode, else `bounce`.
+
+    `twins` maps each GDS setting to the candidate that stands for the same values on libaio.
+    """
+    scores = {}
+    session.begin("Measuring GDS", len(twins) * len(session.weights))
+    each = session.visit_cost(shape, fresh_process=True)
+    for key in session.random.sample(sorted(twins), len(twins)):
+        requests = [replace(shape.request("gds", key, op), process=f"gds-{key}") for op in session.weights]
+        keep = reserve + Budget(each.seconds, 0)
+        if session.visit(requests, keep) and key not in session.failed:
+            taken = session.samples[-len(requests) :]
+            scores[key] = sum(session.weights[s.request.op] * s.seconds_per_byte for s in taken)
+    # The optimizer swaps through libaio with the same values, so they must not be a loss there.
+    safe = [key for key in scores if not standings.clearly_slower(twins[key], baseline, WORTHWHILE_RATIO)]
+    if not safe:
+        return bounce
+    leader = min(safe, key=scores.__getitem__)
+    spare = session.left - reserve.scaled(0.5)
+    confirm(session, shape, bounce, leader, spare, stage="paths", most_pairs=PROCESS_PAIRS, fresh=True)
+    duel = read_comparison(session.samples, "paths", session.weights)
+    mode = gds_mode(session.samples)
+    return leader if duel and duel.gain.improved and mode and mode[0] == DIRECT else bounce

@@ -1,0 +1,48 @@
+"""A ratio of times with its interval, and the verdict that follows from it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, variance
+
+WORTHWHILE_RATIO = 1.05
+NOTABLE_RATIO = 1.10
+
+
+@dataclass(frozen=True)
+class Gain:
+    """The baseline's time over the challenger's, with a 95% interval."""
+
+    ratio: float
+    low: float
+    high: float
+
+    @property
+    def improved(self) -> bool:
+        return self.ratio >= WORTHWHILE_RATIO and self.low > 1
+
+    @property
+    def inconclusive(self) -> bool:
+        """No gain was shown, but one of 10% is not ruled out."""
+        return not self.improved and self.high >= NOTABLE_RATIO
+
+    def __str__(self) -> str:
+        return f"{self.ratio:.2f}× (95% interval {self.low:.2f}–{self.high:.2f})"
+
+
+def paired_gain(pairs: Sequence[tuple[float, float]]) -> Gain:
+    """From two or more (baseline, challenger) times: the trimmed mean of the log ratios, with Yuen's interval.
+
+    One pair in eight is trimmed from each end, so that a stall on a shared drive does not decide the verdict.
+    """
+    from scipy.special import stdtrit  # Slow to import, and `apply` only needs the class above.
+
+    logs = sorted(math.log(baseline / challenger) for baseline, challenger in pairs)
+    count = len(logs)
+    trim = count // 8
+    kept = logs[trim : count - trim]
+    winsorized = [kept[0]] * trim + kept + [kept[-1]] * trim
+    error = math.sqrt(variance(winsorized) * (count - 1) / (len(kept) * (len(kept) - 1)))
+    margin = float(stdtrit(len(kept) - 1, 0.975)) * error
+    centre = fmean(kept)
+    return Gain(math.exp(centre), math.exp(centre - margin), math.exp(centre + margin))

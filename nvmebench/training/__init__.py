@@ -1,0 +1,1 @@
+"""Real ZeRO-Infinity steps on a synthetic model."""

@@ -1,0 +1,1 @@
+"""ds_nvme_tune: running it and reading its logs."""

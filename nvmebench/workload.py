@@ -1,0 +1,124 @@
+"""The I/O that a job issues in one step, and the scaled-down pass over files that stands for it in a sample."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from nvmebench.units import MIB, format_size, round_up
+
+Op = Literal["read", "write"]
+# Writes come first: a setting's read then follows its own write.
+OPS: tuple[Op, ...] = ("write", "read")
+WORKLOAD_NAMES = ("stream", "read", "write", "params", "optimizer")
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """One kind of tensor. Without a job to derive them from, the byte counts only give proportions."""
+
+    name: str
+    read_bytes: int
+    write_bytes: int
+    tensor_bytes: int | None = None
+    per_wait: int = 1
+    blocking: bool = False
+    # As many bytes again are read on a second handle while these are written.
+    overlapped: bool = False
+
+    def step_bytes(self, op: Op) -> int:
+        return self.read_bytes if op == "read" else self.write_bytes
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Equal files that one pass reads or writes, `per_wait` at a time."""
+
+    traffic: Traffic
+    tensor_bytes: int
+    reads: int
+    writes: int
+
+    def count(self, op: Op) -> int:
+        return self.reads if op == "read" else self.writes
+
+    @property
+    def files(self) -> int:
+        return max(self.reads, self.writes) + self.writes * self.traffic.overlapped
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    traffic: tuple[Traffic, ...]
+    # True when the byte counts are those of one step of the user's job, on one rank.
+    derived: bool = False
+    # Tensors are padded to this, so that every parallelism in the grid cuts them into aligned slices.
+    align_bytes: int = 4096
+
+    @property
+    def weights(self) -> dict[Op, float]:
+        """Each direction's share of the bytes. The score is the time to move them all."""
+        totals = {op: sum(traffic.step_bytes(op) for traffic in self.traffic) for op in OPS}
+        return {op: total / sum(totals.values()) for op, total in totals.items() if total}
+
+    @property
+    def _heavier_bytes(self) -> int:
+        return max(sum(traffic.step_bytes(op) for traffic in self.traffic) for op in OPS)
+
+    @property
+    def real_size_bytes(self) -> int | None:
+        """The smallest pass in which every tensor has the size that it has in the job."""
+        if not self.derived:
+            return None
+        return max(
+            math.ceil(t.per_wait * (t.tensor_bytes or 0) * self._heavier_bytes / max(t.read_bytes, t.write_bytes))
+            for t in self.traffic
+        )
+
+    def batches(self, size_bytes: int) -> list[Batch]:
+        """A pass that moves about `size_bytes` in its heavier direction, in the job's proportions."""
+        scale = size_bytes / self._heavier_bytes
+        batches = []
+        for traffic in self.traffic:
+            tensor = round(max(traffic.read_bytes, traffic.write_bytes) * scale / traffic.per_wait)
+            tensor = round_up(max(1, min(tensor, traffic.tensor_bytes or tensor)), self.align_bytes)
+            reads, writes = (
+                max(1, round(share * scale / tensor)) if share else 0
+                for share in (traffic.read_bytes, traffic.write_bytes)
+            )
+            batches.append(Batch(traffic, tensor, reads, writes))
+        return batches
+
+    def pass_bytes(self, op: Op, size_bytes: int) -> int:
+        return sum(batch.count(op) * batch.tensor_bytes for batch in self.batches(size_bytes))
+
+    def footprint_bytes(self, size_bytes: int) -> int:
+        """Locked memory and disk space that a pass needs on each rank."""
+        return sum(batch.files * batch.tensor_bytes for batch in self.batches(size_bytes))
+
+    def largest_tensor_bytes(self, size_bytes: int) -> int:
+        return max(batch.tensor_bytes for batch in self.batches(size_bytes))
+
+    def describe(self) -> str:
+        if not self.derived:
+            return self.name
+        parts = [
+            f"{t.name} of {format_size(t.tensor_bytes or 0)}, {t.per_wait} to a wait "
+            f"({format_size(t.read_bytes + t.write_bytes * t.overlapped)} read, {format_size(t.write_bytes)} written"
+            f"{', overlapping' * t.overlapped})"
+            for t in self.traffic
+        ]
+        return f"{self.name}; each step and rank moves " + "; ".join(parts)
+
+
+def generic_workload(name: str) -> Workload:
+    """A workload by name, for a job that nothing else is known about."""
+    traffic = {
+        "stream": (Traffic("tensor", 1, 1, blocking=True),),
+        "read": (Traffic("tensor", 1, 0, blocking=True),),
+        "write": (Traffic("tensor", 0, 1, blocking=True),),
+        # A 4096 × 4096 bf16 weight over four ranks, with DeepSpeed's default of five buffers.
+        "params": (Traffic("parameters", 1, 0, tensor_bytes=8 * MIB, per_wait=5),),
+        "optimizer": (Traffic("states", 3, 3, per_wait=3), Traffic("gradients", 1, 1)),
+    }
+    return Workload(name, traffic[name])

@@ -1,0 +1,193 @@
+"""Seeded synthetic drives with a known truth, for testing and judging the search."""
+
+import itertools
+import math
+import random
+from dataclasses import dataclass
+
+from nvmebench.search.confirm import read_comparison
+from nvmebench.search.course import Course, run_course
+from nvmebench.search.protocol import Budget, Sample
+from nvmebench.search.session import Session
+from nvmebench.search.sizing import Limits, write_budget
+from nvmebench.settings import DEFAULTS, Setting
+from nvmebench.units import GIB, KIB, MIB
+from nvmebench.workload import generic_workload
+
+BLOCKS, DEPTHS, THREADS = (128 * KIB, 512 * KIB, MIB, 4 * MIB, 8 * MIB), (4, 8, 32, 128), (1, 2, 4, 8)
+GRID = [Setting(*values) for values in itertools.product(BLOCKS, DEPTHS, THREADS, (False, True), (True, False))]
+
+
+def in_flight(setting, size):
+    return min(size, setting.block_size * setting.usable_depth(size) * setting.intra_op_parallelism)
+
+
+def saturation(setting, size, knee):
+    """Rises with the bytes in flight and levels off, as real drives do."""
+    return in_flight(setting, size) / (in_flight(setting, size) + knee)
+
+
+def bump(setting, centre, width):
+    """1 at `centre`, falling with the distance in octaves of block size and parallelism."""
+    octaves = math.hypot(
+        math.log2(setting.block_size / centre.block_size) / 2,
+        math.log2(setting.intra_op_parallelism / centre.intra_op_parallelism),
+    )
+    return math.exp(-((octaves / width) ** 2))
+
+
+class Drive:
+    """Every setting is equally fast. Subclasses shape `speed`, and `condition` for changes over time."""
+
+    ranks = 1
+    top = 2 * GIB
+
+    def __init__(self, seed, noise=0.10):
+        self.random = random.Random(f"{type(self).__name__}-{seed}")
+        self.noise = noise
+        self.seconds = 0.0
+        self.written = 0
+        self.files = set()
+        self.centre = self.random.choice([s for s in GRID if s.behaviour(64 * MIB) != DEFAULTS.behaviour(64 * MIB)])
+
+    def speed(self, setting, op, size):
+        return self.top
+
+    def condition(self, op):
+        return 1.0
+
+    def true_seconds(self, setting, size, ops=("read", "write")):
+        return sum(1 / self.speed(setting, op, size) for op in ops)
+
+    def write_cost(self, request):
+        passes = (request.size_bytes not in self.files) + request.repeats * (request.op == "write")
+        return passes * request.size_bytes * self.ranks
+
+    def sample(self, request, expected_seconds, left_seconds):
+        written = self.write_cost(request)
+        self.files.add(request.size_bytes)
+        moved = request.size_bytes * request.repeats * self.ranks
+        setting = Setting.from_key(request.key)
+        speed = self.speed(setting, request.op, request.size_bytes) * self.condition(request.op)
+        seconds = moved / speed * self.random.lognormvariate(0, self.noise)
+        spent = seconds * (2.1 if request.op == "write" else 1.05) + 0.001
+        self.seconds += spent
+        self.written += written
+        return Sample(request, seconds, moved * 1e-10 * setting.intra_op_parallelism, moved, spent, written)
+
+
+class Plateau(Drive):
+    """Only settings with little in flight are slow."""
+
+    def speed(self, setting, op, size):
+        return self.top * saturation(setting, size, 256 * KIB)
+
+
+class SharpPeak(Plateau):
+    """One setting is 30% faster than it would be, and its neighbours give no hint."""
+
+    def speed(self, setting, op, size):
+        peak = setting.behaviour(size) == self.centre.behaviour(size)
+        return super().speed(setting, op, size) * (1.3 if peak else 1)
+
+
+class Hill(Drive):
+    """A smooth optimum somewhere in the grid."""
+
+    def speed(self, setting, op, size):
+        return self.top * saturation(setting, size, MIB) * (0.7 + 0.3 * bump(setting, self.centre, 1.2))
+
+
+class SplitOptima(Drive):
+    """Reads and writes peak in different places, and writes are slower."""
+
+    def __init__(self, seed, noise=0.10):
+        super().__init__(seed, noise)
+        self.centres = {"read": self.centre, "write": self.random.choice(GRID)}
+
+    def speed(self, setting, op, size):
+        top = self.top * (1 if op == "read" else 0.6)
+        return top * saturation(setting, size, 512 * KIB) * (0.65 + 0.35 * bump(setting, self.centres[op], 1.2))
+
+
+class WinsOnWrites(Plateau):
+    """Reads say nothing about the region in which writes are 60% faster."""
+
+    def speed(self, setting, op, size):
+        return super().speed(setting, op, size) * (1 if op == "read" else 0.6 + 0.36 * bump(setting, self.centre, 1))
+
+
+class Drifting(Hill):
+    """Wanders by a quarter either way, and loses 1% a second to heat down to 60%."""
+
+    def condition(self, op):
+        return (1 + 0.25 * math.sin(self.seconds / 3 + self.centre.queue_depth)) * max(0.6, 1 - self.seconds / 100)
+
+
+class Stalling(Hill):
+    """One sample in twenty takes two to five times as long."""
+
+    def condition(self, op):
+        return 1 / self.random.uniform(2, 5) if self.random.random() < 0.05 else 1.0
+
+
+class FillingCache(Hill):
+    """Writes are three times as fast until 3 GiB have been written."""
+
+    def condition(self, op):
+        return 3.0 if op == "write" and self.written < 3 * GIB else 1.0
+
+
+class Array(Drive):
+    """25 GiB/s for eight ranks: needs much in flight, and too many threads get in each other's way."""
+
+    ranks = 8
+    top = 25 * GIB
+
+    def speed(self, setting, op, size):
+        threads = setting.intra_op_parallelism
+        software = min(1, 0.55 * threads) * (1 - 0.012 * threads) * (1 if setting.overlap_events else 0.88)
+        requests = setting.block_size / (setting.block_size + 48 * KIB)
+        return self.top * (1 if op == "read" else 0.6) * saturation(setting, size, 2 * MIB) * software * requests
+
+
+class CloudDisk(Plateau):
+    top = 200e6
+
+
+class TwentyPercent(Drive):
+    """All settings with four threads are 20% faster than all others."""
+
+    def speed(self, setting, op, size):
+        return self.top * (1.2 if setting.intra_op_parallelism == 4 else 1)
+
+
+SHAPED = (Plateau, SharpPeak, Hill, SplitOptima, WinsOnWrites, Drifting, Stalling, FillingCache, Array)
+
+
+@dataclass
+class Outcome:
+    session: Session
+    comparison: object
+    pick: Setting
+    shortfall: float
+    true_gain: float
+
+
+def search(drive, seed=0, settings=GRID, seconds=180, write_bytes=None, workload="stream", sampler=None, **course):
+    """Run a whole sweep's logic against a drive, by default under the default budgets."""
+    limits = Limits(8 * GIB, write_budget_bytes=write_bytes, least_visits=course.pop("least_visits", 0))
+    budget = Budget(seconds, write_budget(limits, drive.ranks))
+    session = Session(sampler or drive, generic_workload(workload), drive.ranks, budget, seed)
+    baseline = course.pop("baseline", DEFAULTS)
+    run_course(session, Course(settings, baseline, limits, **course))
+    comparison = read_comparison(session.samples, "confirm", session.weights)
+    size = comparison.samples[0].request.size_bytes
+    challenger = Setting.from_key(comparison.keys["challenger"])
+    pick = challenger if comparison.gain.improved else baseline
+
+    def truth(setting):
+        return drive.true_seconds(setting, size, session.weights)
+
+    shortfall = truth(pick) / min(map(truth, settings)) - 1
+    return Outcome(session, comparison, pick, shortfall, truth(baseline) / truth(challenger))
