@@ -1,6 +1,6 @@
 """How often the search is right, on synthetic drives with 10% noise and the default budgets.
 
-    python -m benchmarks.search_quality [--seeds 200] [--first-seed 100000]
+python -m benchmarks.search_quality [--seeds 200] [--first-seed 100000]
 """
 
 import argparse

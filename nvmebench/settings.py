@@ -38,6 +38,11 @@ class Setting:
         block, depth, threads, submit, events, gds = match.groups()
         return Setting(parse_size(block), int(depth), int(threads), submit == "single", events == "overlap", bool(gds))
 
+    @property
+    def handle_arguments(self) -> tuple[int, int, bool, bool, int]:
+        """Positional, because a keyword was renamed between versions and the order never changed."""
+        return self.block_size, self.queue_depth, self.single_submit, self.overlap_events, self.intra_op_parallelism
+
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
 

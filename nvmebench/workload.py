@@ -25,6 +25,11 @@ class Traffic:
     # As many bytes again are read on a second handle while these are written.
     overlapped: bool = False
 
+    @property
+    def least_files(self) -> int:
+        """A small pass has fewer tensors to a wait before it has smaller ones."""
+        return min(self.per_wait, 3)
+
     def step_bytes(self, op: Op) -> int:
         return self.read_bytes if op == "read" else self.write_bytes
 
@@ -71,7 +76,7 @@ class Workload:
         if not self.derived:
             return None
         return max(
-            math.ceil(t.per_wait * (t.tensor_bytes or 0) * self._heavier_bytes / max(t.read_bytes, t.write_bytes))
+            math.ceil(t.least_files * (t.tensor_bytes or 0) * self._heavier_bytes / max(t.read_bytes, t.write_bytes))
             for t in self.traffic
         )
 
@@ -80,7 +85,7 @@ class Workload:
         scale = size_bytes / self._heavier_bytes
         batches = []
         for traffic in self.traffic:
-            tensor = round(max(traffic.read_bytes, traffic.write_bytes) * scale / traffic.per_wait)
+            tensor = round(max(traffic.read_bytes, traffic.write_bytes) * scale / traffic.least_files)
             tensor = round_up(max(1, min(tensor, traffic.tensor_bytes or tensor)), self.align_bytes)
             reads, writes = (
                 max(1, round(share * scale / tensor)) if share else 0

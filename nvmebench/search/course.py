@@ -32,10 +32,10 @@ class Course:
     sustain: bool = False
 
 
-def confirmation_share(session: Session, shape: Shape, baseline: str, spare: Budget) -> Budget:
+def confirmation_share(session: Session, shape: Shape, baseline: str, spare: Budget, most: int = MOST_PAIRS) -> Budget:
     """Set aside before the search, with room to create the files again after a resume."""
     cost = pair_cost(session, shape, baseline)
-    pairs = int(max(FEWEST_PAIRS, min(MOST_PAIRS, cost.times_in(spare.scaled(_CONFIRMATION_SHARE)))))
+    pairs = int(max(FEWEST_PAIRS, min(most, cost.times_in(spare.scaled(_CONFIRMATION_SHARE)))))
     return cost.scaled(pairs) + _files_cost(session, shape)
 
 

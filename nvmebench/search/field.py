@@ -19,10 +19,13 @@ class Field:
     # Every setting's key, mapped to the candidate that is measured in its place.
     measured_as: dict[str, str]
 
-    def hidden_depths(self, key: str) -> list[int]:
-        """The queue depths that this candidate stands for, if there are several."""
-        depths = {Setting.from_key(k).queue_depth for k, stand_in in self.measured_as.items() if stand_in == key}
-        return sorted(depths) if len(depths) > 1 else []
+    def hidden_depths(self) -> dict[str, list[int]]:
+        """For each candidate that stands for several queue depths, those depths."""
+        depths = defaultdict(set)
+        for key, stand_in in self.measured_as.items():
+            if key != stand_in:
+                depths[stand_in] |= {Setting.from_key(key).queue_depth, Setting.from_key(stand_in).queue_depth}
+        return {key: sorted(found) for key, found in depths.items() if len(found) > 1}
 
 
 def _candidate(setting: Setting, baseline: Setting, tensor_bytes: int) -> Candidate:
@@ -38,11 +41,11 @@ def _candidate(setting: Setting, baseline: Setting, tensor_bytes: int) -> Candid
     return Candidate(setting.key, factors, threads, setting.block_size > MIB, frozenset(groups))
 
 
-def make_field(settings: Iterable[Setting], baseline: Setting, tensor_bytes: int) -> Field:
+def make_field(settings: Iterable[Setting], baseline: Setting, tensor_bytes: int, *, merge: bool = True) -> Field:
     """Each class of equal settings is measured as the baseline if it is among them, else as the most modest."""
     classes = defaultdict(list)
     for setting in sorted({*settings, baseline}):
-        classes[setting.behaviour(tensor_bytes)].append(setting)
+        classes[setting.behaviour(tensor_bytes) if merge else (setting,)].append(setting)
     candidates, measured_as = [], {}
     for members in classes.values():
         chosen = min(

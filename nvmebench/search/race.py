@@ -119,6 +119,8 @@ class Race:
         if field == [self._baseline]:
             field += [c for c in hopeful if c != leader][:1]
         # Alternatives need evidence too: each group's favourite gets two visits.
-        favourites = [next((c for c in hopeful if group in c.groups), leader) for group in sorted(self._baseline.groups)]
+        favourites = [
+            next((c for c in hopeful if group in c.groups), leader) for group in sorted(self._baseline.groups)
+        ]
         wanted = [c for c in favourites if standings.counts[standings.rows[c.key]] < 2 and count > 4]
         return list(dict.fromkeys(wanted + field))[:count]

@@ -1,0 +1,33 @@
+"""The entry point. Commands import their machinery only when they run, so that --help answers at once."""
+
+import signal
+
+import click
+
+from nvmebench import __version__
+from nvmebench.cli import apply, check, checkpoint, doctor, importing, report, sweep, tune, verify
+from nvmebench.cli.output import prepare_streams
+from nvmebench.signals import STOP_SIGNALS
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(__version__, prog_name="nvmebench")
+def cli() -> None:
+    """Benchmark and tune DeepSpeed's DeepNVMe I/O.
+
+    \b
+      nvmebench sweep /mnt/nvme
+      nvmebench apply best.json ds_config.json
+    """
+
+
+for module in (sweep, apply, check, verify, report, tune, importing, doctor, checkpoint):
+    cli.add_command(module.command)
+
+
+def main() -> None:
+    prepare_streams()
+    for number in STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup keeps its meaning.
+            signal.signal(number, signal.default_int_handler)
+    cli(prog_name="nvmebench")

@@ -1,0 +1,161 @@
+"""Reading BEST, and deciding which of its values a given config can safely take."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from nvmebench.dsconfig.aio import meant_values
+from nvmebench.dsconfig.document import parse_text
+from nvmebench.dsconfig.locate import is_deepspeed_config
+from nvmebench.errors import InputError, NvmebenchError
+from nvmebench.files import read_text
+from nvmebench.findings import Finding
+from nvmebench.runs.best import Best
+from nvmebench.runs.stored import from_document
+from nvmebench.settings import DEFAULTS, Setting
+from nvmebench.units import format_size
+
+
+@dataclass(frozen=True)
+class Advice:
+    """`values` has only the keys that were given. `best` is None for a bare `{"aio": ...}`."""
+
+    values: dict[str, Any]
+    best: Best | None = None
+
+    @property
+    def setting(self) -> Setting:
+        return replace(DEFAULTS, **self.values)
+
+
+def read_advice(path: Path) -> Advice:
+    """From best.json, a run folder, a bare `{"aio": ...}`, or everything that ds_nvme_tune printed."""
+    path = path / "best.json" if path.is_dir() else path
+    text = read_text(path).text
+    printed = list(re.finditer(r'(?m)^\{\s*"aio"\s*:\s*\{[^{}]*\}\s*\}', text))
+    data = parse_text(printed[-1][0], path, "hjson").data if printed else parse_text(text, path).data
+    if not isinstance(data, dict):
+        data = {}
+    if data.get("kind") == "checkpoint":
+        raise InputError(
+            f"{path} comes from `nvmebench checkpoint`, which chooses how PyTorch should save, and holds no `aio` "
+            "values. Use the lines of Python that it printed; for `aio` values, run `nvmebench sweep`."
+        )
+    if is_deepspeed_config({key: value for key, value in data.items() if key != "aio"}):
+        raise InputError(
+            f"{path} is a DeepSpeed config, not a result. Are the arguments swapped? "
+            "The order is `nvmebench apply BEST CONFIG`."
+        )
+    try:
+        values = meant_values(data.get("aio"), strict=True)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    best = from_document(Best, {**data, "aio": values}, str(path)) if "schema" in data else None
+    if not values:
+        raise InputError(f'{path} holds no `aio` values. Give a best.json, or a file with {{"aio": {{...}}}}.')
+    if best and not all(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) for name in best.env):
+        raise InputError(f"{path} is damaged: env holds something that is no variable name. Measure again.")
+    advice = Advice(values, best)
+    fault = advice.setting.fault()
+    if fault:
+        raise InputError(f"DeepSpeed cannot run the values in {path}: {fault}. Correct them, or measure again.")
+    return advice
+
+
+@dataclass(frozen=True)
+class Situation:
+    """The config as it stands."""
+
+    own: Mapping[str, Any]
+    effective: Setting
+    optimizer_on_nvme: bool
+    # The sweep that would measure against this config.
+    settling_command: str
+
+
+def _keep_own(advice: Advice, situation: Situation, findings: list[Finding]) -> dict[str, Any]:
+    values, best = {**situation.own, **advice.values}, advice.best
+    own = replace(DEFAULTS, **situation.own)
+    if "use_gds" in situation.own and own.use_gds != values["use_gds"] and not (best and best.gds):
+        seen = f"use_gds stays {str(own.use_gds).lower()}, because GDS and the bounce path were not both measured."
+        findings.append(Finding("note", "aio.use_gds", seen, "`sweep --engine gds` compares them."))
+        values["use_gds"] = own.use_gds
+    own_key, wanted = replace(own, use_gds=False).key, replace(DEFAULTS, **values)
+    if not best or own == wanted or own_key in best.slower:
+        return values
+    settle = f"To settle it, run: {situation.settling_command}"
+    if best.verdict == "no-gain" and set(situation.own) - {"use_gds"}:
+        seen = f"The run found no gain and did not measure this config's values ({own}) as slower, so they stay."
+        findings.append(Finding("note", "aio", seen, settle))
+        return {**situation.own, "intra_op_parallelism": own.intra_op_parallelism}
+    if best.verdict == "improved" and best.baseline and best.baseline.aio not in (None, own):
+        seen = f"The gain was measured against {best.baseline.aio}, not against this config's {own}."
+        findings.append(Finding("note", "aio", seen, settle))
+    return values
+
+
+def _keep_layout(
+    values: dict[str, Any], advice: Advice, situation: Situation, findings: list[Finding], *, parallelism: bool
+) -> dict[str, Any]:
+    now, wanted = situation.effective, replace(DEFAULTS, **values)
+
+    def fits(setting: Setting) -> bool:
+        same_threads = setting.intra_op_parallelism == now.intra_op_parallelism
+        return setting.swap_threshold_bytes == now.swap_threshold_bytes and (same_threads or not parallelism)
+
+    if fits(wanted):
+        return values
+    if wanted.swap_threshold_bytes != now.swap_threshold_bytes:
+        risk = (
+            f"{wanted} would move the swap threshold from {format_size(now.swap_threshold_bytes)} to "
+            f"{format_size(wanted.swap_threshold_bytes)}, which can silently spoil a resume from a checkpoint."
+        )
+    else:
+        risk = f"{wanted} would change the parallelism, which can abort a resume from a checkpoint."
+    best = advice.best
+    choice = next((a for a in (best.alternatives if best else ()) if a.aio and fits(a.aio)), None)
+    if best is None or choice is None or choice.aio is None:
+        raise NvmebenchError(
+            f"{risk} BEST has no alternative that avoids this, so the config is unchanged. Use --force if the job "
+            f"starts afresh, or find one with: {situation.settling_command}"
+        )
+    extra = "the faster setting"
+    if best.gain and best.verdict == "improved" and choice.estimated_ratio:
+        extra = f"an estimated {max(0.0, best.gain.ratio / choice.estimated_ratio - 1):.0%} more speed"
+    seen = f"{risk} Wrote the best alternative instead: {choice.aio}, whose speed is an estimate."
+    findings.append(Finding("warning", "aio", seen, f"If the job starts afresh, --force would add {extra}."))
+    return {**choice.aio.as_dict(), "use_gds": wanted.use_gds}
+
+
+def choose_values(
+    advice: Advice, situation: Situation, *, force: bool, keep_layout: bool
+) -> tuple[dict[str, Any], list[Finding]]:
+    findings: list[Finding] = []
+    values = {**situation.own, **advice.values}
+    if not force:
+        values = _keep_own(advice, situation, findings)
+        if situation.optimizer_on_nvme or keep_layout:
+            values = _keep_layout(values, advice, situation, findings, parallelism=keep_layout)
+    values.setdefault("intra_op_parallelism", situation.effective.intra_op_parallelism)
+    now, chosen = situation.effective, replace(DEFAULTS, **values)
+    fault = chosen.fault()
+    if fault:
+        raise InputError(
+            f"DeepSpeed could not run {chosen}: {fault}. The config is unchanged; give all values in BEST."
+        )
+    if situation.optimizer_on_nvme and chosen.swap_threshold_bytes != now.swap_threshold_bytes:
+        seen = "The swap threshold changes, which can silently spoil a resume from an existing checkpoint."
+        findings.append(Finding("warning", "aio.block_size", seen, "Start afresh, or resume with the backup."))
+    if situation.optimizer_on_nvme and chosen.intra_op_parallelism != now.intra_op_parallelism:
+        seen = (
+            f"The parallelism changes from {now.intra_op_parallelism} to {chosen.intra_op_parallelism}, "
+            "which can abort a resume from an existing checkpoint."
+        )
+        fix = "To resume one, start again from the backup and use --keep-layout."
+        findings.append(Finding("warning", "aio.intra_op_parallelism", seen, fix))
+    if advice.best and advice.best.verdict == "unconfirmed":
+        seen = "This result was never confirmed, so its lead may be luck."
+        findings.append(Finding("warning", "aio", seen, f"To settle it, run: {situation.settling_command}"))
+    return values, findings

@@ -1,0 +1,113 @@
+"""`apply`: write a result into a config, without making the job worse."""
+
+import os
+import socket
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from nvmebench.dsconfig.advice import Situation, choose_values, read_advice
+from nvmebench.dsconfig.aio import own_values, target_version, write_aio
+from nvmebench.dsconfig.editor import Editor
+from nvmebench.dsconfig.job import OPTIMIZER, PARAM, ZERO, Job, is_unresolved
+from nvmebench.dsconfig.layout import param_pool_bytes
+from nvmebench.dsconfig.locate import open_config
+from nvmebench.dsconfig.rules import LEGACY_KEYS, config_problems
+from nvmebench.dsconfig.saving import Edit, save_edit
+from nvmebench.errors import InputError
+from nvmebench.findings import Finding
+from nvmebench.host.drives import describe_drive
+from nvmebench.runs.best import Best
+from nvmebench.settings import Setting
+from nvmebench.shell import command_line, export_line
+from nvmebench.units import format_size
+
+_PARTS = {"optimizer": OPTIMIZER, "param": PARAM}
+
+
+@dataclass(frozen=True)
+class ApplyResult:
+    aio: Setting
+    edit: Edit
+    findings: list[Finding]
+    # Shell lines that the job's environment needs for the gain in best.json's `env`.
+    exports: list[str]
+
+
+def _turn_on(editor: Editor, job: Job, parts: Collection[str]) -> None:
+    unknown = set(parts) - set(_PARTS)
+    if unknown:
+        raise InputError(f"--offload does not know {min(unknown)!r}. Give optimizer, param or optimizer,param.")
+    if parts and job.stage != 3:
+        raise InputError(
+            f"--offload needs ZeRO stage 3, and this config has stage {job.stage}, which never swaps to NVMe. "
+            "It is unchanged. Set zero_optimization.stage to 3 first."
+        )
+    for part in parts:
+        editor.set((*_PARTS[part], "device"), "nvme")
+        if LEGACY_KEYS[_PARTS[part]] in job.get(ZERO):
+            editor.remove((ZERO, LEGACY_KEYS[_PARTS[part]]))
+
+
+def _on_measured_drive(path: str, best: Best) -> bool:
+    if not best.nvme_path or is_unresolved(path) or "\0" in path:
+        return True
+    if best.host == socket.gethostname() or (best.host is None and os.path.exists(best.nvme_path)):
+        return describe_drive(Path(path)).fs_id == (best.fs_id or describe_drive(Path(best.nvme_path)).fs_id)
+    return Path(path).is_relative_to(best.nvme_path)  # Measured on another machine: only the names can be compared.
+
+
+def _set_paths(editor: Editor, job: Job, asked: Path | None, best: Best | None) -> list[Finding]:
+    findings = []
+    blocks = [block for block in (PARAM, OPTIMIZER) if job.asks_for_nvme(block)]
+    if asked and not blocks:
+        findings.append(Finding("warning", "--nvme-path", "Nothing is on NVMe, so no path was set.", "Add --offload."))
+    for block in blocks:
+        path = os.path.abspath(asked) if asked else job.nvme_path(block) or (best and best.nvme_path)
+        if path:
+            editor.set((*block, "nvme_path"), path)
+        if path and best and not _on_measured_drive(path, best):
+            seen = f"{path} is not on the drive that was measured ({best.nvme_path}), so the result may not hold."
+            findings.append(Finding("warning", "nvme_path", seen, "Change it with --nvme-path, or sweep that drive."))
+    return list(dict.fromkeys(findings))
+
+
+def apply_settings(
+    best: Path,
+    config: Path,
+    *,
+    dry_run: bool = False,
+    output: Path | None = None,
+    offload: Collection[str] = (),
+    nvme_path: Path | None = None,
+    keep_layout: bool = False,
+    force: bool = False,
+    deepspeed_version: str | None = None,
+) -> ApplyResult:
+    """Edit `config` in place, keeping a backup, or write the edited text to `output`."""
+    if force and keep_layout:
+        raise InputError("--force writes BEST's values and --keep-layout may write others. Give one of them.")
+    version = target_version(deepspeed_version)
+    advice = read_advice(best)
+    opened = open_config(config, advice.setting)
+    editor = Editor(opened.document, opened.prefix)
+    before, job = Job(opened.data, version), Job(editor.data, version)
+    directory = before.nvme_path(OPTIMIZER) or before.nvme_path(PARAM) or (advice.best and advice.best.nvme_path)
+    settle = command_line("nvmebench", "sweep", Path(directory or "DIR"), "--config", config)
+    situation = Situation(own_values(opened.data), before.aio, before.swaps(OPTIMIZER), settle)
+
+    _turn_on(editor, job, offload)
+    values, findings = choose_values(advice, situation, force=force, keep_layout=keep_layout)
+    write_aio(editor, values, version)
+    findings += _set_paths(editor, job, nvme_path, advice.best)
+    if job.aio.use_gds and job.swaps(PARAM):
+        seen = f"With use_gds, the parameter buffers take {format_size(param_pool_bytes(job))} of each GPU's memory."
+        findings.append(Finding("note", "aio.use_gds", seen, "Lower buffer_size or buffer_count if that is too much."))
+    for problem in config_problems(editor, job, None, None):
+        repair = " `nvmebench check --fix` does that." * bool(problem.repair)
+        findings.append(replace(problem.finding, fix=problem.finding.fix + repair))
+    # What is still wrong with the config does not make the edit a failure.
+    findings = [replace(f, severity="warning") if f.severity == "error" else f for f in (*opened.notes(), *findings)]
+    edit = save_edit(opened.file, editor.finish(), output=output, dry_run=dry_run)
+    exports = [export_line(name, value) for name, value in (advice.best.env if advice.best else {}).items()]
+    return ApplyResult(job.aio, edit, findings, exports)

@@ -1,0 +1,102 @@
+"""Whether this machine has the drive, the limits and the room that a job needs."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+
+from nvmebench.dsconfig.job import OPTIMIZER, PARAM, Job, is_unresolved
+from nvmebench.dsconfig.layout import Layout, param_pool_bytes
+from nvmebench.findings import Finding
+from nvmebench.host import limits
+from nvmebench.host.drives import Drive, describe_drive, drive_findings
+from nvmebench.host.gpu import gpu_findings
+from nvmebench.units import format_size
+
+
+def _path_findings(key: str, path: Path, drive: Drive) -> Iterator[Finding]:
+    existing = next(part for part in (path.absolute(), *path.absolute().parents) if os.path.lexists(part))
+    if not os.path.isdir(existing) or not os.access(existing, os.W_OK | os.X_OK):
+        what = "is not writable" if os.path.isdir(existing) else "is not a directory"
+        yield Finding("error", key, f"{existing} {what}.", "Give a writable directory on the NVMe drive.")
+        return
+    if not path.exists():
+        seen = f"{path} does not exist. DeepSpeed would create it on the drive behind {existing}."
+        yield Finding("warning", key, seen, "Check that the NVMe drive is mounted, and create the directory.")
+    elsewhere = [Finding("warning", key, found.seen, found.fix) for found in drive_findings(path, drive)]
+    yield from elsewhere
+    if not elsewhere and not drive.is_nvme:
+        yield Finding("warning", key, f"{path} is not on an NVMe drive: it is {drive}.", "Expect slower swapping.")
+
+
+def _sector_findings(key: str, job: Job, layout: Layout | None, sector: int) -> Iterator[Finding]:
+    fix = "Swap to a drive or namespace formatted with 512-byte sectors."
+    if job.aio.block_size % sector and not job.aio.fault():
+        seen = f"{job.aio.block_size} is not a multiple of the drive's {sector}-byte sectors."
+        yield Finding("error", "aio.block_size", seen, f"Use a multiple of {sector}.")
+    elif sector > 1024 and layout is None:
+        seen = f"The drive has {sector}-byte sectors, but DeepSpeed pads only to 1024 bytes a thread: some sizes fail."
+        yield Finding("warning", key, seen, "Give --model to find out whether yours do.")
+    elif layout and (sizes := layout.misaligned(sector)):
+        seen = f"{len(sizes)} transfer(s), such as one of {sizes[0]} bytes, would fail on {sector}-byte sectors."
+        yield Finding(
+            "error", key, seen, fix + " A lower parallelism may also help." * (job.aio.intra_op_parallelism > 1)
+        )
+
+
+def _drives(job: Job, layout: Layout | None, ranks: int) -> Iterator[Finding]:
+    needs: dict[str, int] = defaultdict(int)
+    drives = {}
+    for block in job.swapping:
+        named, key = job.nvme_path(block), ".".join((*block, "nvme_path"))
+        if not named or is_unresolved(named) or "\0" in named:
+            continue
+        drive = describe_drive(Path(named))
+        if named not in drives:
+            yield from _path_findings(key, Path(named), drive)
+            yield from _sector_findings(key, job, layout, drive.sector_bytes)
+        drives[named] = (key, drive)
+        if layout:
+            needs[drive.fs_id] += ranks * (layout.param_disk_bytes if block == PARAM else layout.optimizer_disk_bytes)
+    for named, (key, drive) in drives.items():
+        needed = needs.pop(drive.fs_id, 0)
+        # An earlier run's swap files are overwritten, so their space counts as free.
+        old = sum(file.stat().st_size for file in Path(named).glob("zero_stage_3/*/*/*.swp")) if needed else 0
+        if needed > drive.free_bytes + old:
+            seen = (
+                f"The job swaps an estimated {format_size(needed)}; {named} has {format_size(drive.free_bytes)} free."
+            )
+            yield Finding("error", key, seen, "Free some space, or use a larger drive.")
+
+
+def _memory(job: Job, layout: Layout | None, ranks: int) -> Iterator[Finding]:
+    pool = 0 if job.aio.use_gds else param_pool_bytes(job)
+    locked = layout.locked_bytes if layout else pool * job.mlocks
+    about = "an estimated" if layout else "at least"
+    shrink = "Or lower buffer_count, buffer_size and sub_group_size."
+    limit = limits.memlock_bytes()
+    if limit is not None and locked > limit:
+        seen = f"Each rank locks {about} {format_size(locked)}; the limit is {format_size(limit)}, so it would abort."
+        yield Finding("error", "memlock", seen, f"{limits.memlock_fix(locked + locked // 10)} {shrink}")
+    needed = ranks * (layout.locked_bytes + layout.cuda_pinned_bytes if layout else pool)
+    if needed > limits.ram_bytes():
+        seen = (
+            f"{ranks} rank(s) hold {about} {format_size(needed)} in RAM; there are {format_size(limits.ram_bytes())}."
+        )
+        yield Finding("error", "RAM", seen, f"Lower max_in_cpu. {shrink}")
+
+
+def capacity_findings(job: Job, layout: Layout | None, ranks: int) -> list[Finding]:
+    """For `ranks` ranks on this machine."""
+    findings = [*_drives(job, layout, ranks), *_memory(job, layout, ranks)]
+    slots, free = job.aio_slots * ranks, limits.free_aio_slots()
+    if slots > free:
+        seen = f"{ranks} rank(s) need {slots} aio slots, and {free} are free."
+        findings.append(Finding("error", "aio.queue_depth", seen, limits.aio_slots_fix(slots)))
+    if job.aio.use_gds:  # DeepSpeed insists on CUDA as soon as it reads this key, even if nothing swaps.
+        for found in gpu_findings(need_gpu=True, need_gds=job.swaps(PARAM)):
+            if found.severity in ("error", "warning"):
+                findings.append(Finding(found.severity, "aio.use_gds", found.seen, "Set use_gds to false."))
+        if job.swaps(OPTIMIZER) and not job.swaps(PARAM):
+            findings.append(Finding("note", "aio.use_gds", "Only parameters swap through GDS, and none are on NVMe."))
+    return findings

@@ -1,0 +1,129 @@
+"""What a config means for NVMe offload, with DeepSpeed's defaults filled in."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+
+from nvmebench.dsconfig.aio import effective_setting, target_version
+from nvmebench.dsconfig.document import KeyPath, lookup
+from nvmebench.dsconfig.locate import open_config
+from nvmebench.errors import InputError
+from nvmebench.settings import Setting
+from nvmebench.units import parse_switch
+
+ZERO = "zero_optimization"
+PARAM: KeyPath = (ZERO, "offload_param")
+OPTIMIZER: KeyPath = (ZERO, "offload_optimizer")
+# Before this, swap buffers were pinned through CUDA instead of locked with mlock.
+_MLOCKS_SINCE = Version("0.19.4")
+
+
+def number(value: Any) -> int | None:
+    """None for "auto", an interpolation, or anything else that only the launcher can resolve."""
+    try:
+        parsed = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return int(parsed) if math.isfinite(parsed) and not isinstance(value, bool) else None
+
+
+def is_unresolved(value: Any) -> bool:
+    return isinstance(value, str) and (value == "auto" or "${" in value)
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Mapping[str, Any]
+    version: Version | None
+
+    def get(self, *path: str) -> Any:
+        return lookup(self.config, path)
+
+    def count(self, default: int, *path: str) -> int:
+        value = number(self.get(*path))
+        return default if value is None else value
+
+    def switch(self, default: bool, *path: str) -> bool:
+        try:
+            return parse_switch(self.get(*path))
+        except InputError:
+            return default
+
+    def stage3(self, name: str, default: int) -> int:
+        """These keys are accepted with and without their prefix."""
+        return self.count(self.count(default, ZERO, name), ZERO, f"stage3_{name}")
+
+    @property
+    def aio(self) -> Setting:
+        return effective_setting(self.config, self.version)
+
+    @property
+    def stage(self) -> int:
+        """A stage that the launcher fills in is taken to be 3."""
+        return 3 if is_unresolved(self.get(ZERO, "stage")) else self.count(0, ZERO, "stage")
+
+    def asks_for_nvme(self, block: KeyPath) -> bool:
+        return bool(self.get(*block, "device") == "nvme")
+
+    def swaps(self, block: KeyPath) -> bool:
+        """Only stage 3 swaps. Stages 1 and 2 silently offload to RAM instead."""
+        return self.stage == 3 and self.asks_for_nvme(block)
+
+    def offloads(self, block: KeyPath) -> bool:
+        return self.get(*block, "device") in ("cpu", "nvme")
+
+    @property
+    def swapping(self) -> list[KeyPath]:
+        return [block for block in (PARAM, OPTIMIZER) if self.swaps(block)]
+
+    def nvme_path(self, block: KeyPath) -> str | None:
+        path = self.get(*block, "nvme_path")
+        return path if isinstance(path, str) and path.strip().lower() not in ("", "none", "auto") else None
+
+    @property
+    def element_bytes(self) -> int:
+        enabled = [(name, "enabled") for name in ("bf16", "fp16", "bfloat16")]
+        return 2 if any(self.switch(is_unresolved(self.get(*path)), *path) for path in enabled) else 4
+
+    @property
+    def states(self) -> int:
+        """fp32 tensors for each parameter: the master copy, and Adam's two moments or another optimizer's one."""
+        return 2 if str(self.get("optimizer", "type")).lower() in ("lion", "adagrad") else 3
+
+    @property
+    def pipelines(self) -> int:
+        return self.switch(False, *OPTIMIZER, "pipeline_read") + self.switch(False, *OPTIMIZER, "pipeline_write")
+
+    @property
+    def param_buffers(self) -> int:
+        return self.count(5, *PARAM, "buffer_count")
+
+    @property
+    def param_buffer_elements(self) -> int:
+        return self.count(10**8, *PARAM, "buffer_size")
+
+    @property
+    def optimizer_buffers(self) -> int:
+        return self.count(4, *OPTIMIZER, "buffer_count")
+
+    @property
+    def sub_group_elements(self) -> int:
+        return self.count(10**9, ZERO, "sub_group_size")
+
+    @property
+    def aio_slots(self) -> int:
+        """For one rank. The optimizer always swaps through libaio."""
+        optimizer = (self.aio.intra_op_parallelism + 1) * self.aio.queue_depth * (1 + bool(self.pipelines))
+        return 2 * self.aio.aio_slots * self.swaps(PARAM) + optimizer * self.swaps(OPTIMIZER)
+
+    @property
+    def mlocks(self) -> bool:
+        return self.version is None or self.version >= _MLOCKS_SINCE
+
+
+def read_job(path: Path) -> Job:
+    return Job(open_config(path).data, target_version())

@@ -1,0 +1,187 @@
+"""What is wrong with a config in itself or for its model, and the repairs that leave no room for doubt."""
+
+import difflib
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from nvmebench.dsconfig import aio
+from nvmebench.dsconfig.document import KeyPath
+from nvmebench.dsconfig.editor import Editor
+from nvmebench.dsconfig.job import OPTIMIZER, PARAM, ZERO, Job, is_unresolved, number
+from nvmebench.dsconfig.layout import Layout
+from nvmebench.dsconfig.schema import accepted_keys
+from nvmebench.errors import InputError
+from nvmebench.findings import Finding, Severity
+from nvmebench.settings import DEFAULTS
+from nvmebench.units import parse_switch
+
+# Deprecated switches that DeepSpeed refuses beside the block that replaced them.
+LEGACY_KEYS = {OPTIMIZER: "cpu_offload", PARAM: "cpu_offload_param"}
+
+
+@dataclass(frozen=True)
+class Problem:
+    finding: Finding
+    repair: Callable[[], None] | None = None
+
+
+def _problem(
+    severity: Severity, path: KeyPath, seen: str, fix: str, repair: Callable[[], None] | None = None
+) -> Problem:
+    return Problem(Finding(severity, ".".join(path), seen, fix), repair)
+
+
+def _aio_values(editor: Editor, block: dict[str, Any]) -> Iterator[Problem]:
+    for key, value in block.items():
+        path = ("aio", key)
+        if key not in aio.KNOWN_KEYS:
+            guess = difflib.get_close_matches(key, aio.KNOWN_KEYS, 1)
+            yield _problem(
+                "warning", path, "DeepSpeed ignores this key.", f"Use {guess[0]}." if guess else "Remove it."
+            )
+            continue
+        if isinstance(value, str) and "${" in value:
+            continue
+        try:
+            meant = aio.parse_value(key, value)
+        except InputError as error:
+            default = getattr(DEFAULTS, key, 1)
+            repair = partial(editor.set, path, default) if value == "auto" else None
+            seen = 'Nothing resolves "auto" inside aio.' if repair else str(error)
+            yield _problem("error", path, seen, f"DeepSpeed's default is {str(default).lower()}.", repair)
+            continue
+        fix, repair = f"Write {str(meant).lower()}.", partial(editor.set, path, meant)
+        if isinstance(value, str) or (isinstance(value, float) and not isinstance(meant, bool)):
+            yield _problem("error", path, f"{value!r} ends training with a TypeError at start-up.", fix, repair)
+        elif re.search(r"^\d+[.eE]", editor.literal(path) or ""):
+            seen = "Hugging Face's loader reads this as a float, which DeepSpeed refuses."
+            yield _problem("warning", path, seen, fix, repair)
+
+
+def _aio_block(editor: Editor, job: Job) -> Iterator[Problem]:
+    rewrite = partial(aio.write_aio, editor, aio.own_values(job.config), job.version)
+    if isinstance(job.get(ZERO), dict) and "aio" in job.get(ZERO):
+        yield _problem("error", aio.NESTED, "DeepSpeed rejects aio in here.", "Move it to the top level.", rewrite)
+    block = job.get("aio")
+    if not isinstance(block, dict):
+        if block is not None:
+            yield _problem("error", ("aio",), f"{block!r} is not a mapping.", "Run `nvmebench apply`, or remove it.")
+        return
+    read = aio.threads_key(job.version)
+    for key in (aio.PRINTED_THREADS, aio.OLD_THREADS, aio.THREADS):
+        if key in block and key != read and (read not in block or key == aio.PRINTED_THREADS):
+            seen = f"DeepSpeed {job.version} ignores this key and uses {job.aio.intra_op_parallelism} thread(s)."
+            fix = f"Write it as {read}. That can abort a resume from an existing checkpoint of NVMe optimizer states."
+            yield _problem(
+                "warning", ("aio", key), seen, fix if job.swaps(OPTIMIZER) else f"Write it as {read}.", rewrite
+            )
+    for problem in _aio_values(editor, block):
+        finding = problem.finding
+        unused = not job.swapping or finding.key.removeprefix("aio.") in {aio.PRINTED_THREADS, aio.OLD_THREADS} - {read}
+        yield Problem(Finding("warning", finding.key, finding.seen, finding.fix), problem.repair) if unused else problem
+    fault = job.aio.fault()
+    if fault and job.swapping:
+        yield _problem(
+            "error", ("aio",), f"DeepSpeed cannot run {job.aio}: {fault}.", "Run `nvmebench sweep` and apply it."
+        )
+
+
+def _fits(value: Any, annotation: str) -> bool:
+    if is_unresolved(value) or annotation not in ("int", "bool"):
+        return True
+    if annotation == "int":
+        return isinstance(value, bool) or (
+            (whole := number(value)) is not None and whole >= 0 and whole == float(value)
+        )
+    try:
+        parse_switch(value)
+    except InputError:
+        return False
+    return True
+
+
+def _zero_keys(editor: Editor, job: Job) -> Iterator[Problem]:
+    for path in ((ZERO,), PARAM, OPTIMIZER):
+        block, accepted = job.get(*path), accepted_keys(path)
+        if path != (ZERO,) and block is not None and not isinstance(block, dict) and not is_unresolved(block):
+            yield _problem("error", path, f"{block!r} is not a mapping.", 'Write it as {"device": ...}.')
+        for key, value in block.items() if isinstance(block, dict) and accepted else ():
+            here = (*path, key)
+            if key in accepted and not _fits(value, accepted[key]):
+                wanted = "a whole number, without a unit" if accepted[key] == "int" else "true or false"
+                yield _problem("error", here, f"DeepSpeed rejects {value!r}.", f"Write {wanted}.")
+            if key in accepted or here == aio.NESTED or value == "auto":  # DeepSpeed drops "auto" before it looks.
+                continue
+            seen = "DeepSpeed rejects this key."
+            guesses = [guess for guess in difflib.get_close_matches(key, accepted, 2, 0.85) if guess not in block]
+            if path != (ZERO,) and key in accepted_keys(PARAM if path == OPTIMIZER else OPTIMIZER):
+                fix = "Remove it: only the other offload block takes it."
+                yield _problem("error", here, seen, fix, partial(editor.remove, here))
+            elif len(guesses) == 1:
+                yield _problem("error", here, seen, f"Write {guesses[0]}.", partial(editor.rename, here, guesses[0]))
+            else:
+                yield _problem("error", here, seen, "Remove it, or correct its spelling.")
+
+
+def _offload(editor: Editor, job: Job, known_path: str | None) -> Iterator[Problem]:
+    for block in (PARAM, OPTIMIZER):
+        device, legacy = job.get(*block, "device"), (ZERO, LEGACY_KEYS[block])
+        if device not in (None, "none", "cpu", "nvme") and not is_unresolved(device):
+            lowered = str(device).strip().lower()
+            repair = partial(editor.set, (*block, "device"), lowered) if lowered in ("none", "cpu", "nvme") else None
+            yield _problem(
+                "error", (*block, "device"), f"DeepSpeed rejects {device!r}.", "Write nvme, cpu or none.", repair
+            )
+        if job.get(*block) is not None and job.get(*legacy) is not None:
+            seen = f"DeepSpeed refuses this deprecated key beside {block[1]}."
+            yield _problem("error", legacy, seen, "Remove it.", partial(editor.remove, legacy))
+        if job.swaps(block) and not job.nvme_path(block):
+            path = job.nvme_path(PARAM) or job.nvme_path(OPTIMIZER) or known_path
+            repair = partial(editor.set, (*block, "nvme_path"), path) if path else None
+            fix = f"Set it to {path or 'a directory on the NVMe drive'}."
+            yield _problem("error", (*block, "nvme_path"), "NVMe offload needs a path.", fix, repair)
+    if job.stage != 3 and any(map(job.asks_for_nvme, (PARAM, OPTIMIZER))):
+        seen = f"Only stage 3 swaps to NVMe. At stage {job.stage} nothing does, and aio has no effect yet."
+        yield _problem("warning", (ZERO, "stage"), seen, "Set the stage to 3.")
+    elif not job.swapping:
+        fix = "Turn it on with `apply --offload optimizer,param`" + " after setting the stage to 3" * (job.stage != 3)
+        yield _problem("warning", (ZERO,), "Nothing is offloaded to NVMe, so aio has no effect yet.", f"{fix}.")
+
+
+def _buffers(editor: Editor, job: Job, layout: Layout | None) -> Iterator[Problem]:
+    def too_few(path: KeyPath, present: int, least: int, why: str) -> Iterator[Problem]:
+        if present < least:
+            seen = f"{present:,} is too small: {why}."
+            yield _problem("error", path, seen, f"Raise it to at least {least:,}.", partial(editor.set, path, least))
+
+    if job.swaps(OPTIMIZER):
+        least = layout.least_optimizer_buffers if layout else (job.states + 1) * (1 + job.pipelines)
+        why = f"each sub-group takes {job.states + 1} buffers"
+        why += f", and pipelining holds {least // (job.states + 1)} at once" * (least > job.states + 1)
+        yield from too_few((*OPTIMIZER, "buffer_count"), job.optimizer_buffers, least, why)
+    if job.swaps(PARAM) and layout:
+        why = "a buffer must hold the largest partition, in elements (and with fast_init, the largest sub-group)"
+        yield from too_few((*PARAM, "buffer_size"), job.param_buffer_elements, layout.least_param_buffer_elements, why)
+        why = "partitions that stage3_max_reuse_distance keeps for the backward pass each hold a buffer"
+        yield from too_few((*PARAM, "buffer_count"), job.param_buffers, layout.least_param_buffers, why)
+
+
+def batch_problems(job: Job, ranks: int) -> Iterator[Problem]:
+    keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    total, micro, steps = (job.count(0, key) for key in keys)
+    if total and micro and steps and total != micro * steps * ranks:
+        seen = f"{total} is not micro-batch {micro} × {steps} accumulation steps × {ranks} rank(s)."
+        yield _problem("error", keys[:1], seen, "Give check the job's --ranks and --nodes, or remove one of the three.")
+
+
+def config_problems(editor: Editor, job: Job, layout: Layout | None, known_path: str | None) -> list[Problem]:
+    """Repairs go through `editor`. After one, the list is stale."""
+    return [
+        *_aio_block(editor, job),
+        *_zero_keys(editor, job),
+        *_offload(editor, job, known_path),
+        *_buffers(editor, job, layout),
+    ]

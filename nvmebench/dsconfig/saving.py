@@ -1,0 +1,87 @@
+"""Putting an edited config on disk: whole or not at all, with a backup, and without losing another's edit."""
+
+import ctypes
+import difflib
+import fcntl
+import itertools
+import os
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from nvmebench.errors import NvmebenchError
+from nvmebench.files import TextFile, replace_file
+from nvmebench.signals import uninterrupted
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+@dataclass(frozen=True)
+class Edit:
+    path: Path
+    diff: str
+    written: bool = False
+    backup: Path | None = None
+
+
+def _exchange(a: Path, b: Path) -> bool:
+    """Swap two files in one step, where the C library and the file system can."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    return swap is not None and swap(_AT_FDCWD, os.fsencode(a), _AT_FDCWD, os.fsencode(b), _RENAME_EXCHANGE) == 0
+
+
+def _install_if_unchanged(new: Path, target: Path, expected: bytes) -> None:
+    """Other editors take no lock, so look at the very file that was displaced, and put it back if it is theirs."""
+    if target.read_bytes() == expected:
+        if not _exchange(new, target):
+            os.replace(new, target)
+            return
+        if new.read_bytes() == expected:
+            return
+        _exchange(new, target)
+    raise NvmebenchError(f"{target} was changed by something else meanwhile, and that change is kept. Run this again.")
+
+
+def _back_up(target: Path, data: bytes) -> Path:
+    names = (target.with_name(f"{target.name}.bak{f'.{number}' if number else ''}") for number in itertools.count())
+    backup = next(name for name in names if not os.path.lexists(name))
+    replace_file(backup, data, like=target)
+    return backup
+
+
+def _store(target: Path, data: bytes, expected: bytes) -> Path:
+    if not os.access(target, os.W_OK):
+        raise NvmebenchError(f"{target} is read-only, so it is unchanged. Make it writable, or use --output.")
+    with uninterrupted(), ExitStack() as stack:
+        folder = os.open(target.parent, os.O_RDONLY)
+        stack.callback(os.close, folder)
+        with suppress(OSError):  # Keeps two of us from choosing the same backup name.
+            fcntl.flock(folder, fcntl.LOCK_EX)
+        backup = _back_up(target, expected)
+        try:
+            replace_file(target, data, install=lambda new, _: _install_if_unchanged(new, target, expected))
+        except (OSError, NvmebenchError):
+            backup.unlink()
+            raise
+    return backup
+
+
+def save_edit(file: TextFile, text: str, *, output: Path | None = None, dry_run: bool = False) -> Edit:
+    path = output or file.path
+    lines = difflib.unified_diff(file.text.splitlines(), text.splitlines(), str(file.path), str(path), lineterm="")
+    diff = "\n".join(lines)
+    target, data = Path(os.path.realpath(path)), file.encode(text)
+    if dry_run or (not output and text == file.text):
+        return Edit(path, diff)
+    try:
+        if output and not target.exists():
+            replace_file(target, data, like=file.path)
+            return Edit(path, diff, True)
+        if not target.is_file():
+            raise NvmebenchError(f"{path} is not a regular file. Give --output the name of a file.")
+        expected = file.encode(file.text) if target.samefile(file.path) else target.read_bytes()
+        return Edit(path, diff) if data == expected else Edit(path, diff, True, _store(target, data, expected))
+    except OSError as error:
+        raise NvmebenchError(
+            f"Cannot write {path}: {error.strerror}. It is unchanged. Make room or gain access there, or use --output."
+        ) from error

@@ -1,0 +1,71 @@
+"""The workload that a job puts on the drive."""
+
+import copy
+from collections.abc import Collection
+from dataclasses import replace
+from itertools import accumulate
+
+from nvmebench.dsconfig.job import OPTIMIZER, PARAM, ZERO, Job
+from nvmebench.dsconfig.layout import Layout
+from nvmebench.dsconfig.models import Model, read_model
+from nvmebench.workload import Traffic, Workload, generic_workload
+
+_ASSUMED_MODEL = "7B"
+
+
+def _typical(sizes: Collection[int]) -> int:
+    """The size of the file that the median byte is in."""
+    ordered, half = sorted(sizes), sum(sizes) / 2
+    return next(size for size, total in zip(ordered, accumulate(ordered), strict=True) if total >= half)
+
+
+def step_traffic(layout: Layout) -> tuple[Traffic, ...]:
+    job, traffic = layout.job, []
+    params = layout.swapped_params
+    if params:
+        # Each micro-batch reads them going forward, and again going backward unless they were retained.
+        once = sum(params.values())
+        reads = 2 * once - sum(params[name] for name in layout.retained_params)
+        reads *= max(1, job.count(1, "gradient_accumulation_steps"))
+        per_wait = max(1, min(job.param_buffers, len(params)))
+        traffic.append(Traffic("parameters", reads, once, _typical(params.values()), per_wait))
+    if layout.state_files:
+        moved = job.states * sum(layout.state_files)
+        overlapped = bool(job.pipelines) and len(layout.state_files) > 1
+        typical = _typical(layout.state_files)
+        traffic.append(Traffic("states", 0 if overlapped else moved, moved, typical, job.states, overlapped=overlapped))
+    gradients = layout.gradient_files
+    if gradients:
+        per_wait = -(-len(gradients) // len(layout.state_files))
+        traffic.append(Traffic("gradients", sum(gradients), sum(gradients), _typical(gradients), per_wait))
+    return tuple(traffic)
+
+
+def _only(job: Job, name: str) -> Job:
+    """The same job with just the named part on NVMe."""
+    config = copy.deepcopy(dict(job.config))
+    zero = config[ZERO] = {**(config[ZERO] if isinstance(config.get(ZERO), dict) else {}), "stage": 3}
+    for block, wanted in ((PARAM, name == "params"), (OPTIMIZER, name == "optimizer")):
+        present = zero.get(block[1])
+        zero[block[1]] = {**(present if isinstance(present, dict) else {}), "device": "nvme" if wanted else "none"}
+    return replace(job, config=config)
+
+
+def derive_workload(job: Job, model: Model | None, ranks: int, name: str | None) -> tuple[Workload, list[str]]:
+    """The workload, and what had to be assumed. `name` is the user's --workload."""
+    if name in ("stream", "read", "write"):
+        return generic_workload(name), []
+    job = _only(job, name) if name else job
+    if not job.swapping:
+        return generic_workload("stream"), ["The config swaps nothing to NVMe yet, so the workload is `stream`."]
+    notes = [] if model else [f"Sizes assume a {_ASSUMED_MODEL} model; give --model for your own."]
+    traffic = step_traffic(Layout(job, model or read_model(_ASSUMED_MODEL), ranks))
+    if not traffic:
+        fallback = name or "stream"
+        return generic_workload(fallback), [
+            *notes,
+            f"This job keeps all of that in RAM, so the workload is `{fallback}`.",
+        ]
+    if name == "params":  # Inference never writes them back.
+        traffic = tuple(replace(part, write_bytes=0) for part in traffic)
+    return Workload(name or "job", traffic, derived=True), notes

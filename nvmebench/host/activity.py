@@ -1,0 +1,93 @@
+"""Who else is using a drive: other traffic, and other runs of nvmebench."""
+
+import hashlib
+import os
+import re
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from nvmebench.errors import NvmebenchError
+from nvmebench.host.drives import ROOT, Drive, read_value
+from nvmebench.units import MIB, format_size
+
+_SECTOR_BYTES = 512  # The kernel counts in these, whatever the device's own sectors.
+_WINDOW_SECONDS = 0.15
+_WINDOWS = 12
+_HEAVY_BYTES_PER_SECOND = 100 * MIB
+# NVMe drives report being busy at the lightest steady load, so utilisation only counts with real volume.
+_HEAVY_UTILISATION, _UTILISED_BYTES_PER_SECOND = 0.6, 15 * MIB
+
+
+@dataclass(frozen=True)
+class Counters:
+    read_bytes: int
+    written_bytes: int
+    busy_seconds: float
+
+
+def read_counters(device: str, root: Path = ROOT) -> Counters | None:
+    fields = read_value(root / "sys/class/block" / device / "stat").split() if device else []
+    if len(fields) < 10:
+        return None
+    return Counters(int(fields[2]) * _SECTOR_BYTES, int(fields[6]) * _SECTOR_BYTES, int(fields[9]) / 1000)
+
+
+def _heavy_load(drive: Drive, root: Path) -> str | None:
+    before = {disk.name: read_counters(disk.name, root) for disk in drive.disks}
+    start = time.monotonic()
+    time.sleep(_WINDOW_SECONDS)
+    seconds = time.monotonic() - start
+    for name, old in before.items():
+        new = read_counters(name, root)
+        if old and new:
+            rate = (new.read_bytes + new.written_bytes - old.read_bytes - old.written_bytes) / seconds
+            busy = min(1.0, (new.busy_seconds - old.busy_seconds) / seconds)
+            if rate > (_UTILISED_BYTES_PER_SECOND if busy > _HEAVY_UTILISATION else _HEAVY_BYTES_PER_SECOND):
+                return f"{name} is moving {format_size(rate)}/s and is busy {busy:.0%} of the time"
+    return None
+
+
+def sustained_load(drive: Drive, root: Path = ROOT) -> str | None:
+    """What was seen, if any disk behind the drive stays under heavy load for about two seconds."""
+    seen = None
+    for _ in range(_WINDOWS if drive.disks else 0):
+        seen = _heavy_load(drive, root)
+        if not seen:
+            break
+    return seen
+
+
+def refuse_second_run(directory: Path, pid: int) -> NvmebenchError:
+    try:
+        process = psutil.Process(pid)
+        who = f"process {pid} of {process.username()}: {' '.join(process.cmdline())}"
+    except psutil.Error:
+        who = f"process {pid}"
+    return NvmebenchError(
+        f"Another nvmebench run is using the drive behind {directory} ({who}). "
+        "Two runs would spoil each other's speeds. Wait for it, or stop it."
+    )
+
+
+@contextmanager
+def claim_drive(directory: Path, drive: Drive, run_id: str) -> Iterator[None]:
+    """Hold the drive against other runs; processes with the same `run_id` share it.
+
+    The claim is a name in Linux's abstract socket namespace. Nothing listens on it: it needs no file, every user
+    can see it, and it ends with the process, however that ends.
+    """
+    with ExitStack() as stack:
+        for device in drive.hardware:
+            prefix = f"nvmebench/{hashlib.sha256(device.encode()).hexdigest()[:16]}"
+            claim = stack.enter_context(socket.socket(socket.AF_UNIX))
+            claim.bind(f"\0{prefix}/{run_id}/{os.getpid()}/{claim.fileno()}")
+            for other, pid in re.findall(rf"@{prefix}/(\w+)/(\d+)/", read_value(Path("/proc/net/unix"))):
+                if other != run_id:
+                    raise refuse_second_run(directory, int(pid))
+        yield

@@ -1,0 +1,97 @@
+"""The kernel's limits on locked memory, RAM and aio slots, and its support for huge pages."""
+
+import os
+import platform
+import resource
+from pathlib import Path
+
+import psutil
+
+from nvmebench.findings import Finding
+from nvmebench.host.drives import read_value
+from nvmebench.units import GIB, KIB, format_size, round_up
+
+HUGE_PAGES_VARIABLE, HUGE_PAGES_VALUE = "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"
+# Parameters and optimizer each hold a handle for reading and one for writing.
+HANDLES_PER_RANK = 4
+_CAP_IPC_LOCK = 14
+
+
+def status_field(name: str, file: str = "/proc/self/status") -> str:
+    lines = read_value(Path(file)).splitlines()
+    return next((line.split()[1] for line in lines if line.startswith(f"{name}:")), "0")
+
+
+def memlock_bytes(*, hard: bool = False) -> int | None:
+    """What one process may lock, or None without a limit. Any user can raise the soft limit to the hard one."""
+    in_first_namespace = read_value(Path("/proc/self/uid_map")).split() in ([], ["0", "0", "4294967295"])
+    if int(status_field("CapEff"), 16) >> _CAP_IPC_LOCK & 1 and in_first_namespace:
+        return None
+    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[hard]
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
+def memlock_fix(needed_bytes: int) -> str:
+    return (
+        f"Raise it with `ulimit -l {round_up(needed_bytes, KIB) // KIB}` or `ulimit -l unlimited`. Above the hard limit "
+        "that takes a memlock line in /etc/security/limits.conf, or Docker's --ulimit memlock=-1."
+    )
+
+
+def _cgroup_limits() -> list[int]:
+    groups = [line.split(":", 2) for line in read_value(Path("/proc/self/cgroup")).splitlines()]
+    files = []
+    for _, controllers, path in groups:
+        if controllers in ("", "memory"):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            folder = Path(path.lstrip("/"))
+            files += [Path("/sys/fs/cgroup", controllers, part, name) for part in (folder, *folder.parents)]
+    return [int(value) for value in map(read_value, files) if value.isdigit()]
+
+
+def ram_bytes(*, available: bool = False) -> int:
+    """The machine's RAM, or what is free of it, within any container's or batch job's limit."""
+    memory = psutil.virtual_memory()
+    return int(min([memory.available if available else memory.total, *_cgroup_limits()]))
+
+
+def free_aio_slots() -> int:
+    most, used = (read_value(Path("/proc/sys/fs", name)) for name in ("aio-max-nr", "aio-nr"))
+    return int(most or 65536) - int(used or 0)
+
+
+def aio_slots_fix(more_slots: int) -> str:
+    most = int(read_value(Path("/proc/sys/fs/aio-max-nr")) or 65536)
+    return f"Run `sudo sysctl fs.aio-max-nr={most + more_slots}`; without root, lower queue_depth or the parallelism."
+
+
+def huge_pages_obstacle() -> str | None:
+    """Why asking glibc for transparent huge pages would change nothing here."""
+    mode = read_value(Path("/sys/kernel/mm/transparent_hugepage/enabled"))
+    library, version = platform.libc_ver()
+    if "glibc.malloc.hugetlb" in os.environ.get(HUGE_PAGES_VARIABLE, ""):
+        return f"{HUGE_PAGES_VARIABLE} already sets glibc.malloc.hugetlb"
+    if "[always]" in mode:
+        return "the kernel already gives every process transparent huge pages"
+    if "[madvise]" not in mode:
+        return "transparent huge pages are off in this kernel"
+    if library != "glibc" or tuple(map(int, version.split(".")[:2])) < (2, 35):
+        return "the C library is not glibc 2.35 or newer"
+    return None
+
+
+def limit_findings() -> list[Finding]:
+    locked, slots, obstacle = memlock_bytes(), free_aio_slots(), huge_pages_obstacle()
+    if locked is not None and locked < 32 * GIB:
+        seen = f"A process may lock {format_size(locked)}; DeepSpeed's default swap buffers lock about 20 GB a rank."
+        memlock = Finding("warning", "memlock", seen, memlock_fix(32 * GIB))
+    else:
+        memlock = Finding("ok", "memlock", f"A process may lock {format_size(locked) if locked else 'any amount'}.")
+    few = slots < 8192
+    return [
+        memlock,
+        Finding("warning" if few else "ok", "aio slots", f"{slots} aio slots are free.", aio_slots_fix(65536) * few),
+        Finding("note", "huge pages", f"There is nothing to try: {obstacle}.")
+        if obstacle
+        else Finding("ok", "huge pages", "Transparent huge pages are given on request; `sweep` tries them."),
+    ]

@@ -1,0 +1,163 @@
+"""What DeepSpeed needs to compile its operators, checked one piece at a time."""
+
+import contextlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import time
+from collections.abc import Mapping
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+from packaging.version import Version
+
+from nvmebench.findings import Finding
+from nvmebench.host.drives import describe_drive
+from nvmebench.shell import command_line
+
+OLDEST_DEEPSPEED = Version("0.16.3")
+RENAMED_THREAD_COUNT = Version("0.16.4")
+_OPERATORS = ("async_io", "pin_memory", "cpu_adam", "gds", "deepspeed_shm_comm")
+_LONGEST_COMPILE_SECONDS = 900
+_INSTALLERS = {
+    "debian": ("apt-get install", {"compiler": "g++", "libaio": "libaio-dev", "python": "python3-dev"}),
+    "fedora": ("dnf install", {"compiler": "gcc-c++", "libaio": "libaio-devel", "python": "python3-devel"}),
+    "suse": ("zypper install", {"compiler": "gcc-c++", "libaio": "libaio-devel", "python": "python3-devel"}),
+    "arch": ("pacman -S", {"compiler": "gcc", "libaio": "libaio", "python": "python"}),
+}
+_WITHOUT_ROOT = {
+    "compiler": "`conda install -c conda-forge cxx-compiler`",
+    "libaio": "`conda install -c conda-forge libaio`, or `make setup` in nvmebench's checkout",
+    "python": "a Python from conda or pyenv",
+}
+# (first release with the fault, first without, what happens)
+_KNOWN_FAULTS = (
+    ("0", "0.20", "reports failed and short writes as success"),
+    ("0.17.1", "0.19.3", "leaks a file descriptor with every transfer"),
+    ("0", "0.16.4", "reads the parallelism from thread_count"),
+)
+
+
+def child_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
+    """Lets DeepSpeed find this environment's ninja, and a libaio installed into it, without activating it."""
+    env = dict(os.environ)
+
+    def add(name: str, *paths: object) -> None:
+        present = [os.path.abspath(path) for path in env.get(name, "").split(os.pathsep) if path]
+        env[name] = os.pathsep.join(dict.fromkeys([*present, *map(str, paths)]))
+
+    env["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), env.get("PATH", os.defpath)])
+    add("PATH", sysconfig.get_path("scripts", "posix_user"))
+    add("PYTHONPATH", Path(__file__).parents[2])  # Children start in a scratch folder.
+    prefix = Path(sys.prefix)
+    if prefix != Path("/usr") and (prefix / "include/libaio.h").exists():
+        add("CPATH", prefix / "include")
+        add("LIBRARY_PATH", prefix / "lib")
+        add("LD_LIBRARY_PATH", prefix / "lib")
+    return {**env, **(extra or {})}
+
+
+def installed_version(package: str) -> Version | None:
+    try:
+        return Version(metadata.version(package))
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def install_fix(what: str) -> str:
+    try:
+        release = platform.freedesktop_os_release()
+    except OSError:
+        release = {}
+    families = f"{release.get('ID', '')} {release.get('ID_LIKE', '')}".replace("rhel", "fedora")
+    command, packages = next((v for family, v in _INSTALLERS.items() if family in families), _INSTALLERS["debian"])
+    return f"Run `sudo {command} {packages[what]}`; without root, use {_WITHOUT_ROOT[what]}."
+
+
+def _compiles(compiler: str, source: str, *flags: str) -> bool:
+    env = child_environment()
+    extra = shlex.split(f"{env.get('CFLAGS', '')} {env.get('LDFLAGS', '')}")
+    command = [compiler, "-x", "c", "-", "-o", os.devnull, *extra, *flags]
+    return subprocess.run(command, input=source.encode(), capture_output=True, env=env, check=False).returncode == 0
+
+
+def _build_findings() -> list[Finding]:
+    path = child_environment()["PATH"]
+    compiler, ninja = shutil.which(os.environ.get("CXX", "c++"), path=path), shutil.which("ninja", path=path)
+
+    def outcome(key: str, found: object, good: object, bad: str, fix: str) -> Finding:
+        return Finding("ok", key, str(good)) if found else Finding("error", key, bad, fix)
+
+    findings = [
+        outcome("compiler", compiler, compiler, "No C++ compiler was found.", install_fix("compiler")),
+        outcome("ninja", ninja, ninja, "ninja was not found.", f"Run `{sys.executable} -m pip install ninja`."),
+    ]
+    if not compiler:
+        return findings
+    main = "int main(void) { return 0; }"
+    call = "int io_pgetevents(); int main(void) { return io_pgetevents(); }"
+    include = f"-I{sysconfig.get_path('include')}"
+    probes = (
+        ("Python headers", "#include <patchlevel.h>", ("-E", include), "Python.h", "python"),
+        ("libaio header", "#include <libaio.h>\nio_context_t context;", ("-fsyntax-only",), "libaio.h", "libaio"),
+        ("libaio library", main, ("-laio",), "libaio.so", "libaio"),
+        ("io_pgetevents", call, ("-laio",), "io_pgetevents (libaio 0.3.111 or newer)", "libaio"),
+    )
+    for key, source, flags, name, package in probes:
+        found = _compiles(compiler, source, *flags)
+        findings.append(outcome(key, found, f"{name} was found.", f"{name} was not found.", install_fix(package)))
+    return findings
+
+
+def _is_open(lock: Path) -> bool:
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if any(file.path == str(lock) for file in process.open_files()):
+                return True
+    return False
+
+
+def _lock_finding() -> Finding:
+    """torch waits for ever on the lock file that a killed build leaves behind."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch_extensions")
+    named = os.environ.get("TORCH_EXTENSIONS_DIR")
+    folders = [Path(named)] if named else cache.glob(f"py{sys.version_info.major}{sys.version_info.minor}_*")
+    for lock in (folder.resolve() / name / "lock" for folder in folders for name in _OPERATORS):
+        with contextlib.suppress(OSError):
+            made = lock.stat().st_mtime
+            # On a shared home directory, another node may be the one compiling.
+            elsewhere = describe_drive(lock).is_network and time.time() - made < _LONGEST_COMPILE_SECONDS
+            if not elsewhere and not _is_open(lock) and lock.stat().st_mtime == made:
+                seen = f"An interrupted build left {lock} behind, and DeepSpeed would wait on it for ever."
+                return Finding("error", "build lock", seen, f"Run `{command_line('rm', lock)}`.")
+    return Finding("ok", "build lock", "No stale build lock.")
+
+
+def _deepspeed_finding() -> Finding:
+    version = installed_version("deepspeed")
+    fix = f"Run `{sys.executable} -m pip install --upgrade deepspeed`."
+    if version is None or version < OLDEST_DEEPSPEED:
+        seen = f"DeepSpeed {OLDEST_DEEPSPEED} or newer is needed; this environment has {version or 'none'}."
+        return Finding("error", "DeepSpeed", seen, fix)
+    faults = [text for first, fixed, text in _KNOWN_FAULTS if Version(first) <= version < Version(fixed)]
+    if faults:
+        return Finding("warning", "DeepSpeed", f"DeepSpeed {version} {' and '.join(faults)}.", fix)
+    return Finding("ok", "DeepSpeed", f"DeepSpeed {version} has no known I/O faults.")
+
+
+def _is_prebuilt() -> bool:
+    with contextlib.suppress(metadata.PackageNotFoundError):
+        folder = Path(str(metadata.distribution("deepspeed").locate_file("deepspeed/ops/aio")))
+        return any(folder.glob("async_io_op*.so"))
+    return False
+
+
+def toolchain_findings() -> list[Finding]:
+    if _is_prebuilt():
+        return [_deepspeed_finding(), Finding("ok", "compiler", "DeepSpeed's operator is prebuilt; none is needed.")]
+    return [_deepspeed_finding(), *_build_findings(), _lock_finding()]

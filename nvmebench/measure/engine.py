@@ -1,0 +1,171 @@
+"""One pass of a workload over real files, in three steps of which only `run` is timed. Children only."""
+
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from nvmebench.measure import stamps
+from nvmebench.measure.paths import HostPath
+from nvmebench.measure.stamps import DataError, Seal
+from nvmebench.settings import DEFAULTS, Setting
+from nvmebench.workload import Batch, Op, Workload
+
+# Each file's seal, in a form that can pass between processes.
+Seals = dict[str, Sequence[int]]
+
+
+@dataclass(frozen=True)
+class _Transfer:
+    name: str
+    tensor: torch.Tensor
+
+
+@dataclass(frozen=True)
+class _Wait:
+    """What is submitted before one `wait()`, and the reads that run beside it on a second handle."""
+
+    transfers: list[_Transfer]
+    beside: list[_Transfer]
+    blocking: bool
+
+
+def _expect(result: int, wanted: int, what: str) -> None:
+    if result != wanted:
+        raise DataError(f"DeepSpeed's {what} returned {result} instead of {wanted}")
+
+
+class Engine:
+    """Files are named relative to the working directory: the scratch folder, whose path may be anything."""
+
+    def __init__(self, path: HostPath, workload: Workload) -> None:
+        torch.set_num_threads(1)  # Idle OpenMP threads spin, and would take cores from the I/O threads.
+        self.seals: Seals = {}
+        self._path = path
+        self._workload = workload
+        self._size_bytes = 0
+        self._files: list[tuple[Batch, list[_Transfer]]] = []
+        self._waits: list[_Wait] = []
+        self._op: Op = "read"
+        self._handles: list[Any] = []
+        self._warm: set[Setting] = set()
+
+    def _lay_out(self, size_bytes: int, *, random: bool) -> None:
+        memory = self._path.allocate(self._workload.footprint_bytes(size_bytes))
+        if random:
+            stamps.randomise(memory)
+        self._files, offset = [], 0
+        for batch in self._workload.batches(size_bytes):
+            tensors = memory[offset : offset + batch.files * batch.tensor_bytes].view(batch.files, -1)
+            names = (f"{batch.traffic.name}-{index}.swp" for index in range(batch.files))
+            self._files.append((batch, [_Transfer(*pair) for pair in zip(names, tensors, strict=True)]))
+            offset += batch.files * batch.tensor_bytes
+
+    def create_files(self, size_bytes: int) -> None:
+        """Write every file in full, so that no sample pays for allocation or reads a hole."""
+        if size_bytes == self._size_bytes:
+            return
+        self.forget_files()
+        for old in Path().glob("*.swp"):
+            old.unlink()
+        self._lay_out(size_bytes, random=True)
+        self._op, self._handles = "write", [self._path.handle(DEFAULTS)]
+        self._waits = [_Wait([file], [], True) for _, files in self._files for file in files]
+        self._prepare()
+        self.run()
+        self.verify()
+        self._size_bytes = size_bytes
+
+    def forget_files(self) -> None:
+        """After a failure their contents are unknown, so they are written again."""
+        self._size_bytes = 0
+
+    def adopt_files(self, size_bytes: int, seals: Seals, *, writes: bool) -> None:
+        """In a fresh process: use the files that the rank's own engine made."""
+        self.seals = seals
+        if size_bytes != self._size_bytes:
+            self._lay_out(size_bytes, random=writes)
+            self._size_bytes = size_bytes
+
+    def arm(self, key: str, op: Op) -> None:
+        setting = Setting.from_key(key)
+        self._op, self._waits = op, []
+        for batch, files in self._files:
+            ours, step = files[: batch.count(op)], batch.traffic.per_wait
+            others = files[-batch.writes :] if op == "write" and batch.traffic.overlapped else []
+            self._waits += [
+                _Wait(ours[i : i + step], others[i : i + step], batch.traffic.blocking)
+                for i in range(0, len(ours), step)
+            ]
+        overlaps = any(wait.beside for wait in self._waits)
+        self._handles = [self._path.handle(setting, second) for second in (False, True)[: 1 + overlaps]]
+        self._prepare(warm_up=setting not in self._warm)
+        self._warm.add(setting)
+
+    def _prepare(self, *, warm_up: bool = False) -> None:
+        self._path.take_back()
+
+        def lend(handle: Any, transfers: list[_Transfer]) -> list[_Transfer]:
+            return [_Transfer(transfer.name, self._path.lend(handle, transfer.tensor)) for transfer in transfers]
+
+        self._waits = [
+            _Wait(lend(self._handles[0], wait.transfers), lend(self._handles[-1], wait.beside), wait.blocking)
+            for wait in self._waits
+        ]
+        if warm_up:  # Start the handle's threads with one page each.
+            first = self._waits[0].transfers[0]
+            pages = first.tensor[: self._workload.align_bytes]
+            _expect(self._handles[0].sync_pread(pages, first.name, 0), 1, "read")
+        for wait in self._waits:
+            for transfer in wait.transfers:
+                if self._op == "write":
+                    self.seals[transfer.name] = astuple(stamps.seal(transfer.tensor))
+                else:
+                    stamps.wipe(transfer.tensor)
+            for transfer in wait.beside:
+                stamps.wipe(transfer.tensor)
+        self._path.settle([transfer.tensor for wait in self._waits for transfer in wait.transfers + wait.beside])
+
+    def run(self) -> tuple[float, float]:
+        """Wall and CPU seconds."""
+        handle, writing = self._handles[0], self._op == "write"
+        blocking = handle.sync_pwrite if writing else handle.sync_pread
+        submit = handle.async_pwrite if writing else handle.async_pread
+        cpu_start, start = time.process_time(), time.perf_counter()
+        for wait in self._waits:
+            tensors = [transfer.tensor for transfer in wait.transfers]
+            for transfer in wait.beside:
+                _expect(self._handles[1].async_pread(transfer.tensor, transfer.name, 0), 0, "read")
+            if writing:
+                self._path.before_write(tensors)
+            for transfer in wait.transfers:
+                call = blocking if wait.blocking else submit
+                _expect(call(transfer.tensor, transfer.name, 0), int(wait.blocking), self._op)
+            if not wait.blocking:
+                _expect(handle.wait(), len(tensors), "wait")
+            if wait.beside:
+                _expect(self._handles[1].wait(), len(wait.beside), "wait")
+            self._path.after_read([transfer.tensor for transfer in wait.beside] if writing else tensors)
+        return time.perf_counter() - start, time.process_time() - cpu_start
+
+    def verify(self) -> None:
+        """Before 0.20, DeepSpeed reports a failed write as success, so every write is read back."""
+        writing = self._op == "write"
+        for wait in self._waits:
+            for transfer in wait.transfers if writing else ():
+                self._read_back(transfer)
+            for transfer in wait.transfers + wait.beside:
+                stamps.check(transfer.tensor, Seal(*self.seals[transfer.name]), whole=writing)
+        self._path.take_back()
+
+    def _read_back(self, transfer: _Transfer) -> None:
+        size = os.stat(transfer.name).st_size
+        if size != len(transfer.tensor):  # DeepSpeed aborts on a read past the end.
+            raise DataError(f"a write of {len(transfer.tensor)} bytes left a file of {size}")
+        stamps.wipe(transfer.tensor)
+        self._path.settle([])
+        _expect(self._handles[0].sync_pread(transfer.tensor, transfer.name, 0), 1, "read")

@@ -1,0 +1,70 @@
+"""best.json: a run's conclusion, and all that `apply` needs to know about the run."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from nvmebench.findings import Finding
+from nvmebench.search.stats import Gain
+from nvmebench.settings import Setting
+
+Verdict = Literal["improved", "no-gain", "unconfirmed"]
+Kind = Literal["sweep", "tune", "import", "checkpoint"]
+
+
+@dataclass(frozen=True)
+class Measured:
+    """A candidate and its speeds. `aio` is None for a way of saving checkpoints."""
+
+    key: str = ""
+    aio: Setting | None = None
+    read_bytes_per_second: float | None = None
+    write_bytes_per_second: float | None = None
+
+
+@dataclass(frozen=True)
+class Alternative(Measured):
+    """From the search's estimates: not confirmed."""
+
+    estimated_ratio: float | None = None
+    # What it shares with the baseline: "threshold", and "layout" if it also has the same parallelism.
+    keeps: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class GdsOutcome:
+    mode: str
+    evidence: str
+    # The bounce path's time over GDS's, for the best setting of each.
+    gain: Gain | None = None
+
+
+@dataclass(frozen=True)
+class Best:
+    aio: Setting | None
+    verdict: Verdict
+    gain: Gain | None = None
+    read_bytes_per_second: float | None = None
+    write_bytes_per_second: float | None = None
+    nvme_path: str | None = None
+    ranks: int = 1
+    workload: dict[str, Any] = field(default_factory=dict)
+    baseline: Measured | None = None
+    env: dict[str, str] = field(default_factory=dict)
+    alternatives: tuple[Alternative, ...] = ()
+    kind: Kind = "sweep"
+    key: str | None = None
+    challenger: Measured | None = None
+    pairs: int = 0
+    # Read time on ordinary pages over that on huge pages, with the chosen setting and with the baseline.
+    env_gain: Gain | None = None
+    env_gain_baseline: Gain | None = None
+    gds: GdsOutcome | None = None
+    sustained_bytes_per_second: float | None = None
+    # Settings that the search measured as clearly slower than the chosen one.
+    slower: tuple[str, ...] = ()
+    host: str | None = None
+    fs_id: str | None = None
+    hosts: int = 1
+    written_bytes: int = 0
+    measuring_seconds: float = 0.0
+    findings: tuple[Finding, ...] = ()

@@ -1,0 +1,56 @@
+"""The envelope of every stored file: JSON with a schema version, validated on the way back in."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import TypeAdapter, ValidationError
+
+from nvmebench.errors import InputError
+from nvmebench.files import read_text, replace_file
+
+SCHEMA = 1
+T = TypeVar("T")
+
+
+@cache
+def _adapter(kind: type) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def to_document(value: Any) -> dict[str, Any]:
+    return {"schema": SCHEMA, **asdict(value)}
+
+
+def from_document(kind: type[T], document: object, where: str) -> T:
+    """Fields that this version does not know are ignored, so adding one needs no new schema."""
+    schema = document.get("schema") if isinstance(document, Mapping) else None
+    if type(schema) is not int or schema < 1:
+        raise InputError(f"{where} has no valid schema version, so nvmebench did not write it. Check the path.")
+    if schema > SCHEMA:
+        raise InputError(f"{where} has schema {schema}, and this nvmebench reads up to {SCHEMA}. Upgrade nvmebench.")
+    try:
+        value: T = _adapter(kind).validate_python(document)  # type: ignore[arg-type]
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(map(str, first["loc"]))
+        raise InputError(f"{where} is damaged: {field}: {first['msg']}. Restore it, or measure again.") from error
+    return value
+
+
+def parse_json(text: str, where: str) -> object:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} is damaged: {error}. Restore it, or measure again.") from error
+
+
+def load(kind: type[T], path: Path) -> T:
+    return from_document(kind, parse_json(read_text(path).text, str(path)), str(path))
+
+
+def save(value: Any, path: Path) -> None:
+    replace_file(path, json.dumps(to_document(value), indent=2).encode() + b"\n")
