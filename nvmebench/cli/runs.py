@@ -17,15 +17,22 @@ def show_run(output: Output, result: RunResult | None) -> int:
     output.table([table.header, *table.rows])
     output.result(f"{table.caption}\n")
     output.result(summary.verdict_sentence(best), "green" if best.verdict == "improved" else None)
-    for line in summary.side_results(best):
+    for line in summary.side_results(conclusion):
         output.result(line)
-    step = summary.next_step(conclusion, result.best_path or folder / "best.json")
-    if result.problem and best.aio:
-        step = summary.aio_block(best.aio)
-    output.result(f"\n{step}" if result.problem else f"Report: {folder / REPORT}\n\n{step}")
-    places = {"run": folder, "best_path": result.best_path, "report": None if result.problem else folder / REPORT}
-    snippet = {"snippet": step} if best.kind == "checkpoint" else {}
-    output.document({**to_document(best), **places, **snippet})
+    report = None if result.problem else folder / REPORT
+    if report:
+        output.result(f"Report: {report}")
+    document = {**to_document(best), "run": folder, "best_path": result.best_path, "report": report}
+    if best.aio is None:
+        snippets = summary.snippets(conclusion)
+        document["snippets"] = [text for _, text in snippets]
+        for title, text in snippets:
+            output.result(f"\n{title}:\n\n{text}")
+    elif result.best_path:
+        output.result(f"\n{summary.apply_lines(conclusion, result.best_path)}")
+    else:
+        output.result(f"\n{summary.aio_block(best.aio)}")
+    output.document(document)
     if result.problem:
         output.say(f"Error: {result.problem}", "red")
     return 1 if result.problem else 0

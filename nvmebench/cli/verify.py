@@ -21,7 +21,7 @@ _SENTENCES = {"improved": "Faster", "slower": "Slower", "no-gain": "No differenc
 @click.option("--steps", type=COUNT, default=3, metavar="N", help="Timed steps in each process. [default: 3]")
 @click.option("--pairs", type=click.IntRange(min=2), default=5, metavar="N", help="Pairs of processes. [default: 5]")
 @click.option(
-    "--size", "parameters", type=common.SIZE, help="Parameters in the synthetic model. [default: 64M; 256M on a GPU]"
+    "--size", "parameters", type=common.SIZE, help="Parameters in the synthetic model. [default: 32M; 256M on a GPU]"
 )
 @common.busy_option
 def command(output: Output, config: Path, **arguments: Any) -> None:

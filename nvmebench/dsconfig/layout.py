@@ -137,7 +137,7 @@ class Layout:
         """Prefetching only takes buffers that are free, so it needs none of its own."""
         swapped, persistent = self.swapped_params, self.persistent_params
         together = max(sum(name in swapped and name not in persistent for name in module) for module in self._modules)
-        return max(len(self.retained_params), len(persistent) + together, bool(self.param_files))
+        return max(len(self.retained_params), len(persistent) + together, min(1, len(self.param_files)))
 
     @property
     def least_param_buffer_elements(self) -> int:

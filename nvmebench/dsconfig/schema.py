@@ -21,7 +21,7 @@ def accepted_keys(block: KeyPath) -> dict[str, str]:
     file, name = _CLASSES[block]
     spec = find_spec("deepspeed")
     path = Path(spec.origin).parent / "runtime/zero" / file if spec and spec.origin else None
-    keys = {}
+    keys: dict[str, str] = {}
     for node in ast.parse(path.read_bytes()).body if path and path.exists() else ():
         for field in node.body if isinstance(node, ast.ClassDef) and node.name == name else ():
             if isinstance(field, ast.AnnAssign):

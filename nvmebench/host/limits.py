@@ -33,8 +33,8 @@ def memlock_bytes(*, hard: bool = False) -> int | None:
 
 def memlock_fix(needed_bytes: int) -> str:
     return (
-        f"Raise it with `ulimit -l {round_up(needed_bytes, KIB) // KIB}` or `ulimit -l unlimited`. Above the hard limit "
-        "that takes a memlock line in /etc/security/limits.conf, or Docker's --ulimit memlock=-1."
+        f"Raise it with `ulimit -l {round_up(needed_bytes, KIB) // KIB}` or `ulimit -l unlimited`. Above the hard "
+        "limit that takes a memlock line in /etc/security/limits.conf, or Docker's --ulimit memlock=-1."
     )
 
 

@@ -56,9 +56,9 @@ class HostPath:
             return torch.empty(size_bytes, dtype=torch.uint8)
         if self._locked is not None:
             self._keeper.free_cpu_locked_tensor(self._locked)
-        self._locked = self._keeper.new_cpu_locked_tensor(size_bytes, _BYTE)
-        assert self._locked is not None
-        return self._locked
+        locked: torch.Tensor = self._keeper.new_cpu_locked_tensor(size_bytes, _BYTE)
+        self._locked = locked
+        return locked
 
     def lend(self, handle: Any, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor with these contents that `handle` transfers without a copy."""

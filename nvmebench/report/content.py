@@ -81,14 +81,15 @@ def _settings(conclusion: Conclusion, table: pd.DataFrame) -> tuple[tuple[str, .
 def _one_run(conclusion: Conclusion) -> Content:
     best, samples = conclusion.best, samples_frame(conclusion.run)
     table = settings_frame(conclusion, samples)
-    step = summary.next_step(conclusion, conclusion.run.folder / BEST)
-    blocks = [("Python to use", step)]
     if best.aio:
+        step = summary.apply_lines(conclusion, conclusion.run.folder / BEST)
         blocks = [("The aio block", summary.aio_block(best.aio)), ("To apply it", step)]
+    else:
+        blocks = summary.snippets(conclusion)
     return Content(
         summary.verdict_sentence(best),
         best.verdict,
-        summary.side_results(best),
+        summary.side_results(conclusion),
         blocks,
         list(best.findings),
         summary.result_table(conclusion),

@@ -46,8 +46,12 @@ def aio_block(aio: Setting) -> str:
     return json.dumps({"aio": aio.as_dict()}, indent=2)
 
 
-def side_results(best: Best) -> list[str]:
-    lines = []
+def side_results(conclusion: Conclusion) -> list[str]:
+    best, lines = conclusion.best, []
+    ceiling = conclusion.standings.speeds(methods.CEILING) if methods.CEILING in conclusion.standings.rows else {}
+    if "write" in ceiling and best.write_bytes_per_second:
+        ratio = ceiling["write"] / best.write_bytes_per_second
+        lines.append(f"DeepNVMe could add at most {ratio:.1f}×: aio_handle writes the same tensors that much faster.")
     if best.env_gain:
         outcome = "a confirmed gain, apart from the aio result" if best.env else "no confirmed gain"
         lines.append(f"Huge pages: reads are {best.env_gain} as fast; {outcome}.")
@@ -112,11 +116,21 @@ def result_table(conclusion: Conclusion) -> Table:
     return Table(("", "Setting", "Read", "Write"), rows, f"{caption}.")
 
 
-def next_step(conclusion: Conclusion, best_path: Path) -> str:
-    """The shell lines to run next, or for a checkpoint run the Python to use."""
+def snippets(conclusion: Conclusion) -> list[tuple[str, str]]:
+    """Titled Python for the chosen way of saving, and for the leader among those for the other kind of job."""
+    chosen = conclusion.best.key or methods.BASELINE
+    others = [c.key for c in conclusion.standings.measured() if c.key.partition("-")[0] != chosen.partition("-")[0]]
+    titles = {chosen: "Python to use"} | {
+        key: f"If your job uses {key.partition('-')[0].upper()}" for key in others[:1]
+    }
+    aio = conclusion.run.plan.checkpoint_aio or DEFAULTS
+    return [
+        (title, f"# {methods.describe(key)}\n{methods.snippet(key, aio).rstrip()}") for key, title in titles.items()
+    ]
+
+
+def apply_lines(conclusion: Conclusion, best_path: Path) -> str:
     best, command = conclusion.best, conclusion.run.plan.command
-    if best.kind == "checkpoint":
-        return methods.snippet(best.key or methods.BASELINE, conclusion.run.plan.checkpoint_aio or DEFAULTS).rstrip()
     config = command[command.index("--config") + 1] if "--config" in command[:-1] else "ds_config.json"
     exports = [export_line(name, value) for name, value in best.env.items()]
     return "\n".join([command_line("nvmebench", "apply", best_path, Path(config)), *exports])

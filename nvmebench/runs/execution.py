@@ -70,7 +70,9 @@ def publish(run: Run, observer: Observer, failure: OSError | None = None) -> Run
         replace_file(run.folder / REPORT, render_page(content_of([conclusion])).encode())
     except OSError as error:
         failure = failure or error
-    problem = failure and f"{run.folder} could not be written to the end ({failure.strerror}). Keep the result above."
+    if failure is None:
+        return RunResult(run.plan, conclusion, best_path)
+    problem = f"{run.folder} could not be written to the end ({failure.strerror}). Keep the result above."
     return RunResult(run.plan, conclusion, best_path, problem)
 
 

@@ -13,7 +13,8 @@ from nvmebench.units import format_duration, format_size
 from nvmebench.workload import Op
 
 SIDES: tuple[Side, ...] = ("baseline", "challenger")
-MOST_PAIRS = 16
+# The budgets set aside room for the first number; what the search leaves over may raise it to the second.
+PAIRS, MOST_PAIRS = 16, 24
 FEWEST_PAIRS = 5
 PROCESS_PAIRS = 6
 # Room for a drive that is slower during the confirmation than it was before.

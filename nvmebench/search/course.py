@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from nvmebench.search import gds, trials
-from nvmebench.search.confirm import FEWEST_PAIRS, MOST_PAIRS, PROCESS_PAIRS, confirm, pair_cost, read_comparison
+from nvmebench.search.confirm import FEWEST_PAIRS, MOST_PAIRS, PAIRS, PROCESS_PAIRS, confirm, pair_cost, read_comparison
 from nvmebench.search.field import make_field, reference_setting
 from nvmebench.search.grid import grid
 from nvmebench.search.protocol import NOTHING, Budget
@@ -32,7 +32,7 @@ class Course:
     sustain: bool = False
 
 
-def confirmation_share(session: Session, shape: Shape, baseline: str, spare: Budget, most: int = MOST_PAIRS) -> Budget:
+def confirmation_share(session: Session, shape: Shape, baseline: str, spare: Budget, most: int = PAIRS) -> Budget:
     """Set aside before the search, with room to create the files again after a resume."""
     cost = pair_cost(session, shape, baseline)
     pairs = int(max(FEWEST_PAIRS, min(most, cost.times_in(spare.scaled(_CONFIRMATION_SHARE)))))

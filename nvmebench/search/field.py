@@ -21,7 +21,7 @@ class Field:
 
     def hidden_depths(self) -> dict[str, list[int]]:
         """For each candidate that stands for several queue depths, those depths."""
-        depths = defaultdict(set)
+        depths: dict[str, set[int]] = defaultdict(set)
         for key, stand_in in self.measured_as.items():
             if key != stand_in:
                 depths[stand_in] |= {Setting.from_key(key).queue_depth, Setting.from_key(stand_in).queue_depth}

@@ -21,12 +21,13 @@ Floats = NDArray[np.float64]
 _MOST_STEPS = 6
 _SAMPLES_PER_LEVEL = 10
 _MOST_LEVELS = 48
-_ITERATIONS = 4
+_ITERATIONS = 6
 # Starting values and floors, as standard deviations of a log time.
 _NOISE = 0.08
 _LEAST_NOISE = 0.01
 _OWN_EFFECT = 0.04
 _TERM_SIZES = (0.15, 0.05, 0.7)
+_SURPRISE = 0.25
 _DRIFT = 0.02
 _OUTLIER_NOISES = 1.5
 
@@ -105,6 +106,7 @@ def estimate(terms: Terms, rows: Sequence[int], samples: Sequence[Sample]) -> Es
     differences = np.diff(np.eye(level_count), axis=0)
 
     noise, own_variance = _NOISE**2, _OWN_EFFECT**2
+    surprises = np.zeros(size)
     term_variances = np.square(_TERM_SIZES)
     drift_variances = np.where(restarts, 0.25, 4 * _DRIFT**2)
     trust = np.ones(len(samples))
@@ -112,7 +114,7 @@ def estimate(terms: Terms, rows: Sequence[int], samples: Sequence[Sample]) -> Es
         # Each candidate's own effect is eliminated exactly, which leaves a small dense system.
         weights = trust / noise
         totals = np.bincount(row, weights, size)
-        precisions = totals + 1 / own_variance
+        precisions = totals + 1 / (own_variance + surprises)
         sums = np.zeros((size, width + level_count))
         sums[:, :width] = terms.columns * totals[:, None]
         np.add.at(sums, (row, width + level_of), weights)
@@ -126,6 +128,9 @@ def estimate(terms: Terms, rows: Sequence[int], samples: Sequence[Sample]) -> Es
         own = (weighted_times - sums @ solution) / precisions
 
         residuals = times - design @ solution - own[row]
+        # A candidate that keeps beating its neighbours is allowed to be an exception.
+        excess = np.bincount(row, weights * (residuals + own[row]), size) / np.maximum(totals, 1e-9)
+        surprises = _SURPRISE * np.maximum(0, np.square(np.minimum(excess, 0)) - 1 / np.maximum(totals, 1e-9))
         kept = 1 - np.diag(covariance)[:width] / term_variances[terms.kinds]
         for kind in (0, 1):
             chosen = terms.kinds == kind

@@ -15,11 +15,13 @@ _VISITS_PER_CANDIDATE = 0.6
 _MOST_VISITS_EACH = 8
 _PROBE_SHARE = 0.3
 _SCREEN_TIME_SHARE = 0.45
-_SECOND_LOOK_SHARE = 0.2
-# Each round's share of the race.
-_ROUNDS = (0.22, 0.18, 0.14, 0.12, 0.10, 0.08, 0.06, 0.05, 0.05)
+_SECOND_LOOK_SHARE = 0.3
+# Each round takes this share of the visits that are left.
+_ROUND_SHARE = 0.2
+_SMALLEST_ROUND = 4
+_FEWEST_ROUNDS = 3
 _REFERENCE_EVERY = 20
-_OPTIMISM = 1.5
+_OPTIMISM = 2.0
 _LARGEST_SPREAD = 400
 
 
@@ -68,10 +70,11 @@ class Race:
         if "write" in session.weights:
             share = _PROBE_SHARE if "read" in session.weights else 1.5 * _PROBE_SHARE
             visits -= self._probe(int(visits * share), reserve)
-        for position, share in enumerate(_ROUNDS):
-            count = min(visits, max(3, round(visits * share / sum(_ROUNDS[position:]))))
+        first = self._number
+        while visits > 0:
+            count = min(visits, max(_SMALLEST_ROUND, round(visits * _ROUND_SHARE)))
             field = self._survivors(self._standings(), count)
-            if not field or (len(field) == 1 and position > 2):
+            if not field or (len(field) == 1 and self._number - first >= _FEWEST_ROUNDS):
                 return
             self._round("race", field, list(session.weights), reserve)
             visits -= len(field)

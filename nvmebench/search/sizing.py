@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from nvmebench.errors import NvmebenchError
-from nvmebench.search.confirm import FEWEST_PAIRS, MOST_PAIRS, pair_cost
+from nvmebench.search.confirm import FEWEST_PAIRS, PAIRS, pair_cost
 from nvmebench.search.protocol import Budget
 from nvmebench.search.race import VISITS
 from nvmebench.search.session import Session, Shape
@@ -19,7 +19,7 @@ SMALLEST_BYTES = MIB
 SMALL_BYTES = 32 * MIB
 _LARGEST_STREAM_BYTES = GIB
 # Visits in a whole search, in one cut down to make room for a job's real sizes, and in the narrowest.
-FULL_VISITS = VISITS + 2 * MOST_PAIRS + 6
+FULL_VISITS = VISITS + 2 * PAIRS + 6
 _JOB_VISITS = 64
 NARROW_VISITS = 32
 # The narrowest confirmation, one setting to challenge with, calibration, and creating the files twice.

@@ -18,6 +18,7 @@ TIE = 0.015
 _CPU_TIE = 1.15
 # The error of a direction that has no sample yet.
 _UNKNOWN_ERROR = 0.3
+_CLEAR_ERRORS = 2.5
 _THREADS = ThreadpoolController()
 
 
@@ -50,7 +51,7 @@ class Standings:
     def clearly_slower(self, key: str, than: str, ratio: float = 1.0) -> bool:
         a, b = self.rows[key], self.rows[than]
         gap = self.scores[a] - self.scores[b]
-        return bool(gap > np.log(ratio) and gap > 2.5 * np.hypot(self.errors[a], self.errors[b]))
+        return bool(gap > np.log(ratio) and gap > _CLEAR_ERRORS * np.hypot(self.errors[a], self.errors[b]))
 
     def measured(self) -> list[Candidate]:
         """Those that were measured in every direction, best first."""

@@ -33,13 +33,13 @@ class Gain:
 def paired_gain(pairs: Sequence[tuple[float, float]]) -> Gain:
     """From two or more (baseline, challenger) times: the trimmed mean of the log ratios, with Yuen's interval.
 
-    One pair in eight is trimmed from each end, so that a stall on a shared drive does not decide the verdict.
+    From eight pairs on, a fifth are trimmed from each end, so that stalls on a shared drive do not decide the verdict.
     """
     from scipy.special import stdtrit  # Slow to import, and `apply` only needs the class above.
 
     logs = sorted(math.log(baseline / challenger) for baseline, challenger in pairs)
     count = len(logs)
-    trim = count // 8
+    trim = count // 5 if count >= 8 else 0
     kept = logs[trim : count - trim]
     winsorized = [kept[0]] * trim + kept + [kept[-1]] * trim
     error = math.sqrt(variance(winsorized) * (count - 1) / (len(kept) * (len(kept) - 1)))

@@ -4,7 +4,6 @@ import difflib
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -93,11 +92,13 @@ def read_definition(path: Path) -> Definition:
 
 
 def read_preset(name: str) -> Definition:
-    files = {file.name.removesuffix(".yaml"): file for file in resources.files("nvmebench.presets").iterdir()}
-    presets = sorted(preset for preset, file in files.items() if file.name.endswith(".yaml"))
+    package = Path(__file__).parents[1]
+    # Installing copies sweeps/ into the package; a checkout has it beside the package.
+    folder = package / "presets" if (package / "presets").is_dir() else package.parent / "sweeps"
+    presets = sorted(file.stem for file in folder.glob("*.yaml"))
     if name not in presets:
         raise InputError(f"There is no preset {name!r}. Choose from {', '.join(presets)}, or give a file with --spec.")
-    return read_definition(Path(str(files[name])))
+    return read_definition(folder / f"{name}.yaml")
 
 
 def resolve_definition(options: SweepOptions) -> Definition:

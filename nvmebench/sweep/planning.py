@@ -12,7 +12,7 @@ from nvmebench.host.limits import HANDLES_PER_RANK, aio_slots_fix, memlock_fix
 from nvmebench.host.place import Place, ranks_on_drive, ranks_on_host
 from nvmebench.runs.plan import Plan, now
 from nvmebench.search import sizing
-from nvmebench.search.confirm import MOST_PAIRS, PROCESS_PAIRS
+from nvmebench.search.confirm import PAIRS, PROCESS_PAIRS
 from nvmebench.search.field import make_field
 from nvmebench.search.grid import ROUNDS
 from nvmebench.search.race import visits_for
@@ -121,7 +121,7 @@ def make_plan(
         len({place.drive_id for place in places}),
         definition.io_size,
         definition.write_budget,
-        ROUNDS * len(settings) + 3 * MOST_PAIRS if strategy == "grid" else 0,
+        ROUNDS * len(settings) + 3 * PAIRS if strategy == "grid" else 0,
     )
     smallest = workload.footprint_bytes(definition.io_size or sizing.SMALLEST_BYTES) * len(places)
     least = smallest * (sizing.FEWEST_VISITS if "write" in workload.weights else 2)
@@ -171,7 +171,7 @@ def forecast(plan: Plan) -> Forecast:
     field = make_field((s for s in settings if not s.use_gds), baseline, workload.largest_tensor_bytes(size))
     distinct = len(field.candidates)
     racing = plan.strategy == "race"
-    visits = (visits_for(distinct) if racing else ROUNDS * distinct) + 2 * MOST_PAIRS + 2
+    visits = (visits_for(distinct) if racing else ROUNDS * distinct) + 2 * PAIRS + 2
     written = (visits * workload.pass_bytes("write", size) + 2 * workload.footprint_bytes(size)) * plan.ranks
     written = budget if plan.sustain and "write" in workload.weights else min(budget, written)
     read = (visits + 1.2 * distinct * racing) * workload.pass_bytes("read", size) * plan.ranks

@@ -34,7 +34,7 @@ from nvmebench.units import format_size
 _WARM_UP_STEPS = 2
 _IO_BOUND_SHARE = 0.25
 _LOSS_TOLERANCE = 1e-3
-CPU_PARAMETERS, GPU_PARAMETERS = 64 * 2**20, 256 * 2**20
+CPU_PARAMETERS, GPU_PARAMETERS = 32 * 2**20, 256 * 2**20
 _SYMPTOMS = {
     "Not enough buffers": "It ran out of parameter buffers. Raise offload_param.buffer_count.",
     "than buffer size": "A partition is larger than a buffer. Raise offload_param.buffer_size.",

@@ -27,9 +27,9 @@ def import_logs(log_dir: Path, *, out: Path | None = None, observer: Observer = 
     if not set.intersection(*measured.values()):
         ops = {max(sorted(ops), key=lambda op: len(measured[op]))}
         findings.append(Finding("warning", "mixed logs", f"No setting has both logs, so only {min(ops)}s are ranked."))
-    if {log.setting.queue_depth for log in logs} == {1}:
-        seen = "All logs say depth 1. ds_nvme_tune also writes that when its config has no queue_depth, yet uses 32."
-        findings.append(Finding("warning", "queue depth", seen, "Check the --sweep_config that was used."))
+    if conditions.gds:
+        seen = "These logs are from gds_handle but cannot show that it ran in direct mode, so use_gds stays false."
+        findings.append(Finding("warning", "GDS", seen, "`sweep --engine gds` settles it."))
     plan = Plan(
         "import",
         now(),

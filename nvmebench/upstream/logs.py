@@ -19,6 +19,8 @@ _NAME = re.compile(
 )
 _SPEED = re.compile(r"E2E (Read|Write) Speed = (\d+(?:\.\d+)?(?:e[-+]?\d+)?) GB/sec")
 _SIZE = re.compile(r"of size ([1-9]\d{0,14}) bytes")
+# The arguments that ds_io prints are right where the name is not: a config without queue_depth is named d1.
+_DEPTH = re.compile(r"\bqueue_depth=([1-9]\d{0,8})\b")
 # ds_nvme_tune's default, for a log that does not say.
 _DEFAULT_BYTES = 400 * 2**20
 _MOST_LISTED = 10
@@ -31,12 +33,11 @@ class Conditions:
     size_bytes: int
     directories: int
     on_gpu: bool
+    gds: bool
 
     def __str__(self) -> str:
-        return (
-            f"{format_size(self.size_bytes)} to {self.directories} director{'y' if self.directories == 1 else 'ies'}"
-            + (" from the GPU" * self.on_gpu)
-        )
+        path = " through gds_handle" if self.gds else " from the GPU" * self.on_gpu
+        return f"{format_size(self.size_bytes)} on {self.directories} drive(s){path}"
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,9 @@ class Log:
     conditions: Conditions
     bytes_per_second: float
 
-    def sample(self, *, gds: bool = False) -> Sample:
+    def sample(self) -> Sample:
         moved = self.conditions.size_bytes * self.conditions.directories
-        request = Request("import", self.setting.key + "-gds" * gds, self.op, self.conditions.size_bytes)
+        request = Request("import", self.setting.key, self.op, self.conditions.size_bytes)
         return Sample(request, moved / self.bytes_per_second, moved_bytes=moved, worker="ds_nvme_tune")
 
 
@@ -60,9 +61,18 @@ def parse_log(name: str, text: str) -> Log:
     speeds = [float(speed) for found, speed in _SPEED.findall(text) if found.lower() == op]
     if not speeds or not 1e-6 < speeds[-1] < 1e5:
         raise InputError("it is empty" if not text.strip() else "it ends without a speed")
-    size = _SIZE.search(text)
-    setting = Setting(parse_size(named[6]), int(named[5]), int(named[7]), named[2] == "single", named[3] == "overlap")
-    conditions = Conditions(int(size[1]) if size else _DEFAULT_BYTES, int(named[4]), "on device cuda" in text)
+    size, depth = _SIZE.search(text), _DEPTH.search(text)
+    setting = Setting(
+        parse_size(named[6]),
+        int(depth[1] if depth else named[5]),
+        int(named[7]),
+        named[2] == "single",
+        named[3] == "overlap",
+        "use_gds=True" in text,
+    )
+    conditions = Conditions(
+        int(size[1]) if size else _DEFAULT_BYTES, int(named[4]), "on device cuda" in text, "use_gds=True" in text
+    )
     # Their "GB/sec" divides by 1024³.
     return Log(setting, op, conditions, speeds[-1] * GIB)
 
@@ -90,6 +100,6 @@ def read_logs(folder: Path) -> tuple[list[Log], list[Finding]]:
         raise InputError(f"{folder} holds no ds_nvme_tune log with a speed. Give its --log_dir.{skipped}")
     chosen = max(groups, key=lambda conditions: (len(groups[conditions]), conditions.size_bytes))
     for conditions in groups.keys() - {chosen}:
-        seen = f"{len(groups[conditions])} log(s) of {conditions} are not ranked with the {len(groups[chosen])} of {chosen}."
+        seen = f"{len(groups[conditions])} log(s) of {conditions} are not ranked with those of {chosen}."
         findings.append(Finding("warning", "mixed logs", seen, "Import them from a folder of their own."))
     return groups[chosen], findings

@@ -182,7 +182,7 @@ def run_tune(options: TuneOptions, observer: Observer = SILENT) -> RunResult:
             raise Interrupted(f"Its logs so far can be ranked with: {again}" * (run.folder / LOGS).exists()) from None
         logs, findings = read_logs(site.members[0].folder / LOGS)
         run = replace(run, plan=replace(run.plan, findings=(*run.plan.findings, *findings)))
-        run, _ = add_samples(run, [log.sample(gds=options.gds) for log in logs])
+        run, _ = add_samples(run, [log.sample() for log in logs])
         course = course_of(_with_leaders_only(run))
         run, failure = measure(
             run, site, sampler, lambda session: run_course(session, course), observer, time.monotonic()
