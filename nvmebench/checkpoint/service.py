@@ -16,7 +16,7 @@ from nvmebench.checkpoint import methods
 from nvmebench.measure import cuda
 from nvmebench.measure.channel import Message
 from nvmebench.measure.group import Group, StepFailed
-from nvmebench.measure.paths import load_aio
+from nvmebench.measure.operator import load_aio
 from nvmebench.measure.service import TimedSteps
 from nvmebench.measure.stamps import DataError
 from nvmebench.settings import Setting

@@ -44,7 +44,7 @@ _KNOWN_FAULTS = (
 
 
 def child_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
-    """Lets DeepSpeed find this environment's ninja, and a libaio installed into it, without activating it."""
+    """Lets DeepSpeed find this environment's ninja, and headers and a libaio installed into it, without activating it."""
     env = dict(os.environ)
 
     def add(name: str, *paths: object) -> None:
@@ -55,6 +55,9 @@ def child_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
     add("PATH", sysconfig.get_path("scripts", "posix_user"))
     add("PYTHONPATH", Path(__file__).parents[2])  # Children start in a scratch folder.
     prefix = Path(sys.prefix)
+    python_headers = prefix / "include" / f"python{sysconfig.get_python_version()}"
+    if sys.prefix != sys.base_prefix and (python_headers / "Python.h").exists():
+        add("CPATH", python_headers, prefix / "include")
     if prefix != Path("/usr") and (prefix / "include/libaio.h").exists():
         add("CPATH", prefix / "include")
         add("LIBRARY_PATH", prefix / "lib")

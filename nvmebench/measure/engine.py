@@ -39,6 +39,12 @@ def _expect(result: int, wanted: int, what: str) -> None:
         raise DataError(f"DeepSpeed's {what} returned {result} instead of {wanted}")
 
 
+def _check_size(transfer: _Transfer) -> None:
+    size = os.stat(transfer.name).st_size
+    if size != len(transfer.tensor):  # DeepSpeed aborts on a read past the end.
+        raise DataError(f"a write of {len(transfer.tensor)} bytes left a file of {size}")
+
+
 class Engine:
     """Files are named relative to the working directory: the scratch folder, whose path may be anything."""
 
@@ -53,6 +59,7 @@ class Engine:
         self._op: Op = "read"
         self._handles: list[Any] = []
         self._warm: set[Setting] = set()
+        self._just_written = False
 
     def _lay_out(self, size_bytes: int, *, random: bool) -> None:
         memory = self._path.allocate(self._workload.footprint_bytes(size_bytes))
@@ -152,20 +159,30 @@ class Engine:
             self._path.after_read([transfer.tensor for transfer in wait.beside] if writing else tensors)
         return time.perf_counter() - start, time.process_time() - cpu_start
 
-    def verify(self) -> None:
-        """Before 0.20, DeepSpeed reports a failed write as success, so every write is read back."""
+    @property
+    def reads_cover_writes(self) -> bool:
+        return all(batch.reads >= batch.writes for batch, _ in self._files)
+
+    def verify(self, *, read_follows: bool = False) -> None:
+        """Before 0.20, DeepSpeed reports a failed write as success, so every write is read back.
+
+        With `read_follows`, the caller's next pass is a read of these files, and that does the reading back.
+        """
         writing = self._op == "write"
         for wait in self._waits:
-            for transfer in wait.transfers if writing else ():
-                self._read_back(transfer)
-            for transfer in wait.transfers + wait.beside:
-                stamps.check(transfer.tensor, Seal(*self.seals[transfer.name]), whole=writing)
+            for transfer in wait.transfers:
+                if writing:
+                    _check_size(transfer)
+                if writing and not read_follows:
+                    self._read_back(transfer)
+                if not read_follows:
+                    stamps.check(transfer.tensor, Seal(*self.seals[transfer.name]), whole=writing or self._just_written)
+            for transfer in wait.beside:
+                stamps.check(transfer.tensor, Seal(*self.seals[transfer.name]), whole=False)
+        self._just_written = read_follows
         self._path.take_back()
 
     def _read_back(self, transfer: _Transfer) -> None:
-        size = os.stat(transfer.name).st_size
-        if size != len(transfer.tensor):  # DeepSpeed aborts on a read past the end.
-            raise DataError(f"a write of {len(transfer.tensor)} bytes left a file of {size}")
         stamps.wipe(transfer.tensor)
         self._path.settle([])
         _expect(self._handles[0].sync_pread(transfer.tensor, transfer.name, 0), 1, "read")

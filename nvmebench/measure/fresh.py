@@ -13,7 +13,8 @@ from pydantic import TypeAdapter
 from nvmebench.host.limits import status_field
 from nvmebench.measure.channel import Channel, Child, Closed, Message, connect_to_parent, die_with_parent
 from nvmebench.measure.engine import Engine, Seals
-from nvmebench.measure.paths import BouncePath, GdsPath, HostPath, load_aio
+from nvmebench.measure.operator import adopt_libraries, loaded_libraries
+from nvmebench.measure.paths import BouncePath, GdsPath, HostPath
 from nvmebench.settings import Setting
 from nvmebench.units import KIB
 from nvmebench.workload import Op, Workload
@@ -35,14 +36,14 @@ def make_engine(options: Mapping[str, Any], key: str | None = None) -> Engine:
 
 
 class FreshEngine:
-    """Importing DeepSpeed takes seconds, so where CUDA is not involved one process forks a new one for each use."""
+    """Importing torch is slow, so where CUDA is not involved one process forks a new one for each use."""
 
     def __init__(self, env: Mapping[str, str], *, forks: bool) -> None:
         self._child = Child(__name__, Path.cwd(), env)
         self._forks = forks
         self._forked = False
         if forks:
-            self._child.send({"do": "preload"})
+            self._child.send({"do": "preload", "libraries": loaded_libraries()})
 
     def _call(self, method: str, **arguments: Any) -> Any:
         try:
@@ -73,8 +74,8 @@ class FreshEngine:
         seconds, cpu_seconds = self._call("run")
         return seconds, cpu_seconds
 
-    def verify(self) -> None:
-        self._call("verify")
+    def verify(self, *, read_follows: bool = False) -> None:
+        self._call("verify", read_follows=read_follows)
 
     def state(self) -> Message:
         """Its seals, and how much of its memory is on huge pages."""
@@ -102,7 +103,7 @@ def main() -> None:
         arguments = parent.receive()
         method, result = arguments.pop("do"), None
         if method == "preload":
-            load_aio()
+            adopt_libraries(**arguments)
             continue
         if method == "exit":
             os._exit(0)

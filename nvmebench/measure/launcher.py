@@ -10,7 +10,7 @@ from nvmebench.host.gpu import direct_path_evidence
 from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
 from nvmebench.measure.engine import Seals
 from nvmebench.measure.fresh import FreshEngine, FreshFailed
-from nvmebench.search.gds import COMPATIBILITY, DIRECT, UNKNOWN
+from nvmebench.search.gds import gds_verdict
 from nvmebench.search.protocol import Request
 from nvmebench.settings import Setting
 
@@ -81,14 +81,5 @@ class Launcher:
         return engine
 
     def gds_notes(self) -> dict[str, str]:
-        # cuFile's messages about P2PDMA can contain the same phrase without meaning a fallback.
-        logged = any("compatible mode" in line and "p2p" not in line for line in read_value(_LOG).lower().splitlines())
-        if self._needs_fallback:
-            mode, evidence = COMPATIBILITY, "it failed with CUFILE_ALLOW_COMPAT_MODE=false and worked with true"
-        elif logged:
-            mode, evidence = COMPATIBILITY, "cufile.log reports compatible mode"
-        elif self._kernel_path:
-            mode, evidence = DIRECT, f"it worked with CUFILE_ALLOW_COMPAT_MODE=false, and {self._kernel_path}"
-        else:
-            mode, evidence = UNKNOWN, "no fallback was reported, but neither nvidia-fs nor P2PDMA support was found"
+        mode, evidence = gds_verdict(bool(self._needs_fallback), read_value(_LOG), self._kernel_path)
         return {"gds_mode": mode, "gds_evidence": evidence}

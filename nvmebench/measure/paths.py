@@ -7,16 +7,11 @@ from typing import Any
 import torch
 
 from nvmebench.measure import cuda
+from nvmebench.measure.operator import load_aio
 from nvmebench.settings import Setting
 
 _BYTE = torch.empty(0, dtype=torch.uint8)
 _MOST_THREADS = 1024
-
-
-def load_aio() -> Any:
-    from deepspeed.ops.op_builder import AsyncIOBuilder
-
-    return AsyncIOBuilder().load(verbose=False)
 
 
 class HostPath:

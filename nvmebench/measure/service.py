@@ -10,10 +10,11 @@ from nvmebench.measure.engine import Engine
 from nvmebench.measure.fresh import FreshEngine, FreshFailed, make_engine
 from nvmebench.measure.group import Group, StepFailed
 from nvmebench.measure.launcher import Launcher
-from nvmebench.measure.paths import load_aio
+from nvmebench.measure.operator import load_aio
 from nvmebench.measure.stamps import DataError
 from nvmebench.search.protocol import Request
 from nvmebench.settings import Setting
+from nvmebench.workload import Op
 
 T = TypeVar("T")
 
@@ -36,6 +37,7 @@ class TimedSteps:
     def __init__(self, group: Group, device: str) -> None:
         self._group, self._device = group, device
         self.totals: Message = {"seconds": 0.0, "cpu_seconds": 0.0}
+        self.count = 0
 
     def untimed(self, action: Callable[[], T]) -> T:
         try:
@@ -50,6 +52,7 @@ class TimedSteps:
         before = read_counters(self._device)
         seconds, cpu_seconds = self.untimed(action)
         after = read_counters(self._device)
+        self.count += 1
         found: Message = {"seconds": seconds, "cpu_seconds": cpu_seconds}
         if before and after:
             found["device_read_bytes"] = after.read_bytes - before.read_bytes
@@ -58,26 +61,43 @@ class TimedSteps:
             self.totals[name] = self.totals.get(name, 0) + value
 
 
+def _one_pass(engine: Engine | FreshEngine, steps: TimedSteps, key: str, op: Op, *, read_follows: bool) -> None:
+    steps.untimed(lambda: engine.arm(key, op))
+    steps.timed(engine.run)
+    steps.untimed(lambda: engine.verify(read_follows=read_follows))
+
+
 class SweepService(OperatorService):
     def load(self) -> None:
         self._engine = make_engine(self.options)
         self._launcher = Launcher(self.options)
+        self._read_back: tuple[object, TimedSteps] | None = None
         if self.options["gds"]:
             cuda.load_gds()
 
     def handle(self, command: Message) -> Message:
         request = Request(**command["request"])
+        identity = (request.key, request.size_bytes, request.process)
+        read_back, self._read_back = self._read_back, None
         steps = TimedSteps(self.group, self.options["counted_device"])
+        # The read that checked a write was timed too, and serves as the same setting's read if that is asked next.
+        if request.op == "read" and read_back and read_back[0] == identity and read_back[1].count <= request.repeats:
+            steps = read_back[1]
         try:
             steps.untimed(lambda: self._engine.create_files(request.size_bytes))
             engine: Engine | FreshEngine = self._engine
             if request.process:
                 engine = steps.untimed(lambda: self._launcher.engine_for(request, self._engine.seals))
-            for _ in range(request.repeats):
-                steps.untimed(lambda: engine.arm(request.key, request.op))
-                steps.timed(engine.run)
-                steps.untimed(engine.verify)
+            reads = None
+            if request.op == "write" and not request.process and self._engine.reads_cover_writes:
+                reads = TimedSteps(self.group, self.options["counted_device"])
+                self._read_back = (identity, reads)
+            while steps.count < request.repeats:
+                _one_pass(engine, steps, request.key, request.op, read_follows=bool(reads))
+                if reads:
+                    _one_pass(engine, reads, request.key, "read", read_follows=False)
         except StepFailed as error:
+            self._read_back = None
             self._launcher.release()
             self._engine.forget_files()
             return {"failed": str(error)}

@@ -12,6 +12,18 @@ from nvmebench.search.stats import WORTHWHILE_RATIO
 DIRECT, COMPATIBILITY, UNKNOWN = "direct", "compatibility mode", "unknown"
 
 
+def gds_verdict(needs_fallback: bool, log: str, kernel_path: str | None) -> tuple[str, str]:
+    """The mode that one process ran in, and the evidence. DeepSpeed itself never notices cuFile falling back."""
+    if needs_fallback:
+        return COMPATIBILITY, "it failed with CUFILE_ALLOW_COMPAT_MODE=false and worked with true"
+    # cuFile's messages about P2PDMA can contain the same phrase without meaning a fallback.
+    if any("compatible mode" in line and "p2p" not in line for line in log.lower().splitlines()):
+        return COMPATIBILITY, "cufile.log reports compatible mode"
+    if kernel_path:
+        return DIRECT, f"it worked with CUFILE_ALLOW_COMPAT_MODE=false, and {kernel_path}"
+    return UNKNOWN, "no fallback was reported, but neither nvidia-fs nor P2PDMA support was found"
+
+
 def gds_mode(samples: Iterable[Sample]) -> tuple[str, str] | None:
     """The mode and its evidence. It is direct only if it was so in every sample."""
     seen = {s.notes["gds_mode"]: s.notes.get("gds_evidence", "") for s in samples if "gds_mode" in s.notes}

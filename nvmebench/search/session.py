@@ -111,7 +111,8 @@ class Session:
     def _learn_cost(self, sample: Sample) -> None:
         request = sample.request
         # Checks cost up to one and a half times the timed part. Anything beyond that was set-up, paid once.
-        seconds = min(sample.spent_seconds, sample.seconds * 2.5 + 0.005)
+        # A read that came with a write costs nothing then, but the next one may stand alone.
+        seconds = max(sample.seconds, min(sample.spent_seconds, sample.seconds * 2.5 + 0.005))
         if request.process:
             if len(self.samples) < 2 or self.samples[-2].request.process != request.process:
                 self._start_seconds.append(sample.spent_seconds - seconds)

@@ -9,8 +9,8 @@ from nvmebench.search.protocol import Budget, Request, Sample, Side
 from nvmebench.search.session import Session, Shape
 from nvmebench.workload import Op
 
-PAGE_PAIRS = 8
-_PAGE_REPEATS = 2
+# Processes differ far more than the samples within one, so many short ones tell most.
+PAGE_PAIRS = 20
 _WINDOWS = 3
 _STEADY_RATIO = 1.05
 # Write caches last for tens of seconds, so an earlier plateau proves nothing.
@@ -18,7 +18,7 @@ _LEAST_SUSTAINED_SECONDS = 60
 
 
 def _page_requests(shape: Shape, keys: Sequence[str], side: Side, number: int) -> list[Request]:
-    repeats = shape.repeats.get("read", 1) * _PAGE_REPEATS
+    repeats = shape.repeats.get("read", 1)
     return [
         Request("pages", key, "read", shape.size_bytes, repeats, process=f"pages-{number}-{side}", huge_pages=huge)
         for huge in [side == "challenger"]
@@ -27,14 +27,14 @@ def _page_requests(shape: Shape, keys: Sequence[str], side: Side, number: int) -
 
 
 def pages_cost(session: Session, shape: Shape, keys: Sequence[str], pairs: int = PAGE_PAIRS) -> Budget:
-    """Each process also locks a buffer and warms up. The two that they are forked from start as the worker did."""
+    """Each process also locks a buffer and warms up. The two that they are forked from must import torch."""
     reads = sum(session.cost(request).seconds for request in _page_requests(shape, keys, "baseline", 0))
-    return Budget(session.samples[0].spent_seconds + 4 + pairs * 2 * (2 * reads + 0.05), 0)
+    return Budget(3 + pairs * 2 * (2 * reads + 0.05), 0)
 
 
 def try_huge_pages(session: Session, shape: Shape, keys: Sequence[str], spare: Budget) -> None:
     """Read with each setting in alternating processes, with ordinary pages as the baseline."""
-    for pairs in (PAGE_PAIRS, FEWEST_PAIRS):
+    for pairs in (PAGE_PAIRS, PAGE_PAIRS // 2, FEWEST_PAIRS):
         if pages_cost(session, shape, keys, pairs).seconds <= spare.seconds:
             session.begin("Trying huge pages", pairs * 2 * len(set(keys)))
             take_pairs(session, pairs, lambda side, number: _page_requests(shape, keys, side, number))

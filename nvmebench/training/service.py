@@ -12,7 +12,7 @@ from deepspeed.accelerator import get_accelerator
 from nvmebench.measure import cuda
 from nvmebench.measure.channel import Message
 from nvmebench.measure.group import Group
-from nvmebench.measure.paths import load_aio
+from nvmebench.measure.operator import load_aio
 
 _TOKENS = 4
 

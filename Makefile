@@ -1,0 +1,33 @@
+# The directory to measure, and further flags for `nvmebench sweep`.
+DIR = .sweep
+ARGS =
+PYTHON = python3
+export DIR PYTHON
+
+BIN := .venv/bin
+OLDEST := .venv/oldest
+
+.PHONY: sweep test test-oldest fuzz setup
+
+sweep: setup
+	@[ "$$DIR" != .sweep ] || mkdir -p .sweep
+	$(BIN)/nvmebench sweep $(ARGS) -- "$$DIR"
+
+test: setup
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest
+
+# Run after `make test`. Compiles the old operator into a cache of its own.
+test-oldest: setup
+	[ -d $(OLDEST)/deepspeed ] || DS_ACCELERATOR=cpu $(BIN)/pip install --quiet --no-deps --no-build-isolation --target $(OLDEST) deepspeed==0.16.3
+	PYTHONPATH="$$PWD/$(OLDEST)" TORCH_EXTENSIONS_DIR="$$PWD/$(OLDEST)/operators" $(BIN)/pytest -m any_deepspeed
+
+# Run after `make test`: the property tests on fresh random inputs.
+fuzz: setup
+	$(BIN)/pytest -m hypothesis --hypothesis-profile fuzz
+
+setup:
+	@sh scripts/setup.sh

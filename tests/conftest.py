@@ -1,0 +1,72 @@
+import itertools
+import os
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from nvmebench.host.gpu import visible_gpus
+from tests.support import cli
+
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.register_profile("fuzz", settings.get_profile("quick"), derandomize=False, max_examples=5000)
+settings.load_profile("quick")
+_HAS_GPU = bool(visible_gpus())
+
+
+@pytest.fixture(autouse=True)
+def _own_directory_and_device(request, tmp_path, monkeypatch):
+    """Each test works in its own directory, and on the CPU unless it is marked `gpu`."""
+    monkeypatch.chdir(tmp_path)
+    if request.node.get_closest_marker("gpu") is None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+        monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    elif not _HAS_GPU:
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session")
+def _operator():
+    """Compile once, before any test that waits for a worker with a deadline."""
+    cli.run("doctor", env={"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"})
+
+
+@pytest.fixture
+def drive(tmp_path, _operator):
+    (tmp_path / "drive").mkdir()
+    return tmp_path / "drive"
+
+
+@pytest.fixture
+def mount(tmp_path, _operator):
+    """Makes a tmpfs, or with `sector_bytes` ext4 on a loop device, and undoes it."""
+    numbers = itertools.count()
+
+    def call(*command):
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        if done.returncode:
+            pytest.skip(f"cannot make a test file system: {done.stderr}")
+        return done.stdout.strip()
+
+    def make(size, sector_bytes=None):
+        if os.geteuid():
+            pytest.skip("mounting needs root")
+        point = tmp_path / f"mount{next(numbers)}"
+        point.mkdir()
+        source = ["-t", "tmpfs", "-o", f"size={size}", "tmpfs"]
+        if sector_bytes:
+            image = point.with_suffix(".img")
+            call("truncate", "--size", size, image)
+            source = [call("losetup", "--find", "--show", "--sector-size", sector_bytes, image)]
+            undo.callback(image.unlink)
+            undo.callback(subprocess.run, ["losetup", "--detach", *source], check=True)
+            call("mkfs.ext4", "-q", "-b", 4096, "-m", 0, "-E", "lazy_itable_init=0,lazy_journal_init=0", *source)
+        call("mount", *source, point)
+        undo.callback(subprocess.run, ["umount", "--lazy", point], check=True)
+        return point
+
+    with ExitStack() as undo:
+        yield make

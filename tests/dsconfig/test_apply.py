@@ -1,0 +1,294 @@
+import json
+import os
+import re
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+
+from nvmebench import apply_settings
+from nvmebench.dsconfig.saving import save_edit
+from nvmebench.errors import InputError, NvmebenchError
+from nvmebench.files import read_text
+from nvmebench.settings import DEFAULTS, Setting
+from nvmebench.units import KIB, MIB
+from tests.support import cli
+from tests.support.jobs import needs_memlock, train, try_training, write_json, zero3
+
+WINNER = Setting(512 * KIB, 32, 4, True, False)
+LARGE = Setting(8 * MIB, 32, 8)
+SAME_LAYOUT = Setting(MIB, 64, 1)
+PRINTED = """[2026-01-01 10:00:00,000] [INFO] {accelerator}
+Best performance (GB/sec): read =  2.96, write =  4.01
+{
+   "aio": {
+      "single_submit": "true",
+      "overlap_events": "false",
+      "num_threads": 4,
+      "queue_depth": 32,
+      "block_size": 524288
+   }
+}
+"""
+
+
+def best(aio=WINNER, verdict="improved", alternatives=(), **more):
+    others = [{"aio": setting.as_dict(), "estimated_ratio": 1.2} for setting in alternatives]
+    fields = {"schema": 1, "aio": aio.as_dict(), "verdict": verdict, "gain": {"ratio": 1.5, "low": 1.4, "high": 1.6}}
+    fields |= {"nvme_path": "/mnt/nvme", "ranks": 1, "workload": {}, "baseline": {}, "env": {}, "alternatives": others}
+    return write_json("best.json", fields | more)
+
+
+def apply(config, result=None, **options):
+    """(the config afterwards, all that was said)"""
+    path = write_json("c.json", config)
+    said = " ".join(map(str, apply_settings(result or best(), path, **options).findings))
+    return json.loads(path.read_text()), said
+
+
+def test_mode_link_and_backups_survive_and_a_second_apply_changes_nothing():
+    real = write_json("real.json", zero3("/mnt/nvme"))
+    real.chmod(0o640)
+    original = real.read_bytes()
+    Path("link.json").symlink_to(real)
+    assert '+  "aio": {' in cli.run("apply", best(), "link.json").stdout
+    first = real.read_bytes()
+    assert "needs no change" in cli.run("apply", best(), "link.json").stdout
+    cli.run("apply", best(SAME_LAYOUT), "link.json")
+    assert Path("link.json").is_symlink()
+    assert real.stat().st_mode & 0o777 == Path("real.json.bak").stat().st_mode & 0o777 == 0o640
+    assert (Path("real.json.bak").read_bytes(), Path("real.json.bak.1").read_bytes()) == (original, first)
+    assert len(os.listdir()) == 5
+
+
+def test_dry_run_and_output_leave_the_config_alone():
+    config = write_json("c.json", zero3("/mnt/nvme"))
+    assert "queue_depth" in cli.run_json("apply", best(), config, "--dry-run")["diff"]
+    cli.run("apply", best(), config, "--output", "new.json")
+    assert json.loads(config.read_text()) == zero3("/mnt/nvme")
+    assert json.loads(Path("new.json").read_text())["aio"] == WINNER.as_dict()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "latin-1"])
+def test_the_encoding_survives(encoding):
+    before = '{\r\n  "note": "größer", // é\r\n  "train_batch_size": 8\r\n}'
+    Path("c.json").write_bytes(before.encode(encoding))
+    said = " ".join(map(str, apply_settings(best(), Path("c.json")).findings))
+    assert Path("c.json").read_bytes().startswith(before[:-3].encode(encoding))
+    assert '"queue_depth": 32,\r\n' in Path("c.json").read_bytes().decode(encoding)
+    assert "Hugging Face" in said
+
+
+@pytest.mark.any_deepspeed
+def test_deepspeeds_own_loader_reads_the_intended_values_back():
+    texts = [
+        '{"train_batch_size": 1}',
+        '{\n  // mine\n  "train_batch_size": 1,\n  "aio": {"num_threads": 2, "single_submit": "false",},\n}',
+        "train_batch_size: 1\nzero_optimization: {\n  stage: 3\n  aio: {\n    thread_count: 2\n  }\n}\n",
+        '{\n  "train_batch_size": 1,\n  "aio": {\n    "overlap_events": True,\n    "block_size": 1e6\n  }\n}',
+    ]
+    Path("printed.txt").write_text(PRINTED)
+    for number, text in enumerate(texts):
+        Path(f"{number}.json").write_text(text)
+        cli.run("apply", "printed.txt", f"{number}.json")
+    code = """
+import json
+from deepspeed.runtime.config import DeepSpeedConfig
+print(json.dumps([list(DeepSpeedConfig(f"{number}.json").aio_config.values()) for number in range(4)]))"""
+    done = cli.python("-c", code)
+    assert done.stdout.splitlines()[-1] == json.dumps([[524288, 32, 4, True, False, False]] * 4), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("present", "version", "written"),
+    [({}, "0.20.3", False), ({}, "0.16.3", True), ({"thread_count": 1}, "0.20.3", True)],
+)
+def test_thread_count_is_written_where_it_is_present_or_read(present, version, written):
+    aio = apply({"aio": present}, deepspeed_version=version)[0]["aio"]
+    assert (aio["intra_op_parallelism"], aio.get("thread_count")) == (4, 4 if written else None)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "deepspeed_config:\n  deepspeed_config_file: conf/ds.json\ndistributed_type: DEEPSPEED\n",
+        "base_model: x\nbf16: true\noptimizer: adamw\ngradient_accumulation_steps: 4\ndeepspeed: conf/ds.json\n",
+        "trainer:\n  strategy:\n    class_path: DeepSpeedStrategy\n    init_args:\n      config: conf/ds.json\n",
+    ],
+)
+def test_a_launchers_file_leads_to_the_config_that_it_names(text):
+    Path("conf").mkdir()
+    Path("conf/launch.yaml").write_text(text)
+    target = write_json("conf/ds.json", {"train_batch_size": "auto"})
+    assert "points at conf/ds.json" in cli.run("apply", best(), "conf/launch.yaml").stderr
+    assert json.loads(target.read_text())["aio"] == WINNER.as_dict()
+    assert Path("conf/launch.yaml").read_text() == text
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("c.json", '{\n"train_batch_size": 8,\n"aio": {"a" 1}\n}', "line 3"),
+        ("c.json", '{"train_batch_size": 8,\n"zero_optimization": {"stage": 3', "line 2"),
+        ("c.json", '{"train_batch_size": 8} /* never closed', "comment"),
+        ("c.json", '{"aio": {},\n"x": {"aio": 1},\n"aio": {}}', "line 3: duplicate key 'aio'"),
+        ("c.yaml", "aio: {}\naio: {}\n", "line 2: found duplicate key"),
+        ("c.json", '{"name": "left-pad"}', "not a DeepSpeed config"),
+        ("c.json", "", "empty"),
+        ("c.json", '{"aio": ' + "[" * 101 + "]" * 101 + "}", "100 levels"),
+        ("c.yaml", "aio: " + "[" * 100_000, "100 levels"),
+        ("c.json", '{"aio": {}}' + " " * (10 << 20), "10 MiB"),
+        ("c.yaml", "deepspeed_config:\n  zero_stage: 3\n  offload_param_device: nvme\n", "deepspeed_config_file: ds_c"),
+        ("c.yaml", "trainer:\n  strategy: deepspeed_stage_3_offload_nvme\n", "config: ds_config.json"),
+        ("c.yaml", "deepspeed: gone.json\n", "points at gone.json"),
+    ],
+    ids=lambda value: value[:24],
+)
+def test_what_cannot_be_edited_exits_2_with_the_cause_and_is_untouched(name, text, cause):
+    Path(name).write_text(text)
+    assert cause in cli.run("apply", best(), name, expect=2).stderr
+    assert Path(name).read_text() == text
+    assert len(os.listdir()) == 2
+
+
+@pytest.mark.parametrize("aio", [{}, {"aio": {"queue_depth": 4}}])
+def test_swapped_arguments_are_noticed(aio):
+    assert "swapped" in cli.run("apply", write_json("c.json", zero3("/x", **aio)), best(), expect=2).stderr
+
+
+def test_without_nvme_offload_aio_is_written_with_a_warning_and_offload_needs_stage_3():
+    config, said = apply({"zero_optimization": {"stage": 2}})
+    assert config["aio"] == WINNER.as_dict()
+    assert "no effect yet" in said
+    with pytest.raises(InputError, match="stage 2"):
+        apply({"zero_optimization": {"stage": 2}}, offload=["optimizer"])
+    config, said = apply({"zero_optimization": {"stage": 3, "cpu_offload": True}}, offload=["optimizer", "param"])
+    on_nvme = {"device": "nvme", "nvme_path": "/mnt/nvme"}
+    assert config["zero_optimization"] == {"stage": 3, "offload_optimizer": on_nvme, "offload_param": on_nvme}
+    assert said == ""
+
+
+def test_an_existing_path_changes_only_when_asked_and_another_drive_is_warned_of(tmp_path):
+    result = best(nvme_path=str(tmp_path))
+    config, said = apply(zero3("/proc/swap"), result)
+    assert config["zero_optimization"]["offload_param"]["nvme_path"] == "/proc/swap"
+    assert "not on the drive that was measured" in said
+    config, said = apply(zero3("/proc/swap"), result, nvme_path=Path("sub"))
+    assert config["zero_optimization"]["offload_optimizer"]["nvme_path"] == str(tmp_path / "sub")
+    assert "not on the drive" not in said
+
+
+def test_no_gain_keeps_a_configs_own_values_unless_they_were_measured_as_slower():
+    config = zero3("/mnt/nvme", aio=SAME_LAYOUT.as_dict())
+    after, said = apply(config, best(DEFAULTS, "no-gain"))
+    assert after == config
+    assert "nvmebench sweep /mnt/nvme --config c.json" in said
+    assert apply(config, best(DEFAULTS, "no-gain", slower=[SAME_LAYOUT.key]))[0]["aio"] == DEFAULTS.as_dict()
+    assert apply(config, best(DEFAULTS, "no-gain"), force=True)[0]["aio"] == DEFAULTS.as_dict()
+
+
+def test_use_gds_changes_only_if_both_paths_were_measured():
+    config = {"aio": {"use_gds": True}}
+    assert apply(config)[0]["aio"] == {**WINNER.as_dict(), "use_gds": True}
+    assert apply(config, best(gds={"mode": "unknown", "evidence": ""}))[0]["aio"]["use_gds"] is False
+
+
+def test_with_the_optimizer_on_nvme_the_swap_threshold_stays():
+    result = best(LARGE, alternatives=[Setting(4 * MIB), WINNER, SAME_LAYOUT])
+    config, said = apply(zero3("/mnt/nvme"), result)
+    assert config["aio"] == WINNER.as_dict()
+    assert "--force would add an estimated 25%" in said
+    assert "--keep-layout" in said
+    assert apply(config, result)[0] == config
+    assert apply(zero3("/mnt/nvme"), result, keep_layout=True)[0]["aio"] == SAME_LAYOUT.as_dict()
+    assert apply(zero3("/mnt/nvme"), result, force=True)[0]["aio"] == LARGE.as_dict()
+    assert apply(zero3("/mnt/nvme", optimizer=None), result)[0]["aio"] == LARGE.as_dict()
+
+
+def test_without_such_an_alternative_it_exits_1_and_explains():
+    config = write_json("c.json", zero3("/mnt/nvme"))
+    assert "from 1 MiB to 8 MiB" in cli.run("apply", best(LARGE), config, expect=1).stderr
+    assert json.loads(config.read_text()) == zero3("/mnt/nvme")
+
+
+@needs_memlock
+def test_keep_layout_resumes_a_real_checkpoint_that_force_would_break(drive):
+    widths = (1001, 1003, 1001, 1003)
+    config = write_json("c.json", zero3(drive, param=None, zero={"sub_group_size": 500_000}))
+    uninterrupted = train(config, widths, "--save", "saved")["losses"]
+    result = best(Setting(MIB, 32, 8), alternatives=[SAME_LAYOUT])
+    cli.run("apply", result, config, "--force", "--output", "forced.json")
+    cli.run("apply", result, config, "--keep-layout")
+    resumed = train(config, widths, "--load", "saved")
+    assert (resumed["losses"], resumed["handles"][0]["queue_depth"]) == (uninterrupted, 64)
+    forced, output = try_training("forced.json", widths, "--load", "saved")
+    assert forced is None
+    assert "file bytes" in output
+
+
+@pytest.mark.parametrize("present", ["", "glibc.malloc.arena_max=2"])
+def test_the_export_line_adds_to_an_existing_value(present):
+    result = best(env={"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
+    line = re.search("export .*", cli.run("apply", result, write_json("c.json", {"aio": {}})).stdout)[0]
+    value = subprocess.check_output(
+        ["sh", "-c", f"GLIBC_TUNABLES={present}; {line}; printenv GLIBC_TUNABLES"], text=True
+    )
+    assert value.strip().split(":") == [*filter(None, [present]), "glibc.malloc.hugetlb=1"]
+
+
+def test_on_a_full_disk_the_config_is_unchanged(mount):
+    point = mount("8K")
+    config = write_json(point / "c.json", zero3("/mnt/nvme"))
+    assert "No space left" in cli.run("apply", best(), config, expect=1).stderr
+    assert json.loads(config.read_text()) == zero3("/mnt/nvme")
+    assert os.listdir(point) == ["c.json"]
+
+
+@pytest.mark.parametrize("call", range(1, 8))
+def test_killed_at_any_step_of_saving_it_leaves_the_old_file_or_the_new(call):
+    config = write_json("c.json", zero3("/mnt/nvme"))
+    code = f"""
+import os, pathlib, sys, nvmebench
+calls = 0
+def hook(event, arguments):
+    global calls
+    calls += ".nvmebench-" in str(arguments) or event in ("os.chmod", "ctypes.dlsym")
+    if calls == {call}:
+        calls += 1
+        os.kill(os.getpid(), 9)
+apply = nvmebench.apply_settings
+sys.addaudithook(hook)
+apply(pathlib.Path("{best()}"), pathlib.Path("c.json"))"""
+    assert cli.python("-c", code).returncode == -9
+    assert json.loads(config.read_text()) in (zero3("/mnt/nvme"), zero3("/mnt/nvme", aio=WINNER.as_dict()))
+
+
+def test_an_edit_made_meanwhile_is_kept():
+    config = write_json("c.json", {"aio": {}})
+    file = read_text(config)
+    config.write_text("theirs")
+    with pytest.raises(NvmebenchError, match="changed by something else"):
+        save_edit(file, "ours")
+    assert (config.read_text(), os.listdir()) == ("theirs", ["c.json"])
+
+
+def test_of_racing_edits_each_is_either_saved_or_refused():
+    config, saved = Path("c.json"), []
+    config.write_text("start")
+
+    def append(name):
+        for number in range(25):
+            file = read_text(config)
+            try:
+                save_edit(file, f"{file.text} {name}{number}")
+                saved.append(f"{name}{number}")
+            except NvmebenchError:
+                pass
+
+    threads = [threading.Thread(target=append, args=(name,)) for name in "abc"]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert sorted(config.read_text().split()[1:]) == sorted(saved) != []

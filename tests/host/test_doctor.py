@@ -1,0 +1,56 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support import cli
+
+
+def doctor(*arguments, **options):
+    return {finding["key"]: finding for finding in cli.run_json("doctor", *arguments, **options)["findings"]}
+
+
+@pytest.mark.any_deepspeed
+def test_a_working_machine_passes_even_when_the_environment_is_not_activated(drive):
+    checks = doctor(drive, env={"PATH": os.defpath})
+    passed = {key for key, finding in checks.items() if finding["severity"] == "ok"}
+    assert {"compiler", "ninja", "libaio header", "libaio library", "io_pgetevents", "operator", "direct I/O"} <= passed
+    assert list(drive.iterdir()) == []
+
+
+def test_a_hidden_header_is_told_from_the_library_and_stops_a_sweep(drive, tmp_path):
+    header = Path("/usr/include/libaio.h")
+    if not header.exists() or subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("needs the system's libaio.h and a mount namespace")
+    (tmp_path / "empty").touch()
+    hidden = ["unshare", "--mount", "sh", "-c", f'mount --bind empty {header} && exec "$@"', "sh"]
+    checks = doctor(prefix=hidden, expect=1)
+    assert (checks["libaio header"]["severity"], checks["libaio library"]["severity"]) == ("error", "ok")
+    assert "libaio-dev" in checks["libaio header"]["fix"]
+    assert "without root" in checks["libaio header"]["fix"]
+    assert "libaio.h was not found" in cli.run("sweep", drive, prefix=hidden, expect=1).stderr
+
+
+def test_a_failing_build_shows_the_compilers_own_words(tmp_path):
+    compiler = tmp_path / "g++"
+    compiler.write_text(
+        '#!/bin/sh\ncase "$*" in *.cpp*) echo "fatal error: out of cheese"; exit 1;; esac\nexec c++ "$@"\n'
+    )
+    compiler.chmod(0o755)
+    checks = doctor(env={"CXX": str(compiler), "TORCH_EXTENSIONS_DIR": str(tmp_path / "cache")}, expect=1)
+    assert "out of cheese" in checks["operator"]["seen"]
+
+
+def test_a_stale_build_lock_is_reported_instead_of_waited_for(tmp_path):
+    lock = tmp_path / "async_io/lock"
+    lock.parent.mkdir()
+    lock.touch()
+    assert f"rm {lock}" in doctor(env={"TORCH_EXTENSIONS_DIR": str(tmp_path)}, expect=1)["build lock"]["fix"]
+
+
+def test_a_file_system_without_direct_io_fails_the_round_trip(drive):
+    if os.geteuid():
+        pytest.skip("mounting needs root")
+    on_ramfs = ["unshare", "--mount", "sh", "-c", f'mount -t ramfs none {drive} && exec "$@"', "sh"]
+    assert doctor(drive, prefix=on_ramfs, expect=1)["direct I/O"]["severity"] == "error"
