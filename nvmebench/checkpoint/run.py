@@ -23,7 +23,7 @@ from nvmebench.runs.execution import RunResult, measure, publish
 from nvmebench.runs.folder import create_run, open_run, refuse_used_folder
 from nvmebench.runs.plan import Machine, Plan, now
 from nvmebench.search.confirm import confirm
-from nvmebench.search.course import confirmation_share
+from nvmebench.search.course import confirmation_share, confirmation_spare
 from nvmebench.search.grid import ROUNDS, grid
 from nvmebench.search.protocol import Request
 from nvmebench.search.session import Session, Shape
@@ -130,7 +130,9 @@ def _search(session: Session, plan: Plan) -> None:
     grid(session, shape, candidates, confirmation_share(session, shape, plan.baseline, session.left, _PAIRS))
     challenger = Judge(candidates, session.weights).standings(session.samples).challenger(plan.baseline)
     challenger = methods.DISTRIBUTED[0] if challenger == plan.baseline else challenger
-    confirm(session, shape, plan.baseline, challenger, session.left.scaled(0.98), most_pairs=_PAIRS)
+    confirm(
+        session, shape, plan.baseline, challenger, confirmation_spare(session, shape).scaled(0.98), most_pairs=_PAIRS
+    )
 
 
 def time_checkpoints(

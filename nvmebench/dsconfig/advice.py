@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nvmebench.dsconfig.aio import meant_values
+from nvmebench.dsconfig.aio import KNOWN_KEYS, meant_values
 from nvmebench.dsconfig.document import parse_text
 from nvmebench.dsconfig.locate import is_deepspeed_config
 from nvmebench.errors import InputError, NvmebenchError
@@ -52,6 +52,9 @@ def read_advice(path: Path) -> Advice:
         values = meant_values(data.get("aio"), strict=True)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
+    unknown = set(data["aio"]) - set(KNOWN_KEYS) if values and "schema" not in data else set()
+    if unknown:
+        raise InputError(f"{path}: aio has no key {min(unknown)!r}. Use {', '.join(DEFAULTS.as_dict())}.")
     best = from_document(Best, {**data, "aio": values}, str(path)) if "schema" in data else None
     if not values:
         raise InputError(f'{path} holds no `aio` values. Give a best.json, or a file with {{"aio": {{...}}}}.')
@@ -87,7 +90,7 @@ def _keep_own(advice: Advice, situation: Situation, findings: list[Finding]) -> 
         return values
     settle = f"To settle it, run: {situation.settling_command}"
     if best.verdict == "no-gain" and set(situation.own) - {"use_gds"}:
-        seen = f"The run found no gain and did not measure this config's values ({own}) as slower, so they stay."
+        seen = f"The run found no gain, and did not measure this config's {own} as slower, so that is kept."
         findings.append(Finding("note", "aio", seen, settle))
         return {**situation.own, "intra_op_parallelism": own.intra_op_parallelism}
     if best.verdict == "improved" and best.baseline and best.baseline.aio not in (None, own):
@@ -121,11 +124,15 @@ def _keep_layout(
             f"{risk} BEST has no alternative that avoids this, so the config is unchanged. Use --force if the job "
             f"starts afresh, or find one with: {situation.settling_command}"
         )
-    extra = "the faster setting"
-    if best.gain and best.verdict == "improved" and choice.estimated_ratio:
-        extra = f"an estimated {max(0.0, best.gain.ratio / choice.estimated_ratio - 1):.0%} more speed"
-    seen = f"{risk} Wrote the best alternative instead: {choice.aio}, whose speed is an estimate."
-    findings.append(Finding("warning", "aio", seen, f"If the job starts afresh, --force would add {extra}."))
+    seen, fix = f"{risk} Wrote the best alternative instead: {choice.aio}.", ""
+    if best.verdict == "no-gain":  # These were the config's own values, which a repair would have put in force.
+        findings.clear()
+    elif best.gain and choice.estimated_ratio:
+        more = max(0.0, best.gain.ratio / choice.estimated_ratio - 1)
+        fix = f"If the job starts afresh, --force would add an estimated {more:.0%} more speed."
+    else:
+        fix = "If the job starts afresh, --force writes the leader."
+    findings.append(Finding("warning", "aio", seen, fix))
     return {**choice.aio.as_dict(), "use_gds": wanted.use_gds}
 
 

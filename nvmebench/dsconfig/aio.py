@@ -59,9 +59,10 @@ def meant_values(block: Any, *, strict: bool = False) -> dict[str, Any]:
     return values
 
 
-def own_values(config: Mapping[str, Any]) -> dict[str, Any]:
-    """What the author set, wherever and however they wrote it."""
-    return meant_values(lookup(config, NESTED)) | meant_values(config.get("aio"))
+def own_values(config: Mapping[str, Any], version: Version | None) -> dict[str, Any]:
+    """What the author set, wherever and however they wrote it. Of two thread keys, the one that is read counts."""
+    in_force = meant_values({THREADS: lookup(config, ("aio", threads_key(version)))})
+    return meant_values(lookup(config, NESTED)) | meant_values(config.get("aio")) | in_force
 
 
 def effective_setting(config: Mapping[str, Any], version: Version | None) -> Setting:

@@ -1,20 +1,23 @@
 """`apply`: write a result into a config, without making the job worse."""
 
+import difflib
+import json
 import os
 import socket
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nvmebench.dsconfig.advice import Situation, choose_values, read_advice
 from nvmebench.dsconfig.aio import own_values, target_version, write_aio
+from nvmebench.dsconfig.document import KeyPath
 from nvmebench.dsconfig.editor import Editor
-from nvmebench.dsconfig.job import OPTIMIZER, PARAM, ZERO, Job, is_unresolved
+from nvmebench.dsconfig.job import OPTIMIZER, PARAM, ZERO, Job, is_reference, is_unresolved
 from nvmebench.dsconfig.layout import param_pool_bytes
 from nvmebench.dsconfig.locate import open_config
 from nvmebench.dsconfig.rules import LEGACY_KEYS, config_problems
 from nvmebench.dsconfig.saving import Edit, save_edit
-from nvmebench.errors import InputError
+from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding
 from nvmebench.host.drives import describe_drive
 from nvmebench.runs.best import Best
@@ -49,6 +52,19 @@ def _turn_on(editor: Editor, job: Job, parts: Collection[str]) -> None:
             editor.remove((ZERO, LEGACY_KEYS[_PARTS[part]]))
 
 
+def _refuse_references(job: Job, values: Mapping[str, object], parts: Collection[str]) -> None:
+    """What an interpolation stands for is unknown here, so overwriting it could make the job worse."""
+    block = job.get("aio")
+    paths: list[KeyPath] = [("aio",), *(("aio", key) for key in (block if isinstance(block, dict) else ()))]
+    paths += [path for part, path in _PARTS.items() if part in parts]
+    found = [f"{'.'.join(path)} is {job.get(*path)}" for path in paths if is_reference(job.get(*path))]
+    if found:
+        raise NvmebenchError(
+            f"{', '.join(found)}, which is filled in from elsewhere. The config is unchanged. "
+            f"Set {json.dumps(values)} where that is defined, or overwrite it with --force."
+        )
+
+
 def _on_measured_drive(path: str, best: Best) -> bool:
     if not best.nvme_path or is_unresolved(path) or "\0" in path:
         return True
@@ -63,7 +79,9 @@ def _set_paths(editor: Editor, job: Job, asked: Path | None, best: Best | None) 
     if asked and not blocks:
         findings.append(Finding("warning", "--nvme-path", "Nothing is on NVMe, so no path was set.", "Add --offload."))
     for block in blocks:
-        path = os.path.abspath(asked) if asked else job.nvme_path(block) or (best and best.nvme_path)
+        misspelled = set(difflib.get_close_matches("nvme_path", job.get(*block), cutoff=0.85)) - {"nvme_path"}
+        measured = best.nvme_path if best and not misspelled else None
+        path = os.path.abspath(asked) if asked else job.nvme_path(block) or measured
         if path:
             editor.set((*block, "nvme_path"), path)
         if path and best and not _on_measured_drive(path, best):
@@ -94,8 +112,10 @@ def apply_settings(
     before, job = Job(opened.data, version), Job(editor.data, version)
     directory = before.nvme_path(OPTIMIZER) or before.nvme_path(PARAM) or (advice.best and advice.best.nvme_path)
     settle = command_line("nvmebench", "sweep", Path(directory or "DIR"), "--config", config)
-    situation = Situation(own_values(opened.data), before.aio, before.swaps(OPTIMIZER), settle)
+    situation = Situation(own_values(opened.data, version), before.aio, before.may_swap(OPTIMIZER), settle)
 
+    if not force:
+        _refuse_references(before, advice.values, offload)
     _turn_on(editor, job, offload)
     values, findings = choose_values(advice, situation, force=force, keep_layout=keep_layout)
     write_aio(editor, values, version)

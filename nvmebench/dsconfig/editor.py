@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from nvmebench.dsconfig.document import Document, KeyPath, lookup, parse_text
-from nvmebench.dsconfig.spans import Block, Member
+from nvmebench.dsconfig.spans import Block, Member, comments_within
 from nvmebench.dsconfig.style import Style, comma_after, indent_at, line_start, starts_line
 from nvmebench.errors import InputError
 
@@ -40,6 +40,10 @@ class Editor:
     def _text(self) -> str:
         return self._document.text
 
+    @property
+    def is_yaml(self) -> bool:
+        return self._style.yaml
+
     def literal(self, path: KeyPath) -> str | None:
         """A value as it is spelled in the file."""
         member = self._locate(self._prefix + path)[1]
@@ -70,6 +74,15 @@ class Editor:
         self._splice((member.start, member.key_end, f"{quote}{name}{quote}"))
 
     def remove(self, path: KeyPath) -> None:
+        """The comments inside it stay, on lines of their own."""
+        member = self._locate(self._prefix + path)[1]
+        comments = comments_within(self._text, member) if member else []
+        if member and comments:
+            break_ = self._style.newline + indent_at(self._text, member.start)
+            self._splice((member.start, member.start, "".join(comment + break_ for comment in comments)))
+        self._cut(path)
+
+    def _cut(self, path: KeyPath) -> None:
         block, member = self._locate(self._prefix + path)
         del lookup(self.data, path[:-1])[path[-1]]
         if not block or not member:
@@ -108,7 +121,7 @@ class Editor:
         if member.block and member.block.kind == "indented" and comment:  # It belongs to the last line moved.
             spelled += comment[0]
             self._splice((member.end, comment.end(), ""))
-        self.remove(path)
+        self._cut(path)
         self.data[path[-1]] = value
 
         def write(indent: str | None, indented: bool) -> str:
@@ -125,8 +138,9 @@ class Editor:
 
     def _refusal(self) -> InputError:
         return InputError(
-            f"{self._document.path} cannot be edited without changing other keys too, most likely because of a YAML "
-            "anchor or merge key. It is unchanged. Write the shared block out in full, and run again."
+            f"{self._document.path} cannot be edited without changing other keys too, because of a YAML anchor, a "
+            "merge key, or multi-line text that ends the file without a newline. It is unchanged. Edit it by hand, "
+            "or write that part out plainly and run again."
         )
 
     def _block_at(self, path: KeyPath) -> Block | None:

@@ -31,8 +31,13 @@ def number(value: Any) -> int | None:
     return int(parsed) if math.isfinite(parsed) and not isinstance(value, bool) else None
 
 
+def is_reference(value: Any) -> bool:
+    """A Hydra or OmegaConf interpolation."""
+    return isinstance(value, str) and "${" in value
+
+
 def is_unresolved(value: Any) -> bool:
-    return isinstance(value, str) and (value == "auto" or "${" in value)
+    return value == "auto" or is_reference(value)
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,11 @@ class Job:
     def swaps(self, block: KeyPath) -> bool:
         """Only stage 3 swaps. Stages 1 and 2 silently offload to RAM instead."""
         return self.stage == 3 and self.asks_for_nvme(block)
+
+    def may_swap(self, block: KeyPath) -> bool:
+        """Also where an interpolation hides the device."""
+        hidden = any(is_reference(self.get(*path)) for path in (block[:1], block, (*block, "device")))
+        return hidden or self.swaps(block)
 
     def offloads(self, block: KeyPath) -> bool:
         return self.get(*block, "device") in ("cpu", "nvme")

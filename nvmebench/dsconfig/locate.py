@@ -1,7 +1,7 @@
 """Finding the DeepSpeed config in, or behind, the file that the user named."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,8 @@ class Config:
     prefix: KeyPath = ()
     # The launcher's file that pointed here.
     named_by: Path | None = None
+    # Flat options in that file, which accelerate refuses beside a config file.
+    conflicts: tuple[str, ...] = ()
 
     @property
     def data(self) -> dict[str, Any]:
@@ -45,6 +47,9 @@ class Config:
         path = self.file.path
         if self.named_by:
             notes.append(Finding("note", "file", f"{self.named_by} points at {path}, so that is the config."))
+        if self.conflicts:
+            seen = f"accelerate refuses {', '.join(self.conflicts)} beside deepspeed_config_file."
+            notes.append(Finding("error", "file", seen, f"Remove them from {self.named_by}."))
         if self.document.syntax == "yaml":
             return notes
         if self.file.encoding != "utf-8":
@@ -82,7 +87,7 @@ def _follow(target: str, source: Path) -> Path:
     )
 
 
-def _accelerate_advice(path: Path, flat: dict[str, Any], aio: Setting) -> InputError:
+def _accelerate_advice(path: Path, flat: dict[str, Any], precision: object, aio: Setting) -> InputError:
     zero: dict[str, Any] = {"stage": flat.get("zero_stage", 3)}
     for part in ("optimizer", "param"):
         block = {what: flat.get(f"offload_{part}_{what}") for what in ("device", "nvme_path")}
@@ -92,7 +97,8 @@ def _accelerate_advice(path: Path, flat: dict[str, Any], aio: Setting) -> InputE
         zero["stage3_gather_16bit_weights_on_model_save"] = flat["zero3_save_16bit_model"]
     config = {name: flat.get(name, "auto") for name in ("gradient_accumulation_steps", "gradient_clipping")}
     config |= dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu"), "auto")
-    config |= {"bf16": {"enabled": "auto"}, "zero_optimization": zero, "aio": aio.as_dict()}
+    config |= {str(precision): {"enabled": True}} if precision in ("fp16", "bf16") else {}
+    config |= {"zero_optimization": zero, "aio": aio.as_dict()}
     remove = ", ".join([*(key for key in _FLAT_ACCELERATE if key in flat), "the top-level mixed_precision"])
     return InputError(
         f"{path} has accelerate's flat DeepSpeed options, which cannot carry `aio`. It is unchanged. Instead:\n"
@@ -105,11 +111,11 @@ def _refusal(path: Path, data: Any, aio: Setting) -> InputError:
     if is_result(data):
         return InputError(
             f"{path} is a result of nvmebench, not a DeepSpeed config. Are the arguments swapped? "
-            "The order is `nvmebench apply BEST CONFIG`."
+            "`apply` takes BEST before CONFIG; the other commands take a result as --best."
         )
     flat = lookup(data, ("deepspeed_config",))
     if isinstance(flat, dict):
-        return _accelerate_advice(path, flat, aio)
+        return _accelerate_advice(path, flat, data.get("mixed_precision"), aio)
     block = json.dumps({"aio": aio.as_dict()})
     if any("deepspeed" in str(lookup(data, strategy)).lower() for strategy in _LIGHTNING):
         return InputError(
@@ -136,7 +142,8 @@ def open_config(path: Path, aio: Setting = DEFAULTS, named_by: Path | None = Non
         for pointer in _POINTERS if named_by is None else ():
             target = lookup(data, pointer)
             if isinstance(target, str) and target.lower() not in ("", "none"):
-                return open_config(_follow(target, path), aio, path)
+                flat = (key for key in _FLAT_ACCELERATE if lookup(data, ("deepspeed_config", key)) is not None)
+                return replace(open_config(_follow(target, path), aio, path), conflicts=tuple(flat))
             if is_deepspeed_config(target):
                 return Config(file, document, pointer)
     if not is_deepspeed_config(data):

@@ -1,8 +1,10 @@
 """What is wrong with a config in itself or for its model, and the repairs that leave no room for doubt."""
 
 import difflib
+import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,9 +12,9 @@ from typing import Any
 from nvmebench.dsconfig import aio
 from nvmebench.dsconfig.document import KeyPath
 from nvmebench.dsconfig.editor import Editor
-from nvmebench.dsconfig.job import OPTIMIZER, PARAM, ZERO, Job, is_unresolved, number
+from nvmebench.dsconfig.job import OPTIMIZER, PARAM, ZERO, Job, is_reference, is_unresolved
 from nvmebench.dsconfig.layout import Layout
-from nvmebench.dsconfig.schema import accepted_keys
+from nvmebench.dsconfig.schema import Accepted, accepted_keys
 from nvmebench.errors import InputError
 from nvmebench.findings import Finding, Severity
 from nvmebench.settings import DEFAULTS
@@ -43,7 +45,8 @@ def _aio_values(editor: Editor, block: dict[str, Any]) -> Iterator[Problem]:
                 "warning", path, "DeepSpeed ignores this key.", f"Use {guess[0]}." if guess else "Remove it."
             )
             continue
-        if isinstance(value, str) and "${" in value:
+        # YAML 1.1, which Hydra reads, takes these words for booleans.
+        if is_reference(value) or (editor.is_yaml and str(editor.literal(path)).lower() in ("yes", "no", "on", "off")):
             continue
         try:
             meant = aio.parse_value(key, value)
@@ -62,7 +65,7 @@ def _aio_values(editor: Editor, block: dict[str, Any]) -> Iterator[Problem]:
 
 
 def _aio_block(editor: Editor, job: Job) -> Iterator[Problem]:
-    rewrite = partial(aio.write_aio, editor, aio.own_values(job.config), job.version)
+    rewrite = partial(aio.write_aio, editor, aio.own_values(job.config, job.version), job.version)
     if isinstance(job.get(ZERO), dict) and "aio" in job.get(ZERO):
         yield _problem("error", aio.NESTED, "DeepSpeed rejects aio in here.", "Move it to the top level.", rewrite)
     block = job.get("aio")
@@ -89,30 +92,34 @@ def _aio_block(editor: Editor, job: Job) -> Iterator[Problem]:
         )
 
 
-def _fits(value: Any, annotation: str) -> bool:
-    if is_unresolved(value) or annotation not in ("int", "bool"):
-        return True
-    if annotation == "int":
-        return isinstance(value, bool) or (
-            (whole := number(value)) is not None and whole >= 0 and whole == float(value)
-        )
-    try:
-        parse_switch(value)
-    except InputError:
-        return False
-    return True
+def _wanted_instead(value: Any, accepted: Accepted) -> str | None:
+    """What DeepSpeed wants here, if it rejects this value."""
+    if value is None or is_unresolved(value) or accepted.kind not in ("int", "float", "bool"):
+        return None
+    with suppress(InputError, TypeError, ValueError, OverflowError):
+        if accepted.kind == "bool":
+            parse_switch(value)
+            return None
+        if accepted.least <= float(value) <= accepted.most and (accepted.kind == "float" or float(value).is_integer()):
+            return None
+    bounds = f" from {accepted.least}" * math.isfinite(accepted.least) + f" to {accepted.most}" * math.isfinite(
+        accepted.most
+    )
+    return "true or false" if accepted.kind == "bool" else f"a {'whole ' * (accepted.kind == 'int')}number{bounds}"
 
 
 def _zero_keys(editor: Editor, job: Job) -> Iterator[Problem]:
     for path in ((ZERO,), PARAM, OPTIMIZER):
         block, accepted = job.get(*path), accepted_keys(path)
-        if path != (ZERO,) and block is not None and not isinstance(block, dict) and not is_unresolved(block):
-            yield _problem("error", path, f"{block!r} is not a mapping.", 'Write it as {"device": ...}.')
+        legacy = path == (ZERO,) and isinstance(block, bool)
+        if block is not None and not isinstance(block, dict) and not is_unresolved(block) and not legacy:
+            yield _problem("error", path, f"{block!r} is not a mapping.", "Write it as {...}, with its keys inside.")
         for key, value in block.items() if isinstance(block, dict) and accepted else ():
             here = (*path, key)
-            if key in accepted and not _fits(value, accepted[key]):
-                wanted = "a whole number, without a unit" if accepted[key] == "int" else "true or false"
-                yield _problem("error", here, f"DeepSpeed rejects {value!r}.", f"Write {wanted}.")
+            if key in accepted and (wanted := _wanted_instead(value, accepted[key])):
+                # Hjson reads Python's `True,` as text.
+                repair = partial(editor.set, here, value == "True,") if value in ("True,", "False,") else None
+                yield _problem("error", here, f"DeepSpeed rejects {value!r}.", f"Write {wanted}.", repair)
             if key in accepted or here == aio.NESTED or value == "auto":  # DeepSpeed drops "auto" before it looks.
                 continue
             seen = "DeepSpeed rejects this key."
@@ -162,6 +169,10 @@ def _buffers(editor: Editor, job: Job, layout: Layout | None) -> Iterator[Proble
         why = f"each sub-group takes {job.states + 1} buffers"
         why += f", and pipelining holds {least // (job.states + 1)} at once" * (least > job.states + 1)
         yield from too_few((*OPTIMIZER, "buffer_count"), job.optimizer_buffers, least, why)
+    if job.swaps(PARAM) and not layout:
+        for key, present in (("buffer_size", job.param_buffer_elements), ("buffer_count", job.param_buffers)):
+            if present < 1:
+                yield _problem("error", (*PARAM, key), "Parameters need buffers.", "Give --model for the least value.")
     if job.swaps(PARAM) and layout:
         why = "a buffer must hold the largest partition, in elements (and with fast_init, the largest sub-group)"
         yield from too_few((*PARAM, "buffer_size"), job.param_buffer_elements, layout.least_param_buffer_elements, why)
@@ -172,8 +183,9 @@ def _buffers(editor: Editor, job: Job, layout: Layout | None) -> Iterator[Proble
 def batch_problems(job: Job, ranks: int) -> Iterator[Problem]:
     keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
     total, micro, steps = (job.count(0, key) for key in keys)
-    if total and micro and steps and total != micro * steps * ranks:
-        seen = f"{total} is not micro-batch {micro} × {steps} accumulation steps × {ranks} rank(s)."
+    given = (micro or 1) * (steps or 1) * ranks
+    if total and (total != given if micro and steps else total % given):
+        seen = f"{total} is not micro-batch {micro or 'n'} × {steps or 'n'} accumulation steps × {ranks} rank(s)."
         yield _problem("error", keys[:1], seen, "Give check the job's --ranks and --nodes, or remove one of the three.")
 
 

@@ -1,9 +1,12 @@
 """The keys that the installed DeepSpeed accepts under zero_optimization, read from its source without importing it."""
 
 import ast
+import math
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from nvmebench.dsconfig.document import KeyPath
 from nvmebench.dsconfig.job import OPTIMIZER, PARAM, ZERO
@@ -15,17 +18,38 @@ _CLASSES: dict[KeyPath, tuple[str, str]] = {
 }
 
 
+@dataclass(frozen=True)
+class Accepted:
+    """`kind` is the annotation without Optional."""
+
+    kind: str
+    least: float = -math.inf
+    most: float = math.inf
+
+
+def _field(node: ast.AnnAssign) -> dict[str, Accepted]:
+    given: dict[str | None, Any] = {
+        part.arg: part.value.value
+        for part in ast.walk(node)
+        if isinstance(part, ast.keyword) and isinstance(part.value, ast.Constant)
+    }
+    kind = ast.unparse(node.annotation).removeprefix("Optional[").removesuffix("]")
+    accepted = Accepted(kind, given.get("ge", -math.inf), given.get("le", math.inf))
+    name = ast.unparse(node.target)
+    return dict.fromkeys(
+        [name, given.get("alias", name)], Accepted("int", 0, 3) if kind == "ZeroStageEnum" else accepted
+    )
+
+
 @cache
-def accepted_keys(block: KeyPath) -> dict[str, str]:
-    """Each field name and alias, with its annotation. Empty where DeepSpeed's source is not at hand."""
+def accepted_keys(block: KeyPath) -> dict[str, Accepted]:
+    """By field name and alias. Empty where DeepSpeed's source is not at hand."""
     file, name = _CLASSES[block]
     spec = find_spec("deepspeed")
     path = Path(spec.origin).parent / "runtime/zero" / file if spec and spec.origin else None
-    keys: dict[str, str] = {}
+    keys: dict[str, Accepted] = {}
     for node in ast.parse(path.read_bytes()).body if path and path.exists() else ():
         for field in node.body if isinstance(node, ast.ClassDef) and node.name == name else ():
             if isinstance(field, ast.AnnAssign):
-                aliases = (k.value for k in ast.walk(field) if isinstance(k, ast.keyword) and k.arg == "alias")
-                names = [ast.unparse(field.target), *(str(a.value) for a in aliases if isinstance(a, ast.Constant))]
-                keys |= dict.fromkeys(names, ast.unparse(field.annotation))
+                keys |= _field(field)
     return keys

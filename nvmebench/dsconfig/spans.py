@@ -9,6 +9,7 @@ from typing import Any, Literal
 import hjson
 
 TRIVIA = re.compile(r"(?:[ \t\r\n]+|(?:#|//)[^\r\n]*|/\*.*?\*/)*", re.DOTALL)
+_COMMENT = re.compile(r"(?:#|//)[^\r\n]*|/\*.*?\*/", re.DOTALL)
 _QUOTED = re.compile(r"'''.*?'''|\"(?:[^\"\\]|\\.)*\"|'(?:[^'\\]|\\.)*'", re.DOTALL)
 _BARE_KEY = re.compile(r"[^\s:]+")
 _LITERAL = re.compile(
@@ -49,6 +50,15 @@ def _end(pattern: re.Pattern[str], text: str, position: int) -> int | None:
 
 def skip_trivia(text: str, position: int) -> int:
     return _end(TRIVIA, text, position) or position
+
+
+def comments_within(text: str, member: Member) -> list[str]:
+    """Those between the keys and values of a member that is a mapping."""
+    found, position = [], member.key_end
+    for inner in member.block.members if member.block else ():
+        found += _COMMENT.findall(text, position, inner.start) + comments_within(text, inner)
+        position = inner.end
+    return found + _COMMENT.findall(text, position, member.end if member.block else member.value_start)
 
 
 def _next_item(text: str, position: int) -> int:

@@ -44,7 +44,7 @@ _KNOWN_FAULTS = (
 
 
 def child_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
-    """Lets DeepSpeed find this environment's ninja, and headers and a libaio installed into it, without activating it."""
+    """Lets DeepSpeed find this environment's ninja, headers and libaio, even if it is not activated."""
     env = dict(os.environ)
 
     def add(name: str, *paths: object) -> None:

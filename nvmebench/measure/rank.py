@@ -13,6 +13,9 @@ from nvmebench.measure.channel import Channel, Closed, Message, compiling, conne
 from nvmebench.measure.group import Group, RankLost
 from nvmebench.measure.team import GRACE_SECONDS
 
+# Loading a cached operator also runs a few helper programs, but only briefly.
+_COMPILER_CPU_SECONDS = 8
+
 
 class Service(Protocol):
     """Built from `(options, group)`."""
@@ -48,10 +51,11 @@ def _serve(parent: Channel) -> None:
         elif command["do"] == "load":
             module, _, name = command["service"].partition(":")
             service = getattr(import_module(module), name)({**command["options"], **start["options"]}, group)
-            began = time.monotonic()
+            began, helpers = time.monotonic(), os.times().children_user
             with compiling():
                 service.load()
-            reply = {"load_seconds": time.monotonic() - began, "numa_node": _numa_node()}
+            compiled = os.times().children_user - helpers > _COMPILER_CPU_SECONDS
+            reply = {"compile_seconds": (time.monotonic() - began) * compiled, "numa_node": _numa_node()}
         else:
             reply = service.handle(command)
         replies = group.gather(reply)

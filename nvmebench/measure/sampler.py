@@ -18,6 +18,7 @@ from nvmebench.units import MIB, format_size
 from nvmebench.workload import Workload
 
 _PATIENCE = 20
+_SLOWEST_BYTES_PER_SECOND = 10 * MIB
 
 
 class TeamSampler:
@@ -60,7 +61,8 @@ class TeamSampler:
         if not self._team.running:
             self.start()
         left_seconds -= time.monotonic() - began
-        patience = hang_seconds() + _PATIENCE * expected_seconds
+        unmeasured_bytes = self.setup_bytes(request) + self._moved_bytes(request) * (not expected_seconds)
+        patience = hang_seconds() + _PATIENCE * expected_seconds + unmeasured_bytes / _SLOWEST_BYTES_PER_SECOND
         replies: list[Message] = []
         error: str | None
         try:

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from nvmebench.errors import InputError
 from nvmebench.host.activity import refuse_second_run
+from nvmebench.host.drives import describe_drive
 from nvmebench.signals import uninterrupted
 
 PREFIX = ".nvmebench-scratch-"
@@ -21,7 +22,9 @@ _MARKER = "owner.json"
 
 def _identity(folder: Path) -> dict[str, object]:
     """A copy, a renamed folder or a link of the user's does not match this."""
-    return {"nvmebench_scratch": folder.name, "inode": folder.lstat().st_ino, "host": socket.gethostname()}
+    identity: dict[str, object] = {"nvmebench_scratch": folder.name, "inode": folder.lstat().st_ino}
+    # On a local file system the lock tells the truth, also across containers with their own host names.
+    return {**identity, "host": socket.gethostname()} if describe_drive(folder).is_network else identity
 
 
 def _clear_if_abandoned(folder: Path, run_id: str | None) -> None:

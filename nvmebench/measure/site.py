@@ -59,7 +59,7 @@ def _refuse(findings: Sequence[Finding]) -> None:
         raise NvmebenchError(" ".join([*(problem.seen for problem in problems), *fixes]))
 
 
-def _refuse_busy(seen: str | None, needs: Needs) -> list[Finding]:
+def refuse_busy(seen: str | None, needs: Needs) -> list[Finding]:
     if seen and not needs.allow_busy:
         raise NvmebenchError(
             f"{seen}. Measuring now would slow that work down and give wrong speeds. "
@@ -95,8 +95,8 @@ def _settle(
             drive = describe_drive(directory)
             if drive.hardware not in loads:
                 load = sustained_load(drive)
-                loads[drive.hardware] = _refuse_busy(load and f"The drive behind {directory} is busy: {load}", needs)
-            found = loads[drive.hardware] + _refuse_busy(gpus[local_rank].occupation if gpus else None, needs)
+                loads[drive.hardware] = refuse_busy(load and f"The drive behind {directory} is busy: {load}", needs)
+            found = loads[drive.hardware] + refuse_busy(gpus[local_rank].occupation if gpus else None, needs)
             folder = stack.enter_context(scratch_folder(directory, run_id))
             found.append(round_trip(folder))
             if needs.deepspeed:

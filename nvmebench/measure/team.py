@@ -19,9 +19,8 @@ from nvmebench.units import parse_duration
 
 GRACE_SECONDS = 10
 _JOIN_SECONDS = 330
-# Compiling has no real limit, but gloo wants a number.
-_LOAD_SECONDS = 24 * 3600
-_CACHED_LOAD_SECONDS = 3.0
+# Ten times what compiling takes on a slow machine.
+_LOAD_SECONDS = 3600
 _COMPILERS = {"cc1plus", "clang++", "nvcc"}
 COMPILING = "DeepSpeed is compiling its operator: a few minutes, once for each environment, outside all budgets."
 
@@ -109,7 +108,7 @@ class Team:
         self.start()
         command = {"do": "load", "service": service, "options": dict(options)}
         replies = self.call(command, _LOAD_SECONDS, "Starting the worker")
-        self.compile_seconds += max(0, max(reply["load_seconds"] for reply in replies) - _CACHED_LOAD_SECONDS)
+        self.compile_seconds += max(reply["compile_seconds"] for reply in replies)
         return replies
 
     def call(self, command: Message, timeout_seconds: float, label: str | None = None) -> list[Message]:

@@ -19,10 +19,10 @@ from nvmebench.units import GIB, short_size
 
 _MOST_MAPS = 8
 _MOST_LABELLED = 9
-_SYMBOLS = {"failed": "×", "left out": "/", "same": "=", "skipped": "·"}
+_SYMBOLS = {"failed": "×", "left out": "/", "same": "=", "skipped": "–"}
 _CAPTION = (
     f"Median GiB/s on one scale. Filled cells have {WELL_MEASURED} or more samples; a small patch and a ~ mean "
-    "only screened. = issues the same requests as a smaller setting, · was skipped, / cannot run, × failed. "
+    "only screened. = issues the same requests as a smaller setting, – was skipped, / cannot run, × failed. "
     "A solid frame marks the chosen setting and a dashed one the baseline. Of the single_submit and overlap_events "
     "variants, a cell shows the marked one, else the one with most samples."
 )
@@ -50,7 +50,7 @@ def _draw(
     for cell in cells.itertuples():
         x, y = blocks.index(cell.block_size), depths.index(cell.queue_depth)
         speed, ink = getattr(cell, f"{op}_bytes_per_second") / GIB, "black"
-        text = _SYMBOLS.get(cell.status, "·")
+        text = _SYMBOLS.get(cell.status, _SYMBOLS["skipped"])
         if cell.samples and cell.status != "failed":
             solid = cell.samples >= WELL_MEASURED
             colour: Any = scale.to_rgba(speed)

@@ -51,7 +51,9 @@ def _field(run: Run, size_bytes: int) -> Field:
     imported = plan.kind != "sweep"
     settings = [s for s in map(Setting.from_key, plan.settings) if imported or not s.use_gds]
     baseline = Setting.from_key(_on_libaio(plan.baseline))
-    return make_field(settings, baseline, plan.workload.largest_tensor_bytes(size_bytes), merge=not imported)
+    sampled = {sample.request.key for sample in run.samples if sample.request.stage in SEARCH_STAGES}
+    tensor_bytes = plan.workload.largest_tensor_bytes(size_bytes)
+    return make_field(settings, baseline, tensor_bytes, sampled=sampled, merge=not imported)
 
 
 def _measured(run: Run, key: str, speeds: dict[Op, float]) -> Measured:
@@ -115,8 +117,13 @@ def _notes(run: Run, field: Field, pick: str, size_bytes: int) -> list[Finding]:
     hidden = field.hidden_depths()
     if hidden:
         tensor = format_size(run.plan.workload.largest_tensor_bytes(size_bytes))
-        seen = f"With tensors of {tensor}, depths beyond {tensor} / (block size × parallelism) could not be told apart"
-        seen += f"; for the chosen setting those are {', '.join(map(str, hidden[pick]))}." if pick in hidden else "."
+        key = pick if pick in hidden else max(hidden, key=lambda key: len(hidden[key]))
+        example = Setting.from_key(key)
+        seen = (
+            f"With tensors of {tensor}, depths above tensor / (block size × threads) could not be told apart: "
+            f"{', '.join(map(str, hidden[key]))} at {format_size(example.block_size)} × "
+            f"{example.intra_op_parallelism}, {'the chosen setting' if key == pick else 'for example'}."
+        )
         notes.append(Finding("note", "queue depth", seen, "A larger --io-size separates them."))
     real, confirmed = run.plan.workload.real_size_bytes, _size_of(run.samples, ["confirm"])
     if real and confirmed and confirmed < real:
@@ -163,7 +170,12 @@ def conclude(run: Run) -> Conclusion:
     speeds = {op: speed for op in weights if (speed := getattr(pick, f"{op}_bytes_per_second"))}
     sustained, findings = _sustained(run, speeds)
     if plan.huge_pages and confirmation and not pages:
-        findings.append(Finding("note", "huge pages", "Huge pages were not tried to the end.", "Raise --time-budget."))
+        findings.append(
+            Finding("note", "huge pages", "Huge pages were not tried to the end: time ran out, or the trial failed.")
+        )
+    if plan.engine == "gds" and confirmation and not paths:
+        seen = "GDS was not compared with the bounce path: its settings failed, or were too slow through libaio."
+        findings.append(Finding("warning", "GDS", seen, "Run `nvmebench doctor`, or try other settings."))
     first = run.machine.places[0] if run.machine.places else None
     best = Best(
         pick.aio,

@@ -32,7 +32,7 @@ class Run:
 def refuse_used_folder(out: Path | None) -> None:
     with contextlib.suppress(PermissionError):  # Creating it reports this.
         if out is not None and out.exists() and (not out.is_dir() or any(out.iterdir())):
-            resume = ", or --resume to continue that run" * (out / PLAN).exists()
+            resume = ". A sweep in it that was stopped continues with --resume" * (out / PLAN).exists()
             raise InputError(f"{out} already exists and is not an empty folder. Give --out a new name{resume}.")
 
 

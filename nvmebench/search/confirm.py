@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from statistics import median
 
-from nvmebench.errors import NvmebenchError
 from nvmebench.search.protocol import Budget, Request, Sample, Side, Stage
-from nvmebench.search.session import BudgetSpent, Session, Shape
+from nvmebench.search.session import BudgetSpent, KeptFailing, Session, Shape
 from nvmebench.search.stats import Gain, paired_gain
 from nvmebench.units import format_duration, format_size
 from nvmebench.workload import Op
@@ -42,7 +41,7 @@ def take_pairs(session: Session, pairs: int, requests: Callable[[Side, int], lis
                 break
         else:
             cause = next((f"{s.request.key}: {s.error}" for s in taken if s.error), "the worker kept restarting")
-            raise NvmebenchError(f"The comparison could not be completed. {cause}")
+            raise KeptFailing(f"The comparison could not be completed. {cause}")
 
 
 def confirm(

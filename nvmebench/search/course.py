@@ -10,7 +10,7 @@ from nvmebench.search.field import make_field, reference_setting
 from nvmebench.search.grid import grid
 from nvmebench.search.protocol import NOTHING, Budget
 from nvmebench.search.race import Race
-from nvmebench.search.session import BudgetSpent, Session, Shape
+from nvmebench.search.session import BudgetSpent, KeptFailing, Session, Shape
 from nvmebench.search.sizing import Limits, Sizing, calibrate, tidy
 from nvmebench.search.standings import Judge
 from nvmebench.settings import Setting
@@ -32,15 +32,21 @@ class Course:
     sustain: bool = False
 
 
+def _resume_cost(session: Session, shape: Shape) -> Budget:
+    """A resumed run creates its files again, and repeats the pair that the interruption split."""
+    files = session.workload.footprint_bytes(shape.size_bytes) * session.ranks
+    return Budget(0, files + 2 * session.visit_cost(shape).written_bytes)
+
+
 def confirmation_share(session: Session, shape: Shape, baseline: str, spare: Budget, most: int = PAIRS) -> Budget:
-    """Set aside before the search, with room to create the files again after a resume."""
+    """Set aside before the search."""
     cost = pair_cost(session, shape, baseline)
     pairs = int(max(FEWEST_PAIRS, min(most, cost.times_in(spare.scaled(_CONFIRMATION_SHARE)))))
-    return cost.scaled(pairs) + _files_cost(session, shape)
+    return cost.scaled(pairs) + _resume_cost(session, shape)
 
 
-def _files_cost(session: Session, shape: Shape) -> Budget:
-    return Budget(0, session.workload.footprint_bytes(shape.size_bytes) * session.ranks)
+def confirmation_spare(session: Session, shape: Shape, later: Budget = NOTHING) -> Budget:
+    return session.left - later - _resume_cost(session, shape)
 
 
 def _announce(session: Session, sizing: Sizing, distinct: int) -> None:
@@ -65,12 +71,14 @@ def run_course(session: Session, course: Course) -> None:
     for_sustain = session.left.scaled(1 - share)
     pages = trials.pages_cost(session, shape, [baseline.key, reference.key]) if course.huge_pages else NOTHING
     later = for_sustain + (pages if pages.seconds <= session.left.seconds * _PAGES_SHARE else NOTHING)
+    # The confirmation needs files of its own if it runs at another size.
+    resized = sizing.confirmation.size_bytes != shape.size_bytes
+    files = Budget(0, session.workload.footprint_bytes(sizing.confirmation.size_bytes) * session.ranks * resized)
     if course.gds_settings:
-        duel = pair_cost(session, sizing.confirmation, baseline.key, fresh=True).scaled(PROCESS_PAIRS)
-        duels = duel.scaled(2) + _files_cost(session, sizing.confirmation)
-        reserve = later + duels + session.visit_cost(shape, fresh_process=True).scaled(len(course.gds_settings))
+        duels, screen = gds.shares(session, shape, baseline.key, len(course.gds_settings), session.left - later)
+        reserve = later + duels + screen + files
     else:
-        reserve = later + confirmation_share(session, sizing.confirmation, baseline.key, session.left - later)
+        reserve = later + files + confirmation_share(session, sizing.confirmation, baseline.key, session.left - later)
 
     if course.strategy == "grid":
         grid(session, shape, field.candidates, reserve)
@@ -85,7 +93,7 @@ def run_course(session: Session, course: Course) -> None:
         twins = {s.key: field.measured_as[replace(s, use_gds=False).key] for s in course.gds_settings}
         challenger = gds.choose_path(session, shape, twins, standings, baseline.key, challenger, later + duels)
     fresh = course.baseline.use_gds or Setting.from_key(challenger).use_gds
-    spare = session.left - later - _files_cost(session, sizing.confirmation)
+    spare = confirmation_spare(session, sizing.confirmation, later + files)
     most = PROCESS_PAIRS if fresh else MOST_PAIRS
     confirm(session, sizing.confirmation, course.baseline.key, challenger, spare, most_pairs=most, fresh=fresh)
 
@@ -98,5 +106,5 @@ def run_course(session: Session, course: Course) -> None:
         if course.sustain:
             room = session.left.written_bytes / session.ranks / 40
             trials.sustain(session, max(shape.size_bytes, tidy(min(GIB, course.limits.largest_bytes, room))), pick)
-    except BudgetSpent:
+    except (BudgetSpent, KeptFailing):
         return  # The verdict stands, and the result says which trial is missing.

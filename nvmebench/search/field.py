@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from nvmebench.search.protocol import Candidate
@@ -41,16 +41,38 @@ def _candidate(setting: Setting, baseline: Setting, tensor_bytes: int) -> Candid
     return Candidate(setting.key, factors, threads, setting.block_size > MIB, frozenset(groups))
 
 
-def make_field(settings: Iterable[Setting], baseline: Setting, tensor_bytes: int, *, merge: bool = True) -> Field:
-    """Each class of equal settings is measured as the baseline if it is among them, else as the most modest."""
+def make_field(
+    settings: Iterable[Setting],
+    baseline: Setting,
+    tensor_bytes: int,
+    *,
+    sampled: Collection[str] = (),
+    merge: bool = True,
+) -> Field:
+    """Each class of equal settings is measured as the baseline if it is among them, else as the most modest.
+
+    A job's tensors may be larger than ours, so depth falls below the baseline's only on evidence. For a stored run,
+    `sampled` says which member was in fact measured.
+    """
+
+    def preference(s: Setting) -> tuple[int, ...]:
+        shallower = s.queue_depth < baseline.queue_depth
+        return (
+            s != baseline,
+            s.key not in sampled,
+            s.block_size,
+            shallower,
+            s.queue_depth,
+            s.single_submit,
+            not s.overlap_events,
+        )
+
     classes = defaultdict(list)
     for setting in sorted({*settings, baseline}):
         classes[setting.behaviour(tensor_bytes) if merge else (setting,)].append(setting)
     candidates, measured_as = [], {}
     for members in classes.values():
-        chosen = min(
-            members, key=lambda s: (s != baseline, s.block_size, s.queue_depth, s.single_submit, not s.overlap_events)
-        )
+        chosen = min(members, key=preference)
         candidates.append(_candidate(chosen, baseline, tensor_bytes))
         measured_as.update({member.key: chosen.key for member in members})
     return Field(candidates, measured_as)

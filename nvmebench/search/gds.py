@@ -1,14 +1,17 @@
 """Choosing between GPUDirect Storage and the bounce-buffer path, one fresh process for each sample."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 
-from nvmebench.search.confirm import PROCESS_PAIRS, confirm, read_comparison
+from nvmebench.search.confirm import FEWEST_PAIRS, PROCESS_PAIRS, confirm, pair_cost, read_comparison
 from nvmebench.search.protocol import Budget, Sample
-from nvmebench.search.session import Session, Shape
+from nvmebench.search.session import BudgetSpent, KeptFailing, Session, Shape
 from nvmebench.search.standings import Standings
 from nvmebench.search.stats import WORTHWHILE_RATIO
+from nvmebench.units import format_duration, format_size
 
+_LEAST_BOUNCE_VISITS = 4
 DIRECT, COMPATIBILITY, UNKNOWN = "direct", "compatibility mode", "unknown"
 
 
@@ -28,6 +31,26 @@ def gds_mode(samples: Iterable[Sample]) -> tuple[str, str] | None:
     """The mode and its evidence. It is direct only if it was so in every sample."""
     seen = {s.notes["gds_mode"]: s.notes.get("gds_evidence", "") for s in samples if "gds_mode" in s.notes}
     return next(((mode, seen[mode]) for mode in (COMPATIBILITY, UNKNOWN, DIRECT) if mode in seen), None)
+
+
+def shares(session: Session, shape: Shape, baseline: str, settings: int, spare: Budget) -> tuple[Budget, Budget]:
+    """What to keep for the two comparisons in pairs of processes, and for a look at each GDS setting before them."""
+    pair, look = pair_cost(session, shape, baseline, fresh=True), session.visit_cost(shape, fresh_process=True)
+    bounce = session.visit_cost(shape).scaled(_LEAST_BOUNCE_VISITS)
+    pairs = (
+        PROCESS_PAIRS
+        if (pair.scaled(2 * PROCESS_PAIRS) + look.scaled(settings)).times_in(spare - bounce) >= 1
+        else FEWEST_PAIRS
+    )
+    duels = pair.scaled(2 * pairs)
+    looks = min(settings, int(look.times_in(spare - bounce - duels)))
+    if looks < 1:
+        least = session.budget - spare + bounce + duels + look
+        raise BudgetSpent(
+            f"Comparing GDS in pairs of processes needs {format_duration(least.seconds)} of measuring and "
+            f"{format_size(least.written_bytes)} of writes. Raise --time-budget and --write-budget above that."
+        )
+    return duels, look.scaled(looks)
 
 
 def choose_path(
@@ -58,7 +81,8 @@ def choose_path(
         return bounce
     leader = min(safe, key=scores.__getitem__)
     spare = session.left - reserve.scaled(0.5)
-    confirm(session, shape, bounce, leader, spare, stage="paths", most_pairs=PROCESS_PAIRS, fresh=True)
+    with suppress(KeptFailing):  # Then there is no comparison, and the bounce path stands.
+        confirm(session, shape, bounce, leader, spare, stage="paths", most_pairs=PROCESS_PAIRS, fresh=True)
     duel = read_comparison(session.samples, "paths", session.weights)
     mode = gds_mode(session.samples)
     return leader if duel and duel.gain.improved and mode and mode[0] == DIRECT else bounce

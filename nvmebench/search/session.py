@@ -15,11 +15,15 @@ from nvmebench.workload import Op, Workload
 FAILURES_IN_A_ROW = 3
 MOST_FAILURES = 8
 # What starting Python and importing DeepSpeed is taken to cost until a fresh process has been timed.
-_FRESH_PROCESS_SECONDS = 10.0
+_FRESH_PROCESS_SECONDS = 8.0
 
 
 class BudgetSpent(NvmebenchError):
     """The next sample would break a hard limit."""
+
+
+class KeptFailing(NvmebenchError):
+    """So many samples failed that there is no point in going on with this stage."""
 
 
 @dataclass(frozen=True)
@@ -123,10 +127,15 @@ class Session:
 
     def _note_failure(self, sample: Sample) -> None:
         self.failed.add(sample.request.key)
+        if sample.request.process:  # A fresh process's failure says nothing about the worker or the drive.
+            return
         self._failures += 1
         recent = self.samples[-FAILURES_IN_A_ROW:]
-        if self._failures >= MOST_FAILURES or sum(bool(s.error) for s in recent) == FAILURES_IN_A_ROW:
-            raise NvmebenchError(
+        if (
+            self._failures >= MOST_FAILURES
+            or sum(bool(s.error and not s.request.process) for s in recent) == FAILURES_IN_A_ROW
+        ):
+            raise KeptFailing(
                 f"Stopped after {self._failures} failed samples. The last, {sample.request.key}: {sample.error}"
             )
 

@@ -91,11 +91,11 @@ class Judge:
 
     def standings(self, samples: Iterable[Sample]) -> Standings:
         by_op: dict[Op, list[Sample]] = defaultdict(list)
-        failed = set()
+        failed: set[str] = set()
         for sample in samples:
             request = sample.request
             if sample.error:
-                failed.add(request.key)
+                failed |= {request.key} if request.stage not in ("pages", "sustain") else set()
             elif request.stage in SEARCH_STAGES and request.key in self._rows and request.op in self._weights:
                 by_op[request.op].append(sample)
 

@@ -10,7 +10,7 @@ from nvmebench.search.session import Session, Shape
 from nvmebench.workload import Op
 
 # Processes differ far more than the samples within one, so many short ones tell most.
-PAGE_PAIRS = 20
+PAGE_PAIRS = 16
 _WINDOWS = 3
 _STEADY_RATIO = 1.05
 # Write caches last for tens of seconds, so an earlier plateau proves nothing.
@@ -50,7 +50,8 @@ def window_speeds(samples: Sequence[Sample]) -> list[float]:
 
 def is_steady(samples: Sequence[Sample]) -> bool:
     last = window_speeds(samples)[-_WINDOWS:]
-    return len(samples) >= 10 and max(last) <= min(last) * _STEADY_RATIO
+    long_enough = len(samples) >= 10 and sum(sample.seconds for sample in samples) >= _LEAST_SUSTAINED_SECONDS
+    return long_enough and max(last) <= min(last) * _STEADY_RATIO
 
 
 def sustain(session: Session, size_bytes: int, key: str) -> None:
@@ -58,9 +59,8 @@ def sustain(session: Session, size_bytes: int, key: str) -> None:
     op: Op = next(iter(session.weights))
     request = Request("sustain", key, op, size_bytes)
     taken: list[Sample] = []
-    seconds = 0.0
     session.begin("Sustained run", int(min(1000, session.cost(request).times_in(session.left))))
-    while seconds < _LEAST_SUSTAINED_SECONDS or not is_steady(taken):
+    while not is_steady(taken):
         request = replace(request, round=len(taken))
         if not session.affords([request], Budget(3 * session.cost(request).seconds, 0)):
             return
@@ -68,4 +68,3 @@ def sustain(session: Session, size_bytes: int, key: str) -> None:
         if sample.error:
             return
         taken.append(sample)
-        seconds += sample.seconds

@@ -3,6 +3,7 @@
 import difflib
 import itertools
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -50,6 +51,8 @@ _VALUES: dict[str, Callable[[object], Any]] = {
 def parse_axis(name: str, value: object) -> tuple[Any, ...]:
     """A list, a comma-separated string or a single value, without repeats."""
     items = value if isinstance(value, list | tuple) else [item for item in str(value).split(",") if item.strip()]
+    if isinstance(value, str) and re.search(r"\d,0\d", value):
+        raise InputError(f"{value!r} looks like one number, but commas separate values. Write it without them.")
     if not items:
         raise InputError("the list is empty. Give at least one value.")
     if any(isinstance(item, list | dict) for item in items):

@@ -182,6 +182,7 @@ def forecast(plan: Plan) -> Forecast:
 
 def describe_plan(plan: Plan, places: Sequence[Place], ranks_note: str) -> str:
     expected = forecast(plan)
+    distinct = expected.distinct_settings
     drives = dict.fromkeys(f"{place.path}: {place.drive}" for place in places)
     grows = "" if plan.limits.write_budget_bytes else ", more if the drive passes 4 GiB/s (256 GiB a drive at most)"
     lines = [
@@ -189,7 +190,8 @@ def describe_plan(plan: Plan, places: Sequence[Place], ranks_note: str) -> str:
         ("Ranks", f"{plan.ranks} ({ranks_note})"),
         ("Workload", f"{plan.workload.describe()}, through {plan.engine} on {plan.device} tensors"),
         ("Baseline", str(Setting.from_key(plan.baseline))),
-        ("Settings", f"{len(plan.settings)}, about {expected.distinct_settings} of them distinct, by {plan.strategy}"),
+        ("Settings", f"{len({plan.baseline, *plan.settings})} with the baseline, about {distinct} of them distinct"),
+        ("Strategy", plan.strategy),
         *(("Left out", f"{len(keys)}, such as {keys[0]}: {reason}") for reason, keys in plan.left_out.items()),
         ("Time", f"about {format_duration(expected.seconds)} on a 2 GiB/s drive"),
         (

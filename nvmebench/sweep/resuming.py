@@ -60,8 +60,9 @@ def check_same_plan(run: Run, options: SweepOptions) -> None:
 
 def check_same_drives(run: Run, places: Sequence[Place]) -> None:
     def identity(place: Place) -> str:
-        serials = ", ".join(disk.serial or disk.name for disk in place.drive.disks)
-        return f"{place.drive.fs_type} {place.drive.fs_id} on {serials or place.drive.source} of {place.host}"
+        """Without serial numbers, the host tells apart machines that were cloned from one image."""
+        serials = ", ".join(disk.serial for disk in place.drive.disks if disk.serial)
+        return f"{place.drive.fs_type} {place.drive.fs_id} on {serials or f'{place.drive.source} of {place.host}'}"
 
     refuse_change(run, "number of ranks", len(run.machine.places), len(places))
     for before, now in zip(run.machine.places, places, strict=True):

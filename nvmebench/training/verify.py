@@ -23,7 +23,7 @@ from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding, errors_in
 from nvmebench.host.gpu import visible_gpus
 from nvmebench.measure.channel import Message
-from nvmebench.measure.site import Needs, open_site
+from nvmebench.measure.site import Needs, open_site, refuse_busy
 from nvmebench.measure.team import Member, Team, WorkerFailed, hang_seconds
 from nvmebench.observer import SILENT, Observer
 from nvmebench.search.stats import Gain, paired_gain
@@ -196,11 +196,14 @@ def verify_config(
         _Side(str(config), job, env),
         _Side(str(against), read_job(against), {}) if against else _Side("DeepSpeed's aio defaults", defaults, {}),
     ]
-    device = "gpu" if visible_gpus() else "cpu"
+    gpus = visible_gpus()
+    device = "gpu" if gpus else "cpu"
     size = parameters or (GPU_PARAMETERS if device == "gpu" else CPU_PARAMETERS)
     synthetic = make_synthetic(read_model(model) if model else None, size)
     directories = list(dict.fromkeys(path for side in sides for path in _swap_directories(side).values()))
-    needs = Needs(gpu=device == "gpu" and len(directories) == 1, allow_busy=allow_busy)
+    needs = Needs(allow_busy=allow_busy)
+    for finding in refuse_busy(gpus[0].occupation if gpus else None, needs):
+        observer.warn(finding)
     with open_site(directories, len(directories), needs, observer) as site:
         assert site is not None
         scratch = {directory: member.folder for directory, member in zip(directories, site.members, strict=True)}

@@ -127,7 +127,7 @@ def test_removing_or_lifting_a_key_leaves_every_other_value(data, inner, syntax,
     moved = expected["z"].pop("aio")
     after = edited(text, lambda editor: (editor.lift if lift else editor.remove)(("z", "aio")), name)
     assert _same(read(after), {**expected, "aio": moved} if lift else expected)
-    assert after.count("// note") == text.count("// note") - 2 * (write is _commented and not lift)
+    assert after.count("// note") == text.count("// note")
 
 
 @given(st.text("{}[],:\"'aio1 \n\t#/*-&|\\.e", max_size=30), st.sampled_from(["c.json", "c.yaml"]))

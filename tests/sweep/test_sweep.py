@@ -149,6 +149,6 @@ def test_huge_pages_are_tried_in_alternating_processes_with_reads_only(drive, tm
     best = cli.run_json("sweep", drive, "--out", "run", *(flag for flag in TINY if flag != "--no-huge-pages"))
     trial = [sample for sample in samples_in(tmp_path / "run") if sample["request"]["stage"] == "pages"]
     processes = {sample["request"]["process"]: int(sample["notes"]["huge_bytes"]) > 0 for sample in trial}
-    assert list(processes.values()) == [False, True, True, False] * 10
+    assert list(processes.values()) == [False, True, True, False] * 8
     assert not any(sample["written_bytes"] for sample in trial)
     assert bool(best["env"]) == (best["env_gain"]["ratio"] >= 1.05 and best["env_gain"]["low"] > 1)

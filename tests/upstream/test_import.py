@@ -36,7 +36,7 @@ def test_the_ranking_is_by_time_not_by_the_sum_of_speeds():
 @pytest.mark.parametrize("op", ["read", "write"])
 def test_logs_of_one_direction_work_without_torch(op):
     log(op, 8, 3.0)
-    code = "import sys, pathlib, nvmebench; b = nvmebench.import_logs(pathlib.Path()).best; print(b.key, 'torch' in sys.modules)"
+    code = "import sys, pathlib, nvmebench as n; print(n.import_logs(pathlib.Path()).best.key, 'torch' in sys.modules)"
     assert cli.python("-c", code).stdout == "1M-d32-p8-block-overlap False\n"
 
 
