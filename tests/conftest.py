@@ -26,6 +26,11 @@ def _own_directory_and_device(request, tmp_path, monkeypatch):
         monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     elif not _HAS_GPU:
         pytest.skip("no GPU")
+    yield
+    while cli.STARTED:
+        process = cli.STARTED.pop()
+        process.kill()
+        process.wait()
 
 
 @pytest.fixture(scope="session")

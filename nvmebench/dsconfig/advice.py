@@ -85,6 +85,9 @@ def _keep_own(advice: Advice, situation: Situation, findings: list[Finding]) -> 
         seen = f"use_gds stays {str(own.use_gds).lower()}, because GDS and the bounce path were not both measured."
         findings.append(Finding("note", "aio.use_gds", seen, "`sweep --engine gds` compares them."))
         values["use_gds"] = own.use_gds
+        if replace(DEFAULTS, **values).fault():
+            findings.append(Finding("note", "aio.block_size", "So does the block size: GDS cannot run BEST's."))
+            values["block_size"] = own.block_size
     own_key, wanted = replace(own, use_gds=False).key, replace(DEFAULTS, **values)
     if not best or own == wanted or own_key in best.slower:
         return values

@@ -144,7 +144,8 @@ def _syntax_of(text: str, path: Path) -> Syntax:
     if suffix in (".json", ".hjson", ".jsonc", ".json5") or is_strict_json(text):
         return "hjson"
     braces = text.startswith("{", skip_trivia(text, 0))
-    slashes = re.search(r"(?m)^[^#\n]*?(?:^|[\s,{])/[/*]", text)
+    bare = re.sub(r"\"(?:[^\"\\]|\\.)*\"|'[^']*'|#.*", "x", text) if braces else ""
+    slashes = re.search(r"(?m)(?:^|[,{]|[^:\s][ \t])[ \t]*/[/*]", bare)  # YAML has no such comments.
     return "hjson" if braces and (slashes or suffix not in (".yaml", ".yml")) else "yaml"
 
 

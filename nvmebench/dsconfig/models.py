@@ -52,10 +52,10 @@ class Model:
 
 
 def _in_order(shapes: Shapes) -> Shapes:
-    """Files list tensors by name. Embeddings run first, then numbered layers, then the head."""
+    """Files list tensors by name. Embeddings run first, then numbered layers, then the head; a bias follows its weight."""
 
     def place(name: str) -> tuple[int, list[tuple[int, str]]]:
-        parts = [(int(part), "") if part.isdecimal() else (-1, part) for part in name.split(".")]
+        parts = [(int(part), "") if part.isdecimal() else (-1, part) for part in name.replace(".bias", ".~").split(".")]
         numbered = any(number >= 0 for number, _ in parts)
         return (1 if numbered else 2 if _HEAD.search(name) else 0), parts
 

@@ -176,11 +176,12 @@ class Team:
         return f"Rank {rank} ({self.names[rank]})" if rank in self.names else f"Rank {rank}"
 
     def _fail(self, child: Child, message: Message) -> WorkerFailed:
-        """A rank's own error or death says more than another rank's report of having lost it."""
-        for other in self._children if "error" not in message else ():
-            while other is not child and select.select([other], [], [], 0.05)[0]:
+        """A rank's own error or death says most. Next comes rank 0's word on whom it lost; others only lose rank 0."""
+        for other, rank in self._children.items():
+            patience = 0.05 if rank else 1
+            while other is not child and "error" not in message and select.select([other], [], [], patience)[0]:
                 news = self._read(other)
-                if "error" in news:
+                if "error" in news or ("lost" in news and not rank):
                     child, message = other, news
                 if "busy" not in news:
                     break

@@ -24,6 +24,7 @@ _MOST_LEVELS = 48
 _ITERATIONS = 6
 # Starting values and floors, as standard deviations of a log time.
 _NOISE = 0.08
+_PROCESS_NOISE = 0.2
 _LEAST_NOISE = 0.01
 _OWN_EFFECT = 0.04
 _TERM_SIZES = (0.15, 0.05, 0.7)
@@ -93,9 +94,19 @@ def _levels(samples: Sequence[Sample]) -> tuple[NDArray[np.int64], NDArray[np.bo
     return np.array(level_of), np.array(restarts, dtype=bool)
 
 
+def _as_logged(size: int, rows: Sequence[int], samples: Sequence[Sample]) -> Estimate:
+    """Imported logs keep the figures that they state. Each came from another process, hence the wide errors."""
+    counts = np.bincount(rows, minlength=size).astype(float)
+    times = np.log([sample.seconds_per_byte for sample in samples])
+    means = np.where(counts, np.bincount(rows, times, size) / np.maximum(counts, 1), np.median(times))
+    return Estimate(means, np.full(size, _PROCESS_NOISE), counts, _PROCESS_NOISE, np.zeros(1))
+
+
 def estimate(terms: Terms, rows: Sequence[int], samples: Sequence[Sample]) -> Estimate:
     """`rows` gives each sample's candidate."""
     size, width = terms.columns.shape
+    if all(sample.request.stage == "import" for sample in samples):
+        return _as_logged(size, rows, samples)
     row = np.array(rows)
     times = np.log([sample.seconds_per_byte for sample in samples])
     centre = float(np.median(times))

@@ -190,7 +190,7 @@ def test_no_gain_keeps_a_configs_own_values_unless_they_were_measured_as_slower(
 
 def test_use_gds_changes_only_if_both_paths_were_measured():
     config = {"aio": {"use_gds": True}}
-    assert apply(config)[0]["aio"] == {**WINNER.as_dict(), "use_gds": True}
+    assert apply(config)[0]["aio"] == {**WINNER.as_dict(), "use_gds": True, "block_size": MIB}
     assert apply(config, best(gds={"mode": "unknown", "evidence": ""}))[0]["aio"]["use_gds"] is False
 
 
@@ -206,6 +206,25 @@ def test_with_the_optimizer_on_nvme_the_swap_threshold_stays():
     assert apply(zero3("/mnt/nvme", optimizer=None), result)[0]["aio"] == LARGE.as_dict()
 
 
+@pytest.mark.parametrize("aio", ["aio: ${io}", "aio:\n  block_size: ${io.block}"])
+def test_values_that_hydra_fills_in_are_not_overwritten(aio):
+    Path("c.yaml").write_text(f"{aio}\n")
+    assert "filled in from elsewhere" in cli.run("apply", best(), "c.yaml", expect=1).stderr
+    assert Path("c.yaml").read_text() == f"{aio}\n"
+    cli.run("apply", best(), "c.yaml", "--force")
+    assert "block_size: 524288" in Path("c.yaml").read_text()
+
+
+def test_no_gain_keeps_the_thread_count_that_an_old_deepspeed_reads():
+    config = {"aio": {"thread_count": 8, "intra_op_parallelism": 2}}
+    assert apply(config, best(DEFAULTS, "no-gain"), deepspeed_version="0.16.3")[0]["aio"]["thread_count"] == 8
+
+
+def test_a_misspelled_key_in_a_bare_best_is_refused():
+    with pytest.raises(InputError, match="blocksize"):
+        apply({"aio": {}}, write_json("bare.json", {"aio": {"blocksize": 4096, "queue_depth": 4}}))
+
+
 def test_without_such_an_alternative_it_exits_1_and_explains():
     config = write_json("c.json", zero3("/mnt/nvme"))
     assert "from 1 MiB to 8 MiB" in cli.run("apply", best(LARGE), config, expect=1).stderr
@@ -216,12 +235,13 @@ def test_without_such_an_alternative_it_exits_1_and_explains():
 def test_keep_layout_resumes_a_real_checkpoint_that_force_would_break(drive):
     widths = (1001, 1003, 1001, 1003)
     config = write_json("c.json", zero3(drive, param=None, zero={"sub_group_size": 500_000}))
-    uninterrupted = train(config, widths, "--save", "saved")["losses"]
+    train(config, widths, "--save", "saved")
+    unchanged = train(config, widths, "--load", "saved")["losses"]
     result = best(Setting(MIB, 32, 8), alternatives=[SAME_LAYOUT])
     cli.run("apply", result, config, "--force", "--output", "forced.json")
     cli.run("apply", result, config, "--keep-layout")
     resumed = train(config, widths, "--load", "saved")
-    assert (resumed["losses"], resumed["handles"][0]["queue_depth"]) == (uninterrupted, 64)
+    assert (resumed["losses"], resumed["handles"][0]["queue_depth"]) == (unchanged, 64)
     forced, output = try_training("forced.json", widths, "--load", "saved")
     assert forced is None
     assert "file bytes" in output

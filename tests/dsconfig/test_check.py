@@ -124,6 +124,21 @@ def test_paths_and_gds_are_checked_against_this_machine(tmp_path):
     assert "Only stage 3" in problems(zero3(tmp_path, zero={"stage": 2}), "warning")["zero_optimization.stage"]
 
 
+@pytest.mark.parametrize(
+    ("changes", "key"),
+    [
+        ({"zero": {"overlap_comm": "True,"}}, "zero_optimization.overlap_comm"),
+        ({"zero": {"stage": 4}}, "zero_optimization.stage"),
+        ({"optimizer": {"ratio": 2}}, "zero_optimization.offload_optimizer.ratio"),
+        ({"param": {"buffer_size": "100M"}}, "zero_optimization.offload_param.buffer_size"),
+        ({"param": {"buffer_count": 0}}, "zero_optimization.offload_param.buffer_count"),
+        ({"train_batch_size": 7}, "train_batch_size"),
+    ],
+)
+def test_values_that_deepspeed_rejects_are_errors(tmp_path, changes, key):
+    assert key in problems(zero3(tmp_path, **changes), ranks=4)
+
+
 def test_fix_leaves_what_is_ambiguous(tmp_path):
     config = write_json("c.json", zero3(tmp_path, zero={"reduce_sactter": True, "turbo": 1}))
     result = check_config(config, fix=True)

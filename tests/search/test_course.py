@@ -1,5 +1,6 @@
 """Whole searches on synthetic drives. benchmarks/search_quality.py judges them on many more seeds."""
 
+from dataclasses import replace
 from statistics import median
 
 import pytest
@@ -124,6 +125,36 @@ def test_repeated_failures_end_the_search_with_their_cause():
     drive.broken = {setting.key for setting in GRID if setting.block_size != MIB}
     with pytest.raises(NvmebenchError, match="it aborted"):
         search(drive)
+
+
+def test_a_resume_in_the_middle_of_a_pair_still_ends_in_a_verdict_within_the_budget(tmp_path):
+    class Restarted(drives.Plateau):
+        def sample(self, *arguments):
+            return replace(super().sample(*arguments), worker="second")
+
+    recorded = search(drives.Plateau(0), write_bytes=2 * GIB).session.samples[:-1]
+    (tmp_path / "journal").touch()
+    drive = Restarted(0)
+    outcome = search(
+        drive, write_bytes=2 * GIB, sampler=RecordingSampler(drive, Journal(tmp_path / "journal", recorded))
+    )
+    assert outcome.comparison.pairs == recorded[-1].request.pairs
+    assert outcome.session.spent.written_bytes <= 2 * GIB
+
+
+def test_a_failing_trial_or_failing_gds_leaves_the_verdict_standing():
+    class NoFreshProcesses(drives.TwentyPercent):
+        def sample(self, request, *limits):
+            return Sample(request, error="it exited") if request.process else super().sample(request, *limits)
+
+    on_gds = [replace(setting, use_gds=True) for setting in GRID[-40::4]]
+    outcome = search(NoFreshProcesses(0), seconds=3600, huge_pages=True, gds_settings=on_gds)
+    assert (outcome.pick.intra_op_parallelism, outcome.pick.use_gds) == (4, False)
+
+
+def test_a_budget_without_room_for_gds_is_refused_instead_of_skipping_it():
+    with pytest.raises(BudgetSpent, match="Comparing GDS"):
+        search(drives.Plateau(0), seconds=60, gds_settings=[Setting(use_gds=True)])
 
 
 @pytest.mark.parametrize("share", [0.01, 0.5, 0.97, 1])

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 
 import psutil
 
@@ -22,12 +23,15 @@ LONGER = ["--io-size", "8M", "--write-budget", "1G", *GENTLE]
 # Root without the powers that tell it from an ordinary user.
 _POWERS = "-ipc_lock,-dac_override,-dac_read_search,-sys_resource"
 UNPRIVILEGED = [] if os.geteuid() else ["setpriv", f"--bounding-set={_POWERS}", f"--inh-caps={_POWERS}"]
+# So that a test that fails leaves no process behind.
+STARTED = []
 
 
 def start(*arguments, prefix=(), env=None, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.DEVNULL, **options}
     command = [*prefix, *NVMEBENCH, *map(str, arguments)]
-    return subprocess.Popen(command, env={**os.environ, **(env or {})}, text=True, errors="replace", **pipes)
+    STARTED.append(subprocess.Popen(command, env={**os.environ, **(env or {})}, text=True, errors="replace", **pipes))
+    return STARTED[-1]
 
 
 def finish(process, expect=0, timeout=1200):
@@ -72,10 +76,13 @@ def wait_for_samples(folder, count):
     wait_until(lambda: len(samples_in(folder)) >= count)
 
 
-def workers_of(process):
+def workers_of(process, name="nvmebench.measure.rank"):
     """In the order in which they were started."""
-    children = psutil.Process(process.pid).children(recursive=True)
-    return sorted((c for c in children if "nvmebench.measure.rank" in c.cmdline()), key=lambda child: child.pid)
+    found = []
+    for child in psutil.Process(process.pid).children(recursive=True):
+        with suppress(psutil.Error):
+            found += [child] * any(word.endswith(name) for word in child.cmdline())
+    return sorted(found, key=lambda child: (child.create_time(), child.pid))
 
 
 def is_gone(process):

@@ -46,8 +46,8 @@ def test_a_signal_keeps_the_samples_removes_scratch_and_the_printed_command_resu
     assert best["verdict"] != "unconfirmed"
     assert best["written_bytes"] <= 1 << 30
     assert after[: len(before)] == before
-    screened = [json.dumps(sample["request"]) for sample in after if sample["request"]["stage"] == "screen"]
-    assert len({request for request in screened if screened.count(request) > 1}) <= 2  # The repeated reference.
+    requests = [sample["request"] for sample in after]
+    assert len({request["key"] for request in requests if requests.count(request) > 1}) == 1  # Only the reference.
 
 
 def test_a_signal_while_the_worker_starts_leaves_nothing_behind(drive):

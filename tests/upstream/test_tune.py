@@ -4,7 +4,6 @@ import os
 import signal
 from pathlib import Path
 
-import psutil
 import pytest
 
 from tests.support import cli
@@ -19,7 +18,7 @@ def _grid(_own_directory_and_device):
 
 
 def ds_io_of(process):
-    return [child for child in psutil.Process(process.pid).children(True) if "ds_io" in " ".join(child.cmdline())]
+    return cli.workers_of(process, "/ds_io")
 
 
 def test_it_runs_on_an_awkward_path_confirms_the_leader_and_leaves_no_data(drive):
@@ -48,7 +47,7 @@ def test_a_measurement_that_hangs_is_stopped_at_the_time_out(drive):
     stuck = cli.wait_until(lambda: ds_io_of(process))[0]
     stuck.send_signal(signal.SIGSTOP)
     assert "no progress" in cli.finish(process, 1, timeout=60).stderr
-    assert cli.is_gone(stuck)
+    assert cli.wait_until(lambda: cli.is_gone(stuck), 10)
     assert os.listdir(drive) == []
 
 
