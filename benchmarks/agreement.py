@@ -52,11 +52,11 @@ def against_fio(folder: Path, pick: Setting, env: dict[str, str]) -> None:
     """fio's buffers come from malloc, so the same variable gives both the same kind of pages."""
 
     def fio(op: str, block: str, depth: int, jobs: int) -> float:
+        # Jobs run for a set time: ones that only overlap in part would add up to more than the drive gave.
         share = f"{64 // jobs}M"
         flags = f"--name=n --filename=fio.bin --direct=1 --ioengine=libaio --rw={op} --bs={block} --iodepth={depth}"
-        flags += (
-            f" --size={share} --offset_increment={share} --numjobs={jobs} --group_reporting --loops=6 --overwrite=1"
-        )
+        flags += f" --size={share} --offset_increment={share} --numjobs={jobs} --group_reporting"
+        flags += " --time_based --runtime=400ms --overwrite=1"
         output = timed("fio", *flags.split(), "--output-format=json", cwd=folder, env=env)[1]
         return json.loads(output)["jobs"][0][op]["bw_bytes"]
 

@@ -52,7 +52,7 @@ class Model:
 
 
 def _in_order(shapes: Shapes) -> Shapes:
-    """Files list tensors by name. Embeddings run first, then numbered layers, then the head; a bias follows its weight."""
+    """Files sort tensors by name. A model runs embeddings, numbered layers and its head, weight before bias."""
 
     def place(name: str) -> tuple[int, list[tuple[int, str]]]:
         parts = [(int(part), "") if part.isdecimal() else (-1, part) for part in name.replace(".bias", ".~").split(".")]

@@ -16,7 +16,7 @@ from nvmebench.observer import Observer
 from nvmebench.runs import stored
 from nvmebench.runs.best import Best
 from nvmebench.runs.conclusion import Conclusion, conclude
-from nvmebench.runs.folder import BEST, MACHINE, PLAN, REPORT, SAMPLES, Run, copy_best, is_default_folder
+from nvmebench.runs.folder import BEST, MACHINE, PLAN, REPORT, SAMPLES, Run, copy_best, discard_run, is_default_folder
 from nvmebench.runs.journal import Journal, RecordingSampler
 from nvmebench.runs.plan import Machine, Plan
 from nvmebench.search.protocol import Budget
@@ -70,6 +70,8 @@ def publish(run: Run, observer: Observer, failure: OSError | None = None) -> Run
         replace_file(run.folder / REPORT, render_page(content_of([conclusion])).encode())
     except OSError as error:
         failure = failure or error
+    except KeyboardInterrupt:
+        raise Interrupted(_keep(run)) from None
     if failure is None:
         return RunResult(run.plan, conclusion, best_path)
     problem = f"{run.folder} could not be written to the end ({failure.strerror}). Keep the result above."
@@ -79,11 +81,12 @@ def publish(run: Run, observer: Observer, failure: OSError | None = None) -> Run
 def _keep(run: Run, *, resumable: bool = True) -> str:
     """Store what there is of a run that stopped early, and say how to go on."""
     if not run.samples:
+        discard_run(run)
         return ""
     with suppress(OSError):
         stored.save(conclude(run).best, run.folder / BEST)
     kept = f"{len(run.samples)} samples are kept in {run.folder}."
-    if run.plan.kind == "tune" or not resumable:
+    if run.plan.kind in ("tune", "import") or not resumable:
         return f"{kept} Its best.json holds the leader so far."
     launcher = " under the same torchrun command" * run.plan.torchrun
     return f"{kept} Continue{launcher} with: {command_line('nvmebench', run.plan.kind, '--resume', run.folder)}"

@@ -62,6 +62,15 @@ def create_run(out: Path | None, plan: Plan, machine: Machine) -> Run:
     return Run(folder, plan, machine, [])
 
 
+def discard_run(run: Run) -> None:
+    """Undo `create_run` for a run that measured nothing, so that the same command can be given again."""
+    with contextlib.suppress(OSError):
+        for name in (PLAN, MACHINE, SAMPLES):
+            (run.folder / name).unlink()
+        if is_default_folder(run.folder):
+            run.folder.rmdir()
+
+
 def add_samples(run: Run, samples: Sequence[Sample]) -> tuple[Run, OSError | None]:
     """Also returns any failure to store them."""
     journal = Journal(run.folder / SAMPLES, run.samples)

@@ -18,10 +18,11 @@ from nvmebench.search.protocol import Candidate, Sample
 
 Floats = NDArray[np.float64]
 
-_MOST_STEPS = 6
+_MOST_STEPS = 5
 _SAMPLES_PER_LEVEL = 10
-_MOST_LEVELS = 48
+_MOST_LEVELS = 36
 _ITERATIONS = 6
+_ROWS_AT_ONCE = 256
 # Starting values and floors, as standard deviations of a log time.
 _NOISE = 0.08
 _PROCESS_NOISE = 0.2
@@ -113,7 +114,8 @@ def estimate(terms: Terms, rows: Sequence[int], samples: Sequence[Sample]) -> Es
     times -= centre
     level_of, restarts = _levels(samples)
     level_count = len(restarts) + 1
-    design = np.hstack([terms.columns[row], np.eye(level_count)[level_of]])
+    columns = terms.columns
+    parts = [slice(start, start + _ROWS_AT_ONCE) for start in range(0, size, _ROWS_AT_ONCE)]
     differences = np.diff(np.eye(level_count), axis=0)
 
     noise, own_variance = _NOISE**2, _OWN_EFFECT**2
@@ -126,19 +128,22 @@ def estimate(terms: Terms, rows: Sequence[int], samples: Sequence[Sample]) -> Es
         weights = trust / noise
         totals = np.bincount(row, weights, size)
         precisions = totals + 1 / (own_variance + surprises)
-        sums = np.zeros((size, width + level_count))
-        sums[:, :width] = terms.columns * totals[:, None]
-        np.add.at(sums, (row, width + level_of), weights)
-        shares = sums / precisions[:, None]
-        system = (design.T * weights) @ design - sums.T @ shares
+        kept_share = 1 - totals / precisions
+        by_level = np.bincount(row * level_count + level_of, weights, size * level_count).reshape(size, level_count)
+        crossed = (by_level.T * kept_share) @ columns
+        among_levels = np.diag(by_level.sum(axis=0)) - (by_level.T / precisions) @ by_level
+        among_terms = sum((columns[part].T * (totals * kept_share)[part]) @ columns[part] for part in parts)
+        system = np.block([[among_terms, crossed.T], [crossed, among_levels]])
         system[np.diag_indices(width)] += 1 / term_variances[terms.kinds]
         system[width:, width:] += (differences.T / drift_variances) @ differences + 1e-3 * np.eye(level_count)
         covariance = np.linalg.inv(system)
         weighted_times = np.bincount(row, weights * times, size)
-        solution = covariance @ (design.T @ (weights * times) - shares.T @ weighted_times)
-        own = (weighted_times - sums @ solution) / precisions
+        remainders = weights * (times - (weighted_times / precisions)[row])
+        solution = covariance @ np.append((weighted_times * kept_share) @ columns, np.bincount(level_of, remainders))
+        unexplained = times - (columns @ solution[:width])[row] - solution[width:][level_of]
+        own = np.bincount(row, weights * unexplained, size) / precisions
 
-        residuals = times - design @ solution - own[row]
+        residuals = unexplained - own[row]
         # A candidate that keeps beating its neighbours is allowed to be an exception.
         excess = np.bincount(row, weights * (residuals + own[row]), size) / np.maximum(totals, 1e-9)
         surprises = _SURPRISE * np.maximum(0, np.square(np.minimum(excess, 0)) - 1 / np.maximum(totals, 1e-9))
@@ -157,9 +162,14 @@ def estimate(terms: Terms, rows: Sequence[int], samples: Sequence[Sample]) -> Es
         drift_variances = np.where(restarts, 0.25, _DRIFT**2 + jumps)
 
     levels = solution[width:]
-    loadings = np.hstack([terms.columns, np.zeros((size, level_count))]) - shares
-    loadings -= np.average(loadings, axis=0, weights=np.square(totals))
-    variances = ((loadings @ covariance) * loadings).sum(axis=1) + 1 / precisions
+    emphasis = np.square(totals) / np.square(totals).sum()
+    middle = np.append((emphasis * kept_share) @ columns, (emphasis / -precisions) @ by_level)
+    variances = 1 / precisions
+    for part in parts:
+        loadings = (
+            np.hstack([columns[part] * kept_share[part, None], by_level[part] / -precisions[part, None]]) - middle
+        )
+        variances[part] += np.einsum("ij,ij->i", loadings @ covariance, loadings)
     return Estimate(
         terms.columns @ solution[:width] + own + levels[-2:].mean() + centre,
         np.sqrt(variances),

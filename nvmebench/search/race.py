@@ -18,6 +18,7 @@ _SCREEN_TIME_SHARE = 0.45
 _SECOND_LOOK_SHARE = 0.3
 # Each round takes this share of the visits that are left.
 _ROUND_SHARE = 0.2
+# For the default grid. Larger ones get larger rounds, not more of them.
 _SMALLEST_ROUND = 4
 _FEWEST_ROUNDS = 3
 _REFERENCE_EVERY = 20
@@ -70,9 +71,9 @@ class Race:
         if "write" in session.weights:
             share = _PROBE_SHARE if "read" in session.weights else 1.5 * _PROBE_SHARE
             visits -= self._probe(int(visits * share), reserve)
-        first = self._number
+        first, smallest = self._number, _SMALLEST_ROUND * max(1, visits // 80)
         while visits > 0:
-            count = min(visits, max(_SMALLEST_ROUND, round(visits * _ROUND_SHARE)))
+            count = min(visits, max(smallest, round(visits * _ROUND_SHARE)))
             field = self._survivors(self._standings(), count)
             if not field or (len(field) == 1 and self._number - first >= _FEWEST_ROUNDS):
                 return

@@ -61,8 +61,9 @@ def sample_seconds(bytes_per_second: float) -> float:
 
 
 def tidy(size_bytes: float) -> int:
-    """Round down to a power of two."""
-    return max(SMALLEST_BYTES, 1 << int(math.log2(max(1, size_bytes))))
+    """Round down to a power of two, or from 32 MiB up to one and a half times one."""
+    power = max(SMALLEST_BYTES, 1 << int(math.log2(max(1, size_bytes))))
+    return power * 3 // 2 if power >= SMALL_BYTES and size_bytes >= 1.5 * power else power
 
 
 def _speed(session: Session, key: str, op: Op, size_bytes: int, count: int) -> float:
@@ -102,7 +103,7 @@ def calibrate(session: Session, limits: Limits, baseline: str, reference: str, s
             raise NvmebenchError(f"The baseline cannot be measured. {error}") from error
 
     seconds = sample_seconds(speed / limits.drives)
-    wanted = min(_LARGEST_STREAM_BYTES, max(SMALL_BYTES, 1.4 * speed * seconds / ranks))
+    wanted = min(_LARGEST_STREAM_BYTES, max(SMALL_BYTES, 1.1 * speed * seconds / ranks))
     budget = write_budget(limits, ranks, speed, limits.io_bytes or tidy(wanted))
     session.budget = Budget(session.budget.seconds, budget)
     spare = session.left.scaled(share)

@@ -1,5 +1,6 @@
 """Who leads, given the search's samples: scores, ties and runners-up."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ class Standings:
     def clearly_slower(self, key: str, than: str, ratio: float = 1.0) -> bool:
         a, b = self.rows[key], self.rows[than]
         gap = self.scores[a] - self.scores[b]
-        return bool(gap > np.log(ratio) and gap > _CLEAR_ERRORS * np.hypot(self.errors[a], self.errors[b]))
+        return bool(gap > math.log(ratio) and gap > _CLEAR_ERRORS * math.hypot(self.errors[a], self.errors[b]))
 
     def measured(self) -> list[Candidate]:
         """Those that were measured in every direction, best first."""

@@ -1,11 +1,15 @@
 """Whole searches on synthetic drives. benchmarks/search_quality.py judges them on many more seeds."""
 
+from collections import defaultdict
 from dataclasses import replace
+from pathlib import Path
 from statistics import median
 
 import pytest
 
 from nvmebench.errors import NvmebenchError
+from nvmebench.runs.conclusion import conclude
+from nvmebench.runs.folder import open_run
 from nvmebench.runs.journal import Journal, RecordingSampler
 from nvmebench.search import trials
 from nvmebench.search.protocol import Sample
@@ -125,6 +129,24 @@ def test_repeated_failures_end_the_search_with_their_cause():
     drive.broken = {setting.key for setting in GRID if setting.block_size != MIB}
     with pytest.raises(NvmebenchError, match="it aborted"):
         search(drive)
+
+
+def test_on_the_speeds_of_a_real_run_it_reaches_that_runs_conclusion():
+    run = open_run(Path(__file__).parents[1] / "fixtures/schema1")
+    speeds = defaultdict(list)
+    for sample in run.samples:
+        speeds[Setting.from_key(sample.request.key), sample.request.op].append(sample.bytes_per_second)
+
+    class Recorded(drives.Drive):
+        def speed(self, setting, op, size):
+            return self.random.choice(speeds[setting, op])
+
+    settings = [setting for setting, op in list(speeds) if op == "write"]
+    stored = conclude(run).best.gain.ratio
+    for seed in range(5):
+        outcome = search(Recorded(seed, noise=0), seed, settings, baseline=Setting.from_key(run.plan.baseline))
+        assert outcome.comparison.gain.improved
+        assert outcome.comparison.gain.ratio == pytest.approx(stored, rel=0.25)
 
 
 def test_a_resume_in_the_middle_of_a_pair_still_ends_in_a_verdict_within_the_budget(tmp_path):

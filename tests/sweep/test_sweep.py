@@ -70,6 +70,14 @@ def test_the_write_budget_holds_by_the_drives_own_count(mount):
     assert written == pytest.approx(best["written_bytes"], rel=0.02)  # The file system's journal is the rest.
 
 
+def test_a_time_budget_that_start_up_alone_would_spend_is_refused_and_leaves_no_run(drive):
+    assert (
+        "Give --time-budget at least"
+        in cli.run("sweep", drive, "--time-budget", "2s", "--out", "run", *TINY, expect=2).stderr
+    )
+    assert os.listdir("run") == os.listdir(drive) == []
+
+
 def test_a_dry_run_prints_the_plan_with_what_is_left_out_and_writes_nothing(drive):
     plan = cli.run("sweep", drive, "--dry-run", "--block-size", "1000,1M,16M", "--queue-depth", "128").stdout
     assert re.search(r"Left out +16, .*512-byte sectors", plan)
