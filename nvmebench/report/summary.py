@@ -48,9 +48,10 @@ def aio_block(aio: Setting) -> str:
 
 def side_results(conclusion: Conclusion) -> list[str]:
     best, lines = conclusion.best, []
-    ceiling = conclusion.standings.speeds(methods.CEILING) if methods.CEILING in conclusion.standings.rows else {}
-    if "write" in ceiling and best.write_bytes_per_second:
-        ratio = ceiling["write"] / best.write_bytes_per_second
+    saves = (s for s in conclusion.run.samples if (s.request.key, s.request.op) == (methods.CEILING, "write"))
+    ceiling = [sample.bytes_per_second for sample in saves if methods.CEILING not in conclusion.standings.failed]
+    if ceiling and best.write_bytes_per_second:
+        ratio = median(ceiling) / best.write_bytes_per_second
         lines.append(f"DeepNVMe could add at most {ratio:.1f}×: aio_handle writes the same tensors that much faster.")
     if best.env_gain:
         outcome = "a confirmed gain, apart from the aio result" if best.env else "no confirmed gain"
