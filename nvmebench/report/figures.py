@@ -179,7 +179,8 @@ def _ranks(conclusion: Conclusion) -> list[Panel]:
     if conclusion.run.plan.ranks < 2 or frame.empty:
         return []
     frame = frame.assign(value=frame.bytes_per_second / GIB)
-    frame = frame[frame.stage == "confirm"] if (frame.stage == "confirm").any() else frame
+    chosen = frame[frame.setting == conclusion.best.key]
+    frame = chosen if len(chosen) else frame
     panels = []
     for name, keys in (("ranks", ["rank", "host", "path"]), ("hosts", ["host"])):
         groups = {
@@ -189,7 +190,7 @@ def _ranks(conclusion: Conclusion) -> list[Panel]:
             for i, (key, found) in enumerate(frame.groupby(keys))
         }
         slowest = sorted(groups, key=lambda label: groups[label].value.median())[:_MOST_ROWS]
-        title = f"Each rank's speed, by {name[:-1]}" + f" (slowest {_MOST_ROWS})" * (len(groups) > _MOST_ROWS)
+        title = f"A rank's speed, by {name[:-1]}" + f" (slowest {_MOST_ROWS})" * (len(groups) > _MOST_ROWS)
         if len(groups) > 1:
             panels.append(rows_panel(name, title, {label: groups[label] for label in groups if label in slowest}))
     return panels
@@ -229,7 +230,8 @@ def run_sections(conclusion: Conclusion, samples: pd.DataFrame, table: pd.DataFr
             sections.append(
                 Section("Which setting matters", caption, _factors(searched) + _trade_offs(table, conclusion))
             )
-        ordinary = samples[samples.stage.isin(["screen", "race", "grid", "confirm"])]
+        # Confirming against a slow baseline would look like a drive that keeps stalling.
+        ordinary = samples[samples.stage.isin(["screen", "race", "grid", "confirm"]) & (samples.side != "baseline")]
         over_time = _timeline("timeline", "Speed over the run", ordinary)
         over_time += _timeline("sustained", "The sustained run", samples[samples.stage == "sustain"]) + _latencies(
             samples
