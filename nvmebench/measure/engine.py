@@ -125,7 +125,7 @@ class Engine:
         ]
         if warm_up:  # Start the handle's threads with one page each.
             first = self._waits[0].transfers[0]
-            pages = first.tensor[: self._workload.align_bytes]
+            pages = self._path.lend(self._handles[0], first.tensor[: self._workload.align_bytes])
             _expect(self._handles[0].sync_pread(pages, first.name, 0), 1, "read")
         for wait in self._waits:
             for transfer in wait.transfers:

@@ -1,5 +1,6 @@
 """The ways from a tensor to a file: DeepSpeed's handles, and the memory that each kind works on. Children only."""
 
+from collections import deque
 from collections.abc import Sequence
 from itertools import count
 from typing import Any
@@ -12,6 +13,9 @@ from nvmebench.settings import Setting
 
 _BYTE = torch.empty(0, dtype=torch.uint8)
 _MOST_THREADS = 1024
+# An I/O thread that drops the last C++ reference to a tensor needs the GIL, and older DeepSpeed (0.16.3, for one)
+# waits for that thread while holding the GIL: a deadlock. A view is a C++ reference that outlasts the thread's.
+_ANCHORS: deque[torch.Tensor] = deque(maxlen=4096)
 
 
 class HostPath:
@@ -47,6 +51,7 @@ class HostPath:
 
     def allocate(self, size_bytes: int) -> torch.Tensor:
         """The memory that the data starts from and ends in. Replaces the previous allocation."""
+        _ANCHORS.clear()
         if not self._shares_locks:
             return torch.empty(size_bytes, dtype=torch.uint8)
         if self._locked is not None:
@@ -57,11 +62,12 @@ class HostPath:
 
     def lend(self, handle: Any, tensor: torch.Tensor) -> torch.Tensor:
         """A tensor with these contents that `handle` transfers without a copy."""
-        if self._shares_locks:
-            return tensor
-        own: torch.Tensor = handle.new_cpu_locked_tensor(len(tensor), _BYTE)
-        self._lent.append((handle, own))
-        return own.copy_(tensor)
+        own = tensor.detach()
+        if not self._shares_locks:
+            own = handle.new_cpu_locked_tensor(len(tensor), _BYTE).copy_(tensor)
+            self._lent.append((handle, own))
+        _ANCHORS.append(own.view(-1))
+        return own
 
     def take_back(self) -> None:
         while self._lent:

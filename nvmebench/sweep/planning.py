@@ -46,7 +46,7 @@ def room_for(places: Sequence[Place], *, locked: bool = True) -> Room:
         rooms.append(Room(int(place.drive.free_bytes * 0.9) // ranks_on_drive(places, place), disk, "Free some space."))
         if locked and place.memlock_bytes is not None:
             limit = f"the memlock limit on {place.host} is {format_size(place.memlock_bytes)}"
-            rooms.append(Room(place.memlock_bytes - 16 * _PAGE_BYTES, limit, memlock_fix(2 * GIB)))
+            rooms.append(Room(place.memlock_bytes * 15 // 16, limit, memlock_fix(2 * GIB)))
     return min(rooms, key=lambda room: room.size_bytes)
 
 
