@@ -101,7 +101,7 @@ def _load_hjson(text: str, path: Path) -> Any:
         raise InputError(f"{path}, line {line}: {error.msg.rstrip(' :.')}. Correct the syntax there.") from None
     except (IndexError, OverflowError, ValueError) as error:
         raise InputError(f"{path} ends early or holds an impossible number ({error}). Correct the syntax.") from None
-    if isinstance(data, _Pairs) and text.rfind("/*") > text.rfind("*/"):
+    if isinstance(data, dict | _Pairs) and "/*" in text and "*/" not in text[text.rfind("/*") + 2 :]:
         root = hjson_spans(padded)
         last = root.end if root.kind == "braces" else root.members[-1].end if root.members else 0
         if "/*" in text[skip_trivia(text, last) :]:

@@ -135,6 +135,7 @@ def test_a_launchers_file_leads_to_the_config_that_it_names(text):
         ("c.json", '{"aio": {},\n"x": {"aio": 1},\n"aio": {}}', "line 3: duplicate key 'aio'"),
         ("c.yaml", "aio: {}\naio: {}\n", "line 2: found duplicate key"),
         ("c.json", '{"name": "left-pad"}', "not a DeepSpeed config"),
+        ("c.json", "/*", "comment"),
         ("c.json", "", "empty"),
         ("c.json", '{"aio": ' + "[" * 101 + "]" * 101 + "}", "100 levels"),
         ("c.yaml", "aio: " + "[" * 100_000, "100 levels"),
