@@ -60,7 +60,7 @@ def side_results(conclusion: Conclusion) -> list[str]:
         duel = f" Against the bounce path it measured {best.gds.gain}." if best.gds.gain else ""
         lines.append(f"gds_handle's mode: {best.gds.mode} ({best.gds.evidence}).{duel}")
     if best.sustained_bytes_per_second:
-        lines.append(f"Sustained: {format_speed(best.sustained_bytes_per_second)} at the end of a long run.")
+        lines.append(f"Sustained: {format_speed(best.sustained_bytes_per_second)} at the end of the sustained run.")
     return lines
 
 

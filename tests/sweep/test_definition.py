@@ -71,7 +71,9 @@ def test_an_enormous_grid_is_refused_before_it_is_built():
         expand_grid(Definition(many, many, many, [False], [True]))
 
 
-_VALUES = st.recursive(st.none() | st.booleans() | st.floats() | st.integers() | st.text("1 ,Mtrue"), st.lists)
+_VALUES = st.recursive(
+    st.none() | st.booleans() | st.floats() | st.integers() | st.text("1 ,Mtrue"), st.lists, max_leaves=4
+)
 _KEYS = st.sampled_from([*AXES, "io_size", "sequential_requests", "strategy", "time_budget", "schema", "x"])
 
 
