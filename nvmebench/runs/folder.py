@@ -92,14 +92,22 @@ def _folder_of(path: Path) -> Path:
     return next((twin.parent for twin in twins if twin.read_bytes() == path.read_bytes()), path.parent)
 
 
+def _plausible(plan: Plan) -> bool:
+    traffic = plan.workload.traffic
+    counts = [plan.ranks, plan.workload.align_bytes, plan.limits.largest_bytes, plan.limits.drives, len(traffic)]
+    for part in traffic:
+        counts += [part.read_bytes + 1, part.write_bytes + 1, part.read_bytes + part.write_bytes, part.per_wait]
+    return min(counts) > 0
+
+
 def open_run(path: Path) -> Run:
     """From the folder, its best.json, or the copy of that in the working directory."""
     folder = _folder_of(path)
     if not (folder / PLAN).exists():
         raise InputError(f"{path} is not part of a run folder: {PLAN} is missing. Give the folder that the run wrote.")
     plan, machine = stored.load(Plan, folder / PLAN), stored.load(Machine, folder / MACHINE)
-    if not plan.workload.traffic or not plan.workload.weights or plan.workload.align_bytes < 1:
-        raise InputError(f"{folder / PLAN} is damaged: its workload is empty. Restore it, or measure again.")
+    if not _plausible(plan):
+        raise InputError(f"{folder / PLAN} is damaged: it has an impossible size. Restore it, or measure again.")
     return Run(folder, plan, machine, read_journal(folder / SAMPLES))
 
 
