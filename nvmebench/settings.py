@@ -94,4 +94,9 @@ class Setting:
         return None
 
 
+def on_libaio(key: str) -> str:
+    """The key of the same values without GDS."""
+    return key.removesuffix("-gds")
+
+
 DEFAULTS = Setting()

@@ -39,9 +39,6 @@ class Document:
             warnings.simplefilter("ignore")
             return yaml_spans(self.text, iter(_yaml().parse(_for_yaml(self.text))))
 
-    def line_of(self, position: int) -> int:
-        return len(re.findall(r"\r\n|\r|\n", self.text[:position])) + 1
-
 
 def lookup(data: Any, path: KeyPath) -> Any:
     for key in path:

@@ -13,6 +13,7 @@ from nvmebench.measure.fresh import FreshEngine, FreshFailed
 from nvmebench.search.gds import gds_verdict
 from nvmebench.search.protocol import Request
 from nvmebench.settings import Setting
+from nvmebench.shell import added_to
 
 _LOG = Path("cufile.log")
 
@@ -51,7 +52,7 @@ class Launcher:
 
     def _forker(self, huge_pages: bool) -> FreshEngine:
         if not self._forkers:
-            tunables = ":".join(filter(None, [os.environ.get(HUGE_PAGES_VARIABLE), HUGE_PAGES_VALUE]))
+            tunables = added_to(HUGE_PAGES_VARIABLE, HUGE_PAGES_VALUE)
             self._forkers = {
                 False: FreshEngine({}, forks=True),
                 True: FreshEngine({HUGE_PAGES_VARIABLE: tunables}, forks=True),

@@ -23,6 +23,7 @@ from nvmebench.report.frames import ranks_frame
 from nvmebench.report.heatmaps import heat_maps
 from nvmebench.runs.conclusion import Conclusion
 from nvmebench.search.protocol import SEARCH_STAGES
+from nvmebench.settings import on_libaio
 from nvmebench.units import GIB, short_size
 
 _SPEED = "speed (GiB/s)"
@@ -237,7 +238,7 @@ def run_sections(conclusion: Conclusion, samples: pd.DataFrame, table: pd.DataFr
             samples
         )
         caption = "Lines follow the median. A fall means drift, heat or a full write cache. Dashed is the baseline."
-        pages = samples[samples.setting == (best.key or "").removesuffix("-gds")]
+        pages = samples[samples.setting == on_libaio(best.key or "")]
         mode = f"gds_handle\n({best.gds.mode if best.gds else ''})"
         trials = _duel(samples, "paths", "gds_handle against the bounce path", ("bounce path", mode))
         trials += _duel(pages, "pages", "Huge pages, with the chosen setting", ("ordinary pages", "huge pages"))

@@ -15,7 +15,7 @@ from nvmebench.search.field import KEEPS_LAYOUT, KEEPS_THRESHOLD, Field, make_fi
 from nvmebench.search.protocol import SEARCH_STAGES, Sample
 from nvmebench.search.standings import Judge, Standings
 from nvmebench.search.stats import WORTHWHILE_RATIO
-from nvmebench.settings import Setting
+from nvmebench.settings import Setting, on_libaio
 from nvmebench.units import format_size, format_speed
 from nvmebench.workload import Op
 
@@ -39,10 +39,6 @@ def _size_of(samples: Sequence[Sample], stages: Sequence[str]) -> int | None:
     return next((sample.request.size_bytes for sample in samples if sample.request.stage in stages), None)
 
 
-def _on_libaio(key: str) -> str:
-    return key.removesuffix("-gds")
-
-
 def _field(run: Run, size_bytes: int) -> Field:
     plan = run.plan
     if plan.kind == "checkpoint":
@@ -50,7 +46,7 @@ def _field(run: Run, size_bytes: int) -> Field:
     # Logs from ds_nvme_tune's --gds are ranked as they are; our own GDS samples are compared separately.
     imported = plan.kind != "sweep"
     settings = [s for s in map(Setting.from_key, plan.settings) if imported or not s.use_gds]
-    baseline = Setting.from_key(_on_libaio(plan.baseline))
+    baseline = Setting.from_key(on_libaio(plan.baseline))
     sampled = {sample.request.key for sample in run.samples if sample.request.stage in SEARCH_STAGES}
     tensor_bytes = plan.workload.largest_tensor_bytes(size_bytes)
     return make_field(settings, baseline, tensor_bytes, sampled=sampled, merge=not imported)
@@ -62,10 +58,10 @@ def _measured(run: Run, key: str, speeds: dict[Op, float]) -> Measured:
 
 
 def _alternatives(run: Run, standings: Standings, pick: str) -> tuple[Alternative, ...]:
-    baseline = _on_libaio(run.plan.baseline)
+    baseline = on_libaio(run.plan.baseline)
     keys = [candidate.key for candidate in standings.measured() if candidate.key != pick][:_RUNNERS_UP]
     groups = (KEEPS_THRESHOLD, KEEPS_LAYOUT) if run.plan.kind != "checkpoint" else ()
-    picked = standings.candidates[standings.rows[_on_libaio(pick)]] if _on_libaio(pick) in standings.rows else None
+    picked = standings.candidates[standings.rows[on_libaio(pick)]] if on_libaio(pick) in standings.rows else None
     # `apply` takes the first that fits, so each group's choice precedes the runners-up.
     chosen = [
         picked.key if picked and group in picked.groups else standings.best_in(group, baseline) for group in groups
@@ -82,7 +78,7 @@ def _alternatives(run: Run, standings: Standings, pick: str) -> tuple[Alternativ
 
 
 def _slower(field: Field, standings: Standings, pick: str) -> tuple[str, ...]:
-    reference = field.measured_as.get(_on_libaio(pick))
+    reference = field.measured_as.get(on_libaio(pick))
     if reference is None:
         return ()
     slow = {
@@ -94,7 +90,7 @@ def _slower(field: Field, standings: Standings, pick: str) -> tuple[str, ...]:
 
 
 def _pages(run: Run, key: str) -> Comparison | None:
-    return read_comparison((s for s in run.samples if s.request.key == _on_libaio(key)), "pages", {"read": 1.0})
+    return read_comparison((s for s in run.samples if s.request.key == on_libaio(key)), "pages", {"read": 1.0})
 
 
 def _sustained(run: Run, before: dict[Op, float]) -> tuple[float | None, list[Finding]]:
@@ -160,9 +156,9 @@ def conclude(run: Run) -> Conclusion:
         pick = challenger if verdict == "improved" else baseline
     else:
         leader = standings.leader(standings.measured())
-        baseline = _measured(run, plan.baseline, standings.speeds(_on_libaio(plan.baseline)))
+        baseline = _measured(run, plan.baseline, standings.speeds(on_libaio(plan.baseline)))
         # Nothing unconfirmed turns GDS on.
-        challenger = pick = _measured(run, _on_libaio(leader.key), standings.speeds(leader.key)) if leader else baseline
+        challenger = pick = _measured(run, on_libaio(leader.key), standings.speeds(leader.key)) if leader else baseline
 
     pages, baseline_pages = _pages(run, pick.key), _pages(run, plan.baseline)
     on_huge_pages = pages and all(s.notes.get("huge_bytes") != "0" for s in pages.samples if s.request.huge_pages)

@@ -27,6 +27,7 @@ from nvmebench.measure.site import Needs, open_site, refuse_busy
 from nvmebench.measure.team import Member, Team, WorkerFailed, hang_seconds
 from nvmebench.observer import SILENT, Observer
 from nvmebench.search.stats import Gain, paired_gain
+from nvmebench.shell import added_to
 from nvmebench.training.synthetic import Synthetic, make_synthetic, runnable_config
 from nvmebench.units import format_size
 
@@ -187,10 +188,7 @@ def verify_config(
         raise InputError("verify trains on one rank. Run it without torchrun.")
     job = read_job(config)
     measured = read_advice(best).best if best else None
-    env = {
-        name: ":".join(filter(None, [os.environ.get(name), value]))
-        for name, value in (measured.env if measured else {}).items()
-    }
+    env = {name: added_to(name, value) for name, value in (measured.env if measured else {}).items()}
     defaults = replace(job, config={key: value for key, value in job.config.items() if key != "aio"})
     sides = [
         _Side(str(config), job, env),
