@@ -108,3 +108,8 @@ def printable(text: str) -> str:
     """Text that any UTF-8 stream or XML file can hold, whatever bytes a path or a config contained."""
     text = text.encode("utf-8", "replace").decode()
     return "".join(c if c in "\n\t" or c.isprintable() or c == "\xa0" else "\ufffd" for c in text)
+
+
+def nearest_existing(path: Path) -> Path:
+    """The path itself, or the parent under which it would be made."""
+    return next(one for one in (path, *path.absolute().parents) if os.path.exists(one))

@@ -1,5 +1,7 @@
 """How long jobs tell their caller what is going on."""
 
+import time
+
 from nvmebench.findings import Finding
 
 
@@ -20,3 +22,8 @@ class Observer:
 
 
 SILENT = Observer()
+
+
+def command_began(observer: Observer) -> float:
+    """An observer that was written for release 0.1.0 may lack `began`."""
+    return getattr(observer, "began", None) or time.monotonic()

@@ -14,6 +14,11 @@ def command_line(*words: object) -> str:
     return shlex.join(texts)
 
 
+def flags_given(values: Mapping[str, object]) -> list[str]:
+    """Each flag that has a value, and that value."""
+    return [word for flag, value in values.items() if value for word in (flag, str(value))]
+
+
 def added_to(name: str, value: str) -> str:
     """What `export_line` would make of this process's own variable."""
     return value if name in _SINGLE_VALUED else ":".join(filter(None, [os.environ.get(name), value]))

@@ -1,6 +1,7 @@
 """Sizes, durations and speeds as people write and read them. Sizes are binary, as in DeepSpeed."""
 
 import re
+from collections.abc import Iterable
 from decimal import Decimal
 
 from nvmebench.errors import InputError
@@ -9,11 +10,13 @@ KIB = 1024
 MIB = KIB**2
 GIB = KIB**3
 TIB = KIB**4
+SECONDS_PER_DAY = 86400
 
 _NUMBER = r"((?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})(?:e\+?[0-9]{1,2})?)"
 _SIZE = re.compile(_NUMBER + r"\s*(?:([kmgt])(?:i?b?)|b?)")
 _DURATION = re.compile(_NUMBER + r"\s*(?:(s)(?:ec(?:ond)?s?)?|(m)(?:in(?:ute)?s?)?|(h)(?:rs?|ours?)?)?")
 _SCALES = {"t": TIB, "g": GIB, "m": MIB, "k": KIB}
+_MAX_NAMED = 4
 
 
 def parse_size(value: object) -> int:
@@ -95,3 +98,9 @@ def counted(count: int, noun: str) -> str:
 
 def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
+
+
+def few_of(texts: Iterable[str], separator: str = ", ") -> str:
+    distinct = list(dict.fromkeys(texts))
+    more = f" and {len(distinct) - _MAX_NAMED} more" if distinct[_MAX_NAMED:] else ""
+    return separator.join(distinct[:_MAX_NAMED]) + more

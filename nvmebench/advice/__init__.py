@@ -1,1 +1,1 @@
-"""The commands that advise instead of measuring: `apply`, `check` and `doctor`."""
+"""The commands that advise instead of measuring: `init`, `apply`, `check` and `doctor`."""

@@ -3,14 +3,12 @@
 from dataclasses import dataclass, field
 
 from nvmebench.runs.best import Best
-from nvmebench.units import format_size
+from nvmebench.units import SECONDS_PER_DAY, counted, format_size
 from nvmebench.zero.buffers import Node
 from nvmebench.zero.fetching import Fetching
 from nvmebench.zero.layout import Layout
 from nvmebench.zero.memory import Memory, peak_ram_bytes
 from nvmebench.zero.traffic import step_traffic
-
-_SECONDS_PER_DAY = 86400
 
 
 @dataclass(frozen=True)
@@ -75,6 +73,12 @@ class Estimates:
         ]
         return [(f"  {name}", str(value)) for name, value in rows if value]
 
+    def table(self, ranks: int) -> str:
+        rows, guessed = self.rows(), "" if self.exact_shapes else " in guessed shapes"
+        width = max(len(name) for name, _ in rows)
+        title = f"Estimates for {self.parameters:,} parameters{guessed}, on a node of {counted(ranks, 'rank')}:"
+        return "\n".join([title, *(f"{name:<{width}}  {value}" for name, value in rows)])
+
 
 def estimate(layout: Layout, node: Node, best: Best | None) -> Estimates:
     traffic, ranks, fetching = step_traffic(layout), node.ranks, Fetching(layout)
@@ -97,13 +101,13 @@ def estimate(layout: Layout, node: Node, best: Best | None) -> Estimates:
         layout.least_optimizer_buffers,
         ranks * layout.locked_bytes,
         ranks * Memory(layout, on_gpu=True).cuda_pinned_bytes,
-        ranks * (layout.param_disk_bytes + layout.optimizer_disk_bytes),
+        ranks * layout.disk_bytes,
         tuple(kept),
         ranks * layout.elements(kept) * layout.element_bytes,
         alone + overlapped,
         written,
         seconds,
-        written / seconds * _SECONDS_PER_DAY if seconds else None,
+        written / seconds * SECONDS_PER_DAY if seconds else None,
         peak_ram_bytes(layout, ranks, on_gpu=node.on_gpu),
         node.on_gpu,
         peak_ram_bytes(layout, ranks, on_gpu=True),

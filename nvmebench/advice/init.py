@@ -19,7 +19,7 @@ from nvmebench.host.gpu import least_gpu_memory_bytes
 from nvmebench.host.limits import ram_bytes
 from nvmebench.runs.recommendation import Recommendation, read_drive_result
 from nvmebench.shell import export_line
-from nvmebench.units import counted, format_size, parse_count, parse_size
+from nvmebench.units import format_size, parse_count, parse_size
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.buffers import RAM_TOLERANCE, Node
 from nvmebench.zero.capacity import capacity_findings
@@ -61,14 +61,8 @@ class InitResult:
         return json.dumps(self.config, indent=2) + "\n"
 
     def explanation(self) -> str:
-        rows = self.estimates.rows()
-        width = max(len(name) for name, _ in rows)
-        lines = [
-            *(f"{reason.key}\n  {reason.text}" for reason in self.reasons),
-            f"\nEstimates for {self.estimates.parameters:,} parameters, on a node of {counted(self.ranks, 'rank')}:",
-            *(f"{name:<{width}}  {value}" for name, value in rows),
-        ]
-        return "\n".join(lines)
+        reasons = (f"{reason.key}\n  {reason.text}" for reason in self.reasons)
+        return "\n".join([*reasons, "", self.estimates.table(self.ranks)])
 
     def __repr__(self) -> str:
         return "\n".join([self.text, self.explanation(), *(finding.as_line() for finding in self.findings)])

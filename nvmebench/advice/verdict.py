@@ -66,15 +66,7 @@ class CheckResult:
 
     def details(self) -> str:
         """The estimates, and what was not checked."""
-        lines = []
-        if self.estimates:
-            rows, guessed = self.estimates.rows(), "" if self.estimates.exact_shapes else " in guessed shapes"
-            width = max(len(name) for name, _ in rows)
-            lines += [
-                f"Estimates for {self.estimates.parameters:,} parameters{guessed}, on a node of {self.ranks} rank(s):",
-                *(f"{name:<{width}}  {value}" for name, value in rows),
-                "",
-            ]
+        lines = [self.estimates.table(self.ranks), ""] if self.estimates else []
         return "\n".join([*lines, "Not checked:", *(f"  {item}" for item in self.not_checked)])
 
     def __repr__(self) -> str:

@@ -5,7 +5,8 @@ import os
 from pathlib import Path
 
 from nvmebench.findings import Finding
-from nvmebench.host.drives import Drive, drive_findings
+from nvmebench.host.drive_warnings import drive_findings
+from nvmebench.host.drives import Drive
 from nvmebench.host.gpu import gpu_findings
 from nvmebench.host.limits import limit_findings
 from nvmebench.host.toolchain import toolchain_findings

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from nvmebench.findings import Finding
-from nvmebench.host.drives import read_value
+from nvmebench.host.sysfs import read_value
 from nvmebench.units import GIB, KIB, format_size, round_up
 
 HUGE_PAGES_VARIABLE, HUGE_PAGES_VALUE = "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"

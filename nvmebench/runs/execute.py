@@ -12,7 +12,7 @@ from typing import Generic
 
 from nvmebench import stored
 from nvmebench.errors import InputError, Interrupted, NvmebenchError
-from nvmebench.observer import SILENT, Observer
+from nvmebench.observer import SILENT, Observer, command_began
 from nvmebench.runs.best import R
 from nvmebench.runs.deadline import Deadline
 from nvmebench.runs.experiment import Experiment, Planner
@@ -48,7 +48,7 @@ _MIN_MEASURING_SECONDS = 1.0
 def execute(planner: Planner[P, R], observer: Observer = SILENT) -> RunResult[P, R] | None:
     """Plan a run or resume one, measure it, and publish it. Under a launcher, ranks other than 0 return None."""
     options = planner.options
-    began = getattr(observer, "began", None) or time.monotonic()
+    began = command_began(observer)
     # A resumed run is not charged for starting again, and gets its deadline once it has.
     with Deadline(began, None if options.resume else options.time_budget_seconds, observer) as deadline:
         return _execute(planner, observer, deadline)

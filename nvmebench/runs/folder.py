@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import os
 import tempfile
 import time
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from typing import Generic
 
 from nvmebench import stored
 from nvmebench.errors import InputError
+from nvmebench.files import nearest_existing
 from nvmebench.findings import Finding
 from nvmebench.runs.best import Result
 from nvmebench.runs.journal import PENDING, read_journal
@@ -133,3 +135,13 @@ def copy_best(best: Result) -> Finding | None:
             )
     stored.save(best, path)
     return None
+
+
+def refuse_unwritable(out: Path | None) -> None:
+    """The run folder is made only after the job has run, and only on rank 0's node."""
+    refuse_used_folder(out)
+    nearest = nearest_existing(out) if out else None
+    if nearest and not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        raise InputError(
+            f"Cannot write the run folder {out}, since {nearest} is no writable folder. Give another --out."
+        )

@@ -24,11 +24,11 @@ from nvmebench.runs.frames import ranks_frame, samples_frame
 from nvmebench.runs.plan import P
 from nvmebench.search.samples import SEARCH_STAGES, SIDES
 from nvmebench.shell import command_line
-from nvmebench.units import format_duration
+from nvmebench.units import few_of, format_duration
 
 DOTS = "Each dot is one sample, and each bar a median."
 CONFIRMED = "confirmed on fresh samples"
-_MAX_ROWS, _LABEL_CHARACTERS, _MAX_NAMED = 32, 24, 4
+_MAX_ROWS, _LABEL_CHARACTERS = 32, 24
 # Those of best.json's fields that stand for a run among others.
 _SUMMARY = (
     *("kind", "verdict", "key", "gain", "host", "nvme_path", "ranks", "hosts", "findings"),
@@ -45,12 +45,6 @@ class DriveSpeed:
     op: str
     bytes_per_second: float
     interval: Interval | None
-
-
-def few_of(texts: Iterable[str], separator: str = ", ") -> str:
-    distinct = list(dict.fromkeys(texts))
-    more = f" and {len(distinct) - _MAX_NAMED} more" if distinct[_MAX_NAMED:] else ""
-    return separator.join(distinct[:_MAX_NAMED]) + more
 
 
 def draw_sections(

@@ -14,8 +14,9 @@ from nvmebench.findings import Finding
 from nvmebench.report.canvas import Section, shorten
 from nvmebench.report.content import Content, Fact, Table
 from nvmebench.report.figures import rows_panel
-from nvmebench.runs.report import DOTS, RunReport, draw_sections, few_of
+from nvmebench.runs.report import DOTS, RunReport, draw_sections
 from nvmebench.runs.trend import trend_section, trends
+from nvmebench.units import few_of
 
 Reports = Sequence[RunReport[Any, Any]]
 # More runs than this get only a row each, and their trend.

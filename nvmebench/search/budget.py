@@ -45,6 +45,7 @@ class Budget:
 NOTHING = Budget(0, 0)
 # These stand for "no limit". Unlike infinity, they can be stored, scaled and subtracted from themselves.
 UNLIMITED_SECONDS, UNLIMITED_BYTES = 1e9, 2**62
+UNLIMITED = Budget(UNLIMITED_SECONDS, UNLIMITED_BYTES)
 
 
 def spent_on(samples: Iterable[Sample]) -> Budget:

@@ -144,3 +144,8 @@ def failed_keys(samples: Sequence[Sample]) -> set[str]:
     latest = {(sample.request.key, sample.request.op): sample for sample in samples}
     ruled_out = {sample.request.key for sample in samples if sample.ruled_out}
     return {key for (key, _), sample in latest.items() if sample.error} | ruled_out | disqualified_keys(samples)
+
+
+def median_sample(samples: Sequence[Sample]) -> Sample:
+    """By time. Of two in the middle, the faster."""
+    return sorted(samples, key=lambda sample: sample.seconds)[(len(samples) - 1) // 2]

@@ -34,7 +34,7 @@ from nvmebench.workers.messages import (
     Start,
     expect,
 )
-from nvmebench.workers.process import ChildProcess
+from nvmebench.workers.process import ChildProcess, is_compiling
 
 WORKER_MODULE = "nvmebench.workers.child.main"
 # How long a rank waits for the others to start, and how much longer each watcher waits than the one before it.
@@ -45,7 +45,6 @@ _LOAD_SECONDS = 3600
 _PROGRESS_SECONDS = 0.5
 # After a failure: how long to wait for rank 0's account of it, and for any other rank's.
 _RANK_0_NEWS_SECONDS, _OTHER_NEWS_SECONDS = 1, 0.05
-COMPILERS = {"cc1plus", "clang++", "nvcc"}
 COMPILING = "DeepSpeed is compiling its operator: a few minutes, once for each environment, outside all budgets."
 
 
@@ -207,11 +206,9 @@ class WorkerPool:
         raise self._fail(next(iter(self._children)), None)
 
     def _announce_compiling(self) -> None:
-        with contextlib.suppress(psutil.Error):
-            helpers = psutil.Process().children(recursive=True)
-            if not self.is_compiling and any(helper.name() in COMPILERS for helper in helpers):
-                self.is_compiling = True
-                self._observer.say(COMPILING)
+        if not self.is_compiling and is_compiling(psutil.Process().children(recursive=True)):
+            self.is_compiling = True
+            self._observer.say(COMPILING)
 
     def _name(self, rank: int) -> str:
         if self.size == 1:

@@ -8,9 +8,11 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from multiprocessing import Pipe
 from pathlib import Path
+
+import psutil
 
 from nvmebench.host.toolchain import child_environment
 from nvmebench.signals import uninterrupted
@@ -20,6 +22,7 @@ _TAIL_BYTES, _TAIL_LINES = 20_000, 12
 # What DeepSpeed logs at every start.
 _ROUTINE_LINES = ("Offloading to NVMe can generate", "Setting accelerator to", "Setting ds_accelerator")
 _EXIT_SECONDS, _KILL_SECONDS = 2, 10
+_COMPILERS = {"cc1plus", "clang++", "nvcc"}
 
 
 class ChildProcess(Channel):
@@ -72,3 +75,9 @@ class ChildProcess(Channel):
                     self.process.wait(seconds)
             self.connection.close()
             os.close(self._output)
+
+
+def is_compiling(processes: Sequence[psutil.Process]) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return any(process.name() in _COMPILERS for process in processes)
+    return False

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from nvmebench.findings import Finding
 from nvmebench.host import limits
-from nvmebench.host.drives import Drive, describe_drive, drive_findings
+from nvmebench.host.drive_warnings import drive_findings
+from nvmebench.host.drives import Drive, describe_drive
 from nvmebench.host.gpu import gpu_findings
 from nvmebench.units import format_size
 from nvmebench.zero.aio import THREADS

@@ -231,6 +231,10 @@ class Layout:
     def param_disk_bytes(self) -> int:
         return sum(self.param_files.values())
 
+    @property
+    def disk_bytes(self) -> int:
+        return self.param_disk_bytes + self.optimizer_disk_bytes
+
     def kept_by_block_size(self) -> list[str]:
         """Parameters that stay in RAM only because they are smaller than the swap threshold."""
         return [name for name in self.partitions if name not in self.param_files] if self.job.swaps(PARAM) else []

@@ -41,6 +41,11 @@ def step_traffic(layout: Layout) -> tuple[Traffic, ...]:
     return tuple(traffic)
 
 
+def launch_bytes(layout: Layout, steps: int) -> int:
+    """What all ranks write in a launch of so many steps. Starting writes no swap file more than once."""
+    return layout.ranks * (layout.disk_bytes + steps * sum(part.write_bytes for part in step_traffic(layout)))
+
+
 def _only(job: Job, name: str) -> Job:
     """The same job with just the named part on NVMe."""
     config = copy.deepcopy(dict(job.config))

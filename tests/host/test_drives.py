@@ -6,7 +6,8 @@ import threading
 import pytest
 
 from nvmebench.host.activity import Counters, read_counters, sustained_load
-from nvmebench.host.drives import describe_drive, drive_findings
+from nvmebench.host.drive_warnings import drive_findings
+from nvmebench.host.drives import describe_drive
 
 
 class Tree:

@@ -9,7 +9,8 @@ import pytest
 
 from nvmebench import check_config
 from nvmebench.experiments.optimize.stand_in import make_stand_in
-from nvmebench.experiments.profile.launches import LOSSES, Command, losses_agree
+from nvmebench.experiments.profile.launch_samples import LOSSES, losses_agree
+from nvmebench.experiments.profile.launches import Command
 from nvmebench.host.gpu import visible_gpus
 from nvmebench.host.toolchain import child_environment
 from nvmebench.observer import SILENT

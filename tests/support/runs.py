@@ -8,7 +8,8 @@ from nvmebench.experiments.aio.recheck.plan import RecheckPlan
 from nvmebench.experiments.aio.recheck.reference import read_reference
 from nvmebench.experiments.stored import conclude_stored
 from nvmebench.experiments.transfers.plan import Limits
-from nvmebench.host.drives import Disk, Drive
+from nvmebench.host.disks import Disk
+from nvmebench.host.drives import Drive
 from nvmebench.host.health import Health
 from nvmebench.host.ranks import RankInfo
 from nvmebench.runs.folder import SAMPLES, create_run

@@ -20,13 +20,13 @@ from nvmebench.report.canvas import Panel, Section
 from nvmebench.report.content import Cell, Table
 from nvmebench.report.figures import scatter_panel, strips_panel
 from nvmebench.runs.folder import BEST
-from nvmebench.runs.report import DriveSpeed, few_of
+from nvmebench.runs.report import DriveSpeed
 from nvmebench.search.comparison import Comparison
 from nvmebench.search.samples import SEARCH_STAGES
 from nvmebench.search.stats import NOTABLE_RATIO
 from nvmebench.settings import Setting
 from nvmebench.shell import command_line, export_line
-from nvmebench.units import GIB, format_duration, format_size, format_speed
+from nvmebench.units import GIB, few_of, format_duration, format_size, format_speed
 
 _RUNNERS_UP = 5
 _MAX_GROUPS = 9

@@ -9,6 +9,7 @@ from nvmebench.arguments import argument, optional, parse_flag, parse_name, pars
 from nvmebench.errors import InputError
 from nvmebench.experiments.profile.planning import parse_command
 from nvmebench.runs.options import RunOptions, run_options
+from nvmebench.shell import flags_given
 from nvmebench.units import parse_count, parse_size, short_size
 from nvmebench.zero.models.flags import flag_words, job_flags
 from nvmebench.zero.models.model import JobFlags
@@ -67,7 +68,7 @@ class Asked:
         switches = {"--keep-layout": self.keep_layout, "--allow-pipelining": self.allow_pipelining}
         return [
             *([str(self.config)] if self.config else []),
-            *(word for flag, value in values.items() if value for word in (flag, str(value))),
+            *flags_given(values),
             *flag_words(self.flags),
             *(flag for flag, is_on in switches.items() if is_on),
         ]

@@ -9,25 +9,24 @@ from nvmebench.experiments.optimize.proposal import is_unbeatable
 from nvmebench.experiments.optimize.reasons import reasons_for
 from nvmebench.experiments.optimize.standings import TIE, Standings
 from nvmebench.experiments.optimize.tuned import Tunings
-from nvmebench.experiments.profile.launches import PEAK_GPU, UNREPEATABLE_LOSSES, phases_in
+from nvmebench.experiments.profile.launch_samples import PEAK_GPU, UNREPEATABLE_LOSSES, phases_in
 from nvmebench.findings import Finding
 from nvmebench.runs.best import KeptLayout, Verdict
 from nvmebench.runs.conclusion import Decision
-from nvmebench.search.samples import Sample
+from nvmebench.search.samples import Sample, median_sample
 from nvmebench.search.stats import WORTHWHILE_RATIO, Gain
-from nvmebench.units import format_size
+from nvmebench.units import SECONDS_PER_DAY, format_size
 from nvmebench.zero.buffers import persistence_findings
 from nvmebench.zero.changes import key_path
 from nvmebench.zero.checkpoints import checkpoint_findings
 
 # A result that is no faster must take at most this share of the RAM, and must not look slower.
 LEANER_SHARE = 0.8
-_SECONDS_PER_DAY = 86400
 
 
 def _figures(standings: Standings, key: str, confirming: Sequence[Sample]) -> JobFigures:
     launches = [sample for sample in confirming if sample.request.key == key] or standings.launches[key]
-    middle = sorted(launches, key=lambda sample: sample.seconds)[(len(launches) - 1) // 2]
+    middle = median_sample(launches)
     phases = phases_in(middle)
     written = sum(phase.written_bytes for phase in phases.values())
     return JobFigures(
@@ -38,7 +37,7 @@ def _figures(standings: Standings, key: str, confirming: Sequence[Sample]) -> Jo
         peak_gpu_bytes=standings.peak(key, PEAK_GPU) or None,
         read_bytes_per_step=sum(phase.read_bytes for phase in phases.values()),
         written_bytes_per_step=written,
-        written_bytes_per_day=written / middle.seconds * _SECONDS_PER_DAY,
+        written_bytes_per_day=written / middle.seconds * SECONDS_PER_DAY,
         phases=phases,
     )
 

@@ -11,20 +11,22 @@ from nvmebench.experiments.optimize.conclusion import conclude
 from nvmebench.experiments.optimize.plan import BASELINE, OptimizePlan, OptimizeResult
 from nvmebench.experiments.optimize.search import Search
 from nvmebench.experiments.optimize.tuned import Tunings
-from nvmebench.experiments.profile.causes import WARM_UP_STEPS
-from nvmebench.experiments.profile.launches import Command, CommandSampler, Launched, is_launch, tuning_of
+from nvmebench.experiments.profile.launch_samples import is_launch, tuning_of
+from nvmebench.experiments.profile.launches import Command, CommandSampler, Launched
+from nvmebench.experiments.profile.steps import WARM_UP_STEPS
 from nvmebench.observer import Observer
 from nvmebench.runs.best import Tuning
 from nvmebench.runs.conclusion import Conclusion, Decision
 from nvmebench.runs.experiment import Experiment
 from nvmebench.runs.folder import SAMPLES, Run
 from nvmebench.runs.journal import Journal
-from nvmebench.search.budget import UNLIMITED_BYTES, UNLIMITED_SECONDS, Budget
+from nvmebench.search.budget import UNLIMITED, Budget
 from nvmebench.search.candidates import Candidate
 from nvmebench.search.costs import CostModel
 from nvmebench.search.samples import Request, Sample
 from nvmebench.search.session import Session
 from nvmebench.workers.context import RunContext
+from nvmebench.zero.traffic import launch_bytes
 
 if TYPE_CHECKING:
     from nvmebench.experiments.optimize.report import OptimizeReport
@@ -37,7 +39,7 @@ class _LaunchCosts(CostModel):
     def written_bytes(self, request: Request) -> int:
         tunings, tuning = self._experiment.tunings, self._experiment.named.get(request.key)
         tuned = tunings.of(tuning) if tuning else tunings.baseline
-        return tuned.launch_bytes(WARM_UP_STEPS + tunings.plan.steps)
+        return launch_bytes(tuned.launched, WARM_UP_STEPS + tunings.plan.steps)
 
 
 class _Sampler(CommandSampler):
@@ -76,7 +78,7 @@ class Optimize(Experiment[OptimizePlan, OptimizeResult]):
 
     def default_budget(self) -> Budget:
         """The number of launches bounds it."""
-        return Budget(UNLIMITED_SECONDS, UNLIMITED_BYTES)
+        return UNLIMITED
 
     def import_samples(self, context: RunContext, journal: Journal, observer: Observer) -> None:
         if self._first:

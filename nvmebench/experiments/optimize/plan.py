@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from nvmebench.experiments.profile.launches import CommandPlan
+from nvmebench.experiments.profile.command_plan import CommandPlan
 from nvmebench.experiments.profile.steps import PhaseShare
 from nvmebench.runs.best import JobBest, Tuning
 from nvmebench.runs.plan import require

@@ -1,10 +1,9 @@
 """`optimize`: from the user's arguments, through the first launch, to a stored run."""
 
 import os
-import platform
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from nvmebench.experiments.optimize.arguments import DEFAULT_STEPS, Asked, parse
 from nvmebench.experiments.optimize.drive import short_sweep, speeds_in
 from nvmebench.experiments.optimize.experiment import Optimize
 from nvmebench.experiments.optimize.first_launch import FirstLaunch
+from nvmebench.experiments.optimize.observing import with_launch
 from nvmebench.experiments.optimize.plan import (
     BASELINE,
     MAX_LAUNCHES,
@@ -23,37 +23,37 @@ from nvmebench.experiments.optimize.plan import (
     Offers,
     OptimizePlan,
     OptimizeResult,
-    Seen,
 )
 from nvmebench.experiments.optimize.proposal import Proposal
 from nvmebench.experiments.optimize.space import Space
-from nvmebench.experiments.optimize.stand_in import as_profiled, make_stand_in, stand_in_command, uncertainty
+from nvmebench.experiments.optimize.stand_in import make_stand_in, stand_in_command, uncertainty
 from nvmebench.experiments.optimize.standings import Standings
 from nvmebench.experiments.optimize.tuned import Tunings
-from nvmebench.experiments.profile.causes import WARM_UP_STEPS
-from nvmebench.experiments.profile.launches import PEAK_RAM, Command, Launched, check_same_command
-from nvmebench.experiments.profile.planning import SIDE_EFFECTS, job_notes, observed_in, refuse_unwritable
+from nvmebench.experiments.profile.command_plan import check_same_command, command_needs
+from nvmebench.experiments.profile.launch_samples import outcome_of
+from nvmebench.experiments.profile.launches import Command
+from nvmebench.experiments.profile.planning import SIDE_EFFECTS
+from nvmebench.experiments.profile.redaction import Redaction
+from nvmebench.experiments.profile.steps import WARM_UP_STEPS
 from nvmebench.experiments.profile.trial import reserved_ram_bytes
 from nvmebench.findings import Finding
-from nvmebench.host.cpus import cpus_beside, usable_cores
-from nvmebench.host.drives import describe_drive
-from nvmebench.host.limits import HUGE_PAGES_VARIABLE, huge_pages_obstacle, spare_ram_bytes
-from nvmebench.observer import SILENT, Observer
+from nvmebench.host.limits import spare_ram_bytes
+from nvmebench.observer import SILENT, Observer, command_began
 from nvmebench.runs.execute import execute_alone
 from nvmebench.runs.experiment import Planner
-from nvmebench.runs.folder import Run
+from nvmebench.runs.folder import Run, refuse_unwritable
 from nvmebench.runs.plan import CommonFields
 from nvmebench.runs.publish import RunResult
 from nvmebench.runs.recommendation import read_drive_result
 from nvmebench.runs.resuming import exact_size, refuse_change, unless_default
 from nvmebench.search.budget import UNLIMITED_BYTES, UNLIMITED_SECONDS, Budget
 from nvmebench.search.samples import Request, Sample
-from nvmebench.units import counted, format_duration, format_size
+from nvmebench.units import counted, format_size
 from nvmebench.workers.context import Needs, RunContext
 from nvmebench.workers.launchers import current_launch
 from nvmebench.workers.scratch import clear_leftovers, scratch_folder
 from nvmebench.zero.facts import gather_facts
-from nvmebench.zero.job import OPTIMIZER, PARAM, Job, read_known_job
+from nvmebench.zero.job import read_known_job
 from nvmebench.zero.layout import Layout
 from nvmebench.zero.paths import nearest_folder
 from nvmebench.zero.sources.locate import open_config
@@ -73,7 +73,7 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
     def __init__(self, asked: Asked, stack: ExitStack, observer: Observer) -> None:
         super().__init__(asked.run)
         self._asked, self._stack, self._observer = asked, stack, observer
-        self._began = getattr(observer, "began", None) or time.monotonic()
+        self._began = command_began(observer)
         self._first: Sample | None = None
         # Until `execute` adds the fields that all plans have.
         self._draft: OptimizePlan | None = None
@@ -95,10 +95,10 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
         asked = self._asked
         if not asked.config:
             return None, []
-        job = read_known_job(asked.config) if asked.model else None
-        launch = open_config(asked.config).launch
-        if not job:
+        launch = open_config(asked.config).launch  # Also without --model, a CONFIG that is none is refused.
+        if not asked.model:
             return None, []
+        job = read_known_job(asked.config)
         if job.stage != 3:
             raise InputError(f"{asked.config} has ZeRO stage {job.stage}, and only stage 3 is tuned. Set that first.")
         facts = gather_facts(job, launch, asked.model, asked.flags, training=False, ranks=asked.run.ranks, nodes=1)
@@ -128,7 +128,7 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
             stand_in, share = make_stand_in(_absolute(known), free, swap_bytes, is_for_here=ram <= free)
             known = replace(known, job=replace(known.job, config=stand_in.config))
             findings.append(uncertainty(stand_in))
-        job = Command(asked.command, 1, observer).redaction.command() if asked.command else ()
+        job = Redaction(asked.command, os.environ).command() if asked.command else ()
         plan = self._draft = OptimizePlan(
             kind=Optimize.kind,
             created="",
@@ -154,14 +154,14 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
         command = self._command(plan)
         first = FirstLaunch(command, self._left(), free, path, share)
         launched = first.run(known, plan.ranks, keep_layout=asked.keep_layout)
-        plan = self._with_launch(plan, command, launched, known if share < 1 else None, path)
+        plan = with_launch(plan, command, launched, known if share < 1 else None, path)
+        if asked.run.ranks not in (None, plan.ranks):
+            raise InputError(f"The job has {counted(plan.ranks, 'rank')}, not {asked.run.ranks}. Leave out --ranks.")
         plan = replace(
             plan, earlier_launches=first.launches - 1, keep_layout=plan.keep_layout or first.loads_checkpoint
         )
         sample = command.sample(Request(STAGE, BASELINE, "step", process=f"{STAGE}-0"), launched)
-        observer.say(
-            f"  {format_duration(sample.seconds)} a step, in {format_size(sample.series[PEAK_RAM][0])} of RAM."
-        )
+        observer.say(f"  {outcome_of(sample)}")
         written = int(first.spent.written_bytes)
         tunings = Tunings(plan)
         if recommended:
@@ -177,51 +177,8 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
         paths = [*launched.watched.drives, *filter(None, [plan.offers.nvme_path])]
         self.options = replace(self.options, directories=tuple(dict.fromkeys(map(nearest_folder, paths))))
 
-    def _with_launch(
-        self, plan: OptimizePlan, command: Command, launched: Launched, whole: Layout | None, path: str | None
-    ) -> OptimizePlan:
-        watched, profile, redaction = launched.watched, launched.watched.profile, command.redaction
-        assert profile and watched.config
-        processes = profile.processes
-        if self.options.ranks not in (None, len(processes)):
-            raise InputError(
-                f"The job has {counted(len(processes), 'rank')}, not {self.options.ranks}. Leave out --ranks."
-            )
-        seen = Seen(
-            config=redaction.config(watched.config),
-            repairs=launched.tuning,
-            model=profile.model,
-            observed=observed_in(profile, redaction),
-            deepspeed=processes[0].versions["deepspeed"],
-            threads=processes[0].threads,
-            peak_gpu_bytes=max(process.peak_gpu_bytes or 0 for process in processes),
-            whole=as_profiled(whole.model) if whole else None,
-        )
-        own = Job(watched.config, None)
-        own_paths = (own.nvme_path(block) for block in (OPTIMIZER, PARAM) if own.swaps(block))
-        path = next(filter(None, own_paths), path)
-        allowed = os.sched_getaffinity(0)
-        offers = replace(
-            plan.offers,
-            nvme_path=os.path.abspath(path) if path else None,
-            huge_pages=not huge_pages_obstacle(),
-            malloc=platform.libc_ver()[0] == "glibc" and "malloc.mmap_" not in os.environ.get(HUGE_PAGES_VARIABLE, ""),
-            cores=usable_cores(),
-            near_cpus=tuple(cpus_beside(describe_drive(Path(path)), allowed)) if path else (),
-        )
-        return replace(
-            plan,
-            ranks=len(processes),
-            gpu_bytes=(plan.gpu_bytes or seen.peak_gpu_bytes) if seen.observed.on_gpu else None,
-            offers=offers,
-            seen=seen,
-            findings=(*plan.findings, *job_notes(watched, profile, redaction), *_notes(launched, plan)),
-        )
-
     def needs(self, resumed: OptimizePlan | None) -> Needs:
-        """The job brings its own DeepSpeed."""
-        directories = resumed.directories if resumed else self.options.directories
-        return Needs(directories=bool(directories), deepspeed=False, cluster=False, one_rank=True)
+        return command_needs(resumed.directories if resumed else self.options.directories)
 
     def make_plan(self, context: RunContext, common: CommonFields, observer: Observer) -> OptimizePlan:
         assert self._draft
@@ -254,15 +211,6 @@ def _absolute(layout: Layout) -> Layout:
 def _needs_nvme(tunings: Tunings, first: Sample) -> bool:
     proposal = Proposal(Space(tunings), Standings(tunings, [first]), 0)
     return all(tuned.uses_nvme for tuned in proposal.scores if proposal.excess(tuned) <= 1)
-
-
-def _notes(launched: Launched, plan: OptimizePlan) -> Iterator[Finding]:
-    if launched.tuning.changes:
-        seen = "Your config does not run here as it is, so the baseline is the same config with the least repairs."
-        yield Finding("warning", "config", seen, code="baseline-repaired")
-    if launched.watched.loads_checkpoint and not plan.keep_layout:
-        seen = "The job loads a checkpoint, so only what keeps it loadable is tried."
-        yield Finding("note", "layout", seen, code="layout-kept")
 
 
 def optimize_job(

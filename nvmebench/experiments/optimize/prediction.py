@@ -7,7 +7,7 @@ from functools import cache
 from nvmebench.experiments.optimize.regression import Point, Regression, Term
 from nvmebench.experiments.optimize.space import MALLOC, OVERLAP, THREADS_VARIABLE
 from nvmebench.experiments.optimize.tuned import Tuned, Tunings
-from nvmebench.experiments.profile.launches import PEAK_RAM, phases_in, tuning_of
+from nvmebench.experiments.profile.launch_samples import PEAK_RAM, phases_in, tuning_of
 from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
 from nvmebench.search.samples import Sample
 from nvmebench.units import GIB, MIB

@@ -82,9 +82,7 @@ class Proposal:
     def _descend(self, choice: Choice) -> float:
         for _ in range(_MAX_ROUNDS):
             before, choice = choice, min([choice, *self._space.sizes(choice)], key=self._score)
-            while self._score(better := min([choice, *self._space.neighbours(choice)], key=self._score)) < self._score(
-                choice
-            ):
+            while (better := min([choice, *self._space.neighbours(choice)], key=self._score)) != choice:
                 choice = better
             if choice == before:
                 break

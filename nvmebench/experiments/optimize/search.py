@@ -10,14 +10,14 @@ from nvmebench.experiments.optimize.reasons import summary
 from nvmebench.experiments.optimize.space import Space
 from nvmebench.experiments.optimize.standings import Standings
 from nvmebench.experiments.optimize.tuned import Tuned, Tunings
-from nvmebench.experiments.profile.launches import PEAK_RAM
+from nvmebench.experiments.profile.launch_samples import outcome_of
 from nvmebench.findings import errors_in
 from nvmebench.runs.best import Tuning
 from nvmebench.search.budget import BudgetSpent
 from nvmebench.search.confirm import Pairing, confirm, pair_allowance
 from nvmebench.search.samples import Request, SampleSize
 from nvmebench.search.session import Session
-from nvmebench.units import format_duration, format_size
+from nvmebench.units import format_size
 from nvmebench.zero.capacity import capacity_findings
 
 _MIN_PAIRS, _USUAL_PAIRS, _MAX_PAIRS = 2, 4, 5
@@ -54,11 +54,7 @@ class Search:
         session, number = self._session, len(self._session.taken(STAGE))
         session.begin(f"Launch {number + 1}, {key}: {summary(self._tunings.of(self._named[key]))}", 0)
         sample = session.take(Request(STAGE, key, "step", round=number, process=f"{STAGE}-{number}"))
-        if sample.error:
-            session.observer.say(f"  {sample.error}")
-        else:
-            peak = format_size(sample.series[PEAK_RAM][0])
-            session.observer.say(f"  {format_duration(sample.seconds)} a step, in {peak} of RAM.")
+        session.observer.say(f"  {outcome_of(sample)}")
 
     def _can_run_here(self, tuned: Tuned) -> bool:
         """By the locked memory, the aio slots and the drive's room and sectors."""

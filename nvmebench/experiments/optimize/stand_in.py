@@ -64,7 +64,7 @@ def _can_run(layout: Layout, ram_bytes: int, write_bytes: float, *, may_repair: 
     paths = [path for block in job.swapping if (path := job.nvme_path(block))]
     room = min([write_bytes, *(describe_drive(Path(path)).free_bytes for path in paths)])
     fits_ram = (fitting_changes(layout, peak, limit).cost_bytes if may_repair else peak(layout)) <= limit
-    return fits_ram and layout.ranks * (layout.param_disk_bytes + layout.optimizer_disk_bytes) <= room
+    return fits_ram and layout.ranks * layout.disk_bytes <= room
 
 
 def _with_automatic_values(layout: Layout) -> Layout:

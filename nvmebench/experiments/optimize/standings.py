@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from nvmebench.experiments.optimize.plan import BASELINE
 from nvmebench.experiments.optimize.prediction import Prediction, headroom
 from nvmebench.experiments.optimize.tuned import Tuned, Tunings
-from nvmebench.experiments.profile.launches import PEAK_GPU, PEAK_RAM, losses_agree, tuning_of
+from nvmebench.experiments.profile.launch_samples import PEAK_GPU, PEAK_RAM, losses_agree, tuning_of
 from nvmebench.search.samples import Sample, failed_keys
 
 # In the log of the time: a candidate this close to the fastest counts as equally fast.

@@ -69,11 +69,6 @@ class Tuned:
         """For one GPU, without activations."""
         return gpu_bytes(self.whole) if self.on_gpu else 0
 
-    def launch_bytes(self, steps: int) -> int:
-        """Starting writes no swap file more than once."""
-        layout = self.launched
-        return layout.ranks * (layout.param_disk_bytes + layout.optimizer_disk_bytes) + steps * self.traffic[1]
-
 
 class Tunings:
     """Works each tuning out once."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from nvmebench.experiments.profile.launch_folder import Frame
 from nvmebench.experiments.profile.messages import Message
+from nvmebench.experiments.profile.steps import WARM_UP_STEPS
 from nvmebench.units import counted, format_duration
 
-WARM_UP_STEPS = 2
 _LIBRARY_PLACES = ("/site-packages/", "/dist-packages/", "/lib/python", "/_nvmebench_child/", "<")
 _LAUNCHER_PLACES = ("/deepspeed/launcher/", "/torch/distributed/run.py", "/accelerate/commands/")
 _CHECK = "`nvmebench check CONFIG --model MODEL` gives a value that works."

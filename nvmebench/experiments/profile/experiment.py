@@ -15,7 +15,7 @@ from nvmebench.runs.folder import Run
 from nvmebench.runs.journal import Journal
 from nvmebench.runs.plan import Plan, require
 from nvmebench.search.candidates import Candidate
-from nvmebench.search.samples import Sample
+from nvmebench.search.samples import Sample, median_sample
 from nvmebench.units import format_duration
 from nvmebench.workers.context import RunContext
 from nvmebench.zero.models.model import Observed
@@ -99,7 +99,7 @@ class Profiling(Experiment[ProfilePlan, ProfileResult]):
     def _step_fields(self, samples: Sequence[Sample]) -> dict[str, Any]:
         if not samples:
             return {}
-        median = sorted(samples, key=lambda sample: sample.seconds)[(len(samples) - 1) // 2]
+        median = median_sample(samples)
         transfers = transfers_of(median, [process.rank for process in nodes_of(self.plan.processes)[0]])
         phases = phases_of(median, transfers)
         return {

@@ -8,78 +8,30 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from statistics import median
-from typing import Any
-
-from pydantic import TypeAdapter
 
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.experiments.profile.experiment import nodes_of
-from nvmebench.experiments.profile.redaction import HIDDEN, Redaction
-from nvmebench.experiments.profile.steps import PhaseShare, as_sample, phases_of, transfers_of
+from nvmebench.experiments.profile.launch_samples import (
+    LOSSES,
+    OUTPUTS,
+    PEAK_GPU,
+    PEAK_RAM,
+)
+from nvmebench.experiments.profile.redaction import Redaction
+from nvmebench.experiments.profile.steps import as_sample
 from nvmebench.experiments.profile.trial import OutOfRam, Trial
 from nvmebench.experiments.profile.watching import Watched, watch_job
-from nvmebench.findings import Finding
 from nvmebench.observer import Observer
 from nvmebench.runs.best import Tuning
-from nvmebench.runs.folder import Run
-from nvmebench.runs.plan import Plan, require
-from nvmebench.runs.resuming import refuse_change
 from nvmebench.search.budget import Budget, BudgetSpent
-from nvmebench.search.samples import Request, Sample
+from nvmebench.search.samples import Request, Sample, median_sample
 from nvmebench.search.session import Sampler
 from nvmebench.shell import added_to
 
-PEAK_RAM, PEAK_GPU, LOSSES, OUTPUTS = "peak_ram_bytes", "peak_gpu_bytes", "losses", "outputs"
-UNREPEATABLE_LOSSES = Finding(
-    "warning",
-    "losses",
-    "The losses could not be compared: the job showed none, or other ones in each launch of one config.",
-    "Seed its data order and its model, and run this again.",
-    code="losses-unrepeatable",
-)
-_TUNING = TypeAdapter(Tuning)
 _QUOTED_LINES, _QUOTED_BYTES = 12, 4000
-# bf16 has eight bits, and another order of additions can change the last.
-_LOSS_TOLERANCE = 0.01
-# Of their norm. No mean evens out their rounding, which adds up over the layers.
-_OUTPUT_TOLERANCE = 0.03
 _ONE_NODE = (
     "The job has ranks on other nodes, and only launches on one node can be compared. Give a launch line for one."
 )
-
-
-@dataclass(frozen=True, kw_only=True)
-class CommandPlan(Plan):
-    # The launch line without its secrets. Empty if nvmebench brings the job.
-    job: tuple[str, ...]
-    working_directory: str
-    steps: int
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require(self.steps > 0, "it has no steps")
-
-    @property
-    def resume_words(self) -> tuple[str, ...]:
-        """A stored launch line is never run: it may lack words, and a run folder may come from anyone."""
-        return ("--", "COMMAND") if self.job else ()
-
-
-def check_same_command(run: Run[Any], words: Sequence[str] | None) -> None:
-    plan: CommandPlan = run.plan
-    if plan.job and not words:
-        raise InputError(
-            f"{run.folder} does not store all of the launch line. Give it again after `--`: {' '.join(plan.job)}"
-        )
-    if words:
-        # Whether a word is hidden depends on which files exist, and the job may have made some since.
-        now = Redaction(words, os.environ).command()
-        is_same = len(now) == len(plan.job) and all(
-            a == b or HIDDEN in a + b for a, b in zip(now, plan.job, strict=True)
-        )
-        refuse_change(run.folder, "launch line", plan.job, None if is_same else now, " ".join)
-        refuse_change(run.folder, "working directory", plan.working_directory, os.getcwd())
 
 
 def _storable(values: Sequence[float]) -> tuple[float, ...]:
@@ -160,7 +112,7 @@ class Command:
         if watched.failure or not profile:
             return replace(sample, error=str(watched.failure))
         steps = [as_sample(0, of_ranks) for of_ranks in zip(*profile.steps, strict=True)]
-        middle = sorted(steps, key=lambda step: step.seconds)[(len(steps) - 1) // 2]
+        middle = median_sample(steps)
         series = {
             **middle.series,
             "step_seconds": tuple(step.seconds for step in steps),
@@ -195,47 +147,3 @@ class CommandSampler(Sampler):
         )
         self._left_bytes -= launched.spent.written_bytes
         return self.command.sample(request, launched)
-
-
-def tuning_of(sample: Sample) -> Tuning:
-    return _TUNING.validate_json(sample.notes["tuning"])
-
-
-def is_launch(sample: Sample) -> bool:
-    """Whether a stored sample has all that `Command.sample` gives it."""
-    try:
-        tuning_of(sample)
-        return bool(
-            sample.error or (phases_in(sample) and sample.series[PEAK_RAM][0] > 0 <= sample.series[PEAK_GPU][0])
-        )
-    except (LookupError, ValueError):
-        return False
-
-
-def phases_in(sample: Sample) -> dict[str, PhaseShare]:
-    ranks = range(len(sample.series["forward seconds"]))
-    return dict(phases_of(sample, transfers_of(sample, ranks)).items())
-
-
-def io_share(samples: Sequence[Sample]) -> float:
-    return median(sum(phase.wait_seconds for phase in phases_in(one).values()) / one.seconds for one in samples)
-
-
-def _same_losses(first: Sample, second: Sample) -> bool:
-    """Of a job that does not train, the outputs."""
-    kind = LOSSES if first.series.get(LOSSES) else OUTPUTS
-    a, b = first.series.get(kind, ()), second.series.get(kind, ())
-    if len(a) != len(b):
-        return False
-    if kind == OUTPUTS:
-        return math.dist(a, b) <= _OUTPUT_TOLERANCE * math.hypot(*a)
-    return all(math.isclose(*pair, rel_tol=_LOSS_TOLERANCE) for pair in zip(a, b, strict=True))
-
-
-def losses_agree(baseline: Sequence[Sample], other: Sequence[Sample]) -> bool | None:
-    """Of launches that worked. None if there is nothing to go by, or if the baseline does not repeat its own."""
-    if not baseline or not other or not any(baseline[0].series.get(LOSSES) or baseline[0].series.get(OUTPUTS, ())):
-        return None
-    if not all(_same_losses(baseline[0], one) for one in baseline):
-        return None
-    return all(_same_losses(baseline[0], one) for one in other)

@@ -3,25 +3,23 @@
 import os
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 
 from nvmebench.arguments import StrPath, argument, optional
 from nvmebench.errors import InputError, Interrupted, NvmebenchError
-from nvmebench.experiments.profile.causes import WARM_UP_STEPS
 from nvmebench.experiments.profile.experiment import ProfilePlan, ProfileResult, Profiling, nodes_of
 from nvmebench.experiments.profile.messages import Profile
 from nvmebench.experiments.profile.redaction import Redaction
-from nvmebench.experiments.profile.steps import JOB, as_sample
+from nvmebench.experiments.profile.steps import JOB, WARM_UP_STEPS, as_sample
 from nvmebench.experiments.profile.watching import Watched, watch_job
 from nvmebench.findings import Finding
 from nvmebench.observer import SILENT, Observer
 from nvmebench.runs.execute import execute_alone
 from nvmebench.runs.experiment import Planner
-from nvmebench.runs.folder import refuse_used_folder
+from nvmebench.runs.folder import refuse_unwritable
 from nvmebench.runs.options import RunOptions, run_options
 from nvmebench.runs.plan import CommonFields
 from nvmebench.runs.publish import RunResult
-from nvmebench.units import counted, parse_count, parse_duration
+from nvmebench.units import counted, few_of, parse_count, parse_duration
 from nvmebench.workers.context import Needs, RunContext
 from nvmebench.zero.models.model import Observed
 
@@ -31,7 +29,6 @@ SIDE_EFFECTS = (
     "Its other side effects remain: logs, caches, and runs in trackers such as TensorBoard or Weights & Biases, "
     "which will show as killed."
 )
-_MAX_LISTED = 3
 
 
 def parse_command(value: object) -> list[str]:
@@ -45,16 +42,6 @@ def parse_command(value: object) -> list[str]:
     return command
 
 
-def refuse_unwritable(out: Path | None) -> None:
-    """The run folder is made only after the job has run, and only on rank 0's node."""
-    refuse_used_folder(out)
-    nearest = next(one for one in (out, *out.absolute().parents) if os.path.exists(one)) if out else None
-    if nearest and not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-        raise InputError(
-            f"Cannot write the run folder {out}, since {nearest} is no writable folder. Give another --out."
-        )
-
-
 def _describe(command: Sequence[str], steps: int) -> str:
     return (
         f"Running {' '.join(command)} for {WARM_UP_STEPS} warm-up steps and {counted(steps, 'timed step')}, and then "
@@ -62,19 +49,14 @@ def _describe(command: Sequence[str], steps: int) -> str:
     )
 
 
-def _listed(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _MAX_LISTED} more" if len(items) > _MAX_LISTED else ""
-    return ", ".join(items[:_MAX_LISTED]) + more
-
-
 def _notes(watched: Watched, profile: Profile) -> Iterator[tuple[str, str]]:
     """By code."""
     if watched.skipped_saves:
-        yield "saves-skipped", f"Saving was skipped, and is not in the times: {_listed(watched.skipped_saves)}."
+        yield "saves-skipped", f"Saving was skipped, and is not in the times: {few_of(watched.skipped_saves)}."
     if watched.kept_files:
-        yield "files-kept", f"The job was kept from changing {_listed(watched.kept_files)}."
+        yield "files-kept", f"The job was kept from changing {few_of(watched.kept_files)}."
     if watched.removed_files:
-        yield "files-removed", f"The job's new checkpoint files were removed: {_listed(watched.removed_files)}."
+        yield "files-removed", f"The job's new checkpoint files were removed: {few_of(watched.removed_files)}."
     if profile.overflow_steps:
         yield "overflows-skipped", f"{counted(profile.overflow_steps, 'step')} in which fp16 overflowed did not count."
     if profile.evaluation_passes:

@@ -14,7 +14,6 @@ import psutil
 from nvmebench.errors import InputError
 from nvmebench.experiments.profile.launch_folder import Frame, LaunchFolder
 from nvmebench.signals import uninterrupted
-from nvmebench.workers.pool import COMPILERS
 
 _STANDARD_ERROR = 2
 _SEGMENT = re.compile(rb"/dev/shm/deepspeed_allreduce_buffer_[\w.-]+")
@@ -113,12 +112,6 @@ def _shared_segments(alive: Sequence[psutil.Process]) -> set[bytes]:
         with suppress(OSError):
             found.update(_SEGMENT.findall(Path(f"/proc/{process.pid}/maps").read_bytes()))
     return found
-
-
-def is_compiling(alive: Sequence[psutil.Process]) -> bool:
-    with suppress(psutil.Error):
-        return any(process.name() in COMPILERS for process in alive)
-    return False
 
 
 def usage(alive: Sequence[psutil.Process]) -> Iterator[tuple[float, int]]:

@@ -12,9 +12,9 @@ from nvmebench.experiments.profile.messages import Phase
 from nvmebench.experiments.profile.steps import PhaseShare
 from nvmebench.report.canvas import GREY, OP_STYLES, Section, new_panel
 from nvmebench.report.content import Cell, Fact, Listing, Table
-from nvmebench.runs.report import RunReport, few_of
+from nvmebench.runs.report import RunReport
 from nvmebench.shell import command_line
-from nvmebench.units import counted, format_duration, format_size
+from nvmebench.units import counted, few_of, format_duration, format_size
 
 _PHASE_WORDS: dict[Phase, str] = {
     "forward": "in the forward pass",

@@ -9,6 +9,8 @@ from typing import get_args
 from nvmebench.experiments.profile.messages import Content, Op, Phase, Step, Transfer
 from nvmebench.search.samples import RankSample, Request, Sample
 
+# The first step traces the model and creates the optimizer's files; the second is the first to prefetch.
+WARM_UP_STEPS = 2
 JOB, STAGE = "job", "profile"
 PHASES: tuple[Phase, ...] = get_args(Phase)
 _TRANSFERS: tuple[tuple[Phase, Op, Content], ...] = tuple(product(PHASES, get_args(Op), get_args(Content)))

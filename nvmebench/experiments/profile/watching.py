@@ -16,17 +16,20 @@ import psutil
 
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.experiments.profile import causes
-from nvmebench.experiments.profile.causes import WARM_UP_STEPS, Progress
+from nvmebench.experiments.profile.causes import Progress
 from nvmebench.experiments.profile.launch_folder import REMOTE_PROGRAMS, LaunchFolder
 from nvmebench.experiments.profile.messages import MESSAGE, Message, Profile
-from nvmebench.experiments.profile.processes import JobProcesses, has_ranks_elsewhere, is_compiling, usage
+from nvmebench.experiments.profile.processes import JobProcesses, has_ranks_elsewhere, usage
+from nvmebench.experiments.profile.steps import WARM_UP_STEPS
 from nvmebench.experiments.profile.trial import OutOfRam, Trial, Usage
+from nvmebench.files import nearest_existing
 from nvmebench.findings import Finding
 from nvmebench.host.activity import sustained_load
 from nvmebench.host.drives import describe_drive
 from nvmebench.observer import Observer
 from nvmebench.units import MIB
 from nvmebench.workers.pool import COMPILING
+from nvmebench.workers.process import is_compiling
 from nvmebench.workers.scratch import clear_leftovers, scratch_folder
 
 # An unguarded process needs seconds to import DeepSpeed, so it is found in time. Steps are disturbed less often.
@@ -107,7 +110,7 @@ class _Watcher:
     def _scratch_for(self, nvme_path: str) -> Path:
         """DeepSpeed would make a missing folder, on the file system of its nearest parent."""
         if nvme_path not in self._scratch:
-            directory = next(one for one in (Path(nvme_path), *Path(nvme_path).parents) if os.path.exists(one))
+            directory = nearest_existing(Path(nvme_path))
             if not directory.is_dir():
                 raise InputError(f"The job's nvme_path is {nvme_path}, and {directory} is a file. Give it a folder.")
             drive = describe_drive(directory)

@@ -6,24 +6,16 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import TYPE_CHECKING
 
-from nvmebench.experiments.profile.launches import PEAK_RAM, UNREPEATABLE_LOSSES
-from nvmebench.experiments.steps.plan import (
-    MIN_PAIRS,
-    NEW,
-    OLD,
-    WARM_UP_STEPS,
-    Compared,
-    SideResult,
-    StepResult,
-    VerifyPlan,
-)
+from nvmebench.experiments.profile.launch_samples import PEAK_RAM, UNREPEATABLE_LOSSES
+from nvmebench.experiments.profile.steps import WARM_UP_STEPS
+from nvmebench.experiments.steps.plan import MIN_PAIRS, NEW, OLD, Compared, SideResult, StepResult, VerifyPlan
 from nvmebench.experiments.steps.sampler import StepCosts, StepSampler
 from nvmebench.findings import Finding
 from nvmebench.observer import Observer
 from nvmebench.runs.conclusion import Conclusion, Decision
 from nvmebench.runs.experiment import Experiment
 from nvmebench.runs.folder import Run
-from nvmebench.search.budget import UNLIMITED_BYTES, UNLIMITED_SECONDS, Budget
+from nvmebench.search.budget import UNLIMITED, Budget
 from nvmebench.search.candidates import Candidate
 from nvmebench.search.comparison import Comparison
 from nvmebench.search.confirm import Pairing, compare
@@ -51,7 +43,7 @@ class Comparing(Experiment[Compared, StepResult]):
 
     def default_budget(self) -> Budget:
         """The numbers of pairs and steps bound it."""
-        return Budget(UNLIMITED_SECONDS, UNLIMITED_BYTES)
+        return UNLIMITED
 
     @abstractmethod
     def losses_agree(self, new: Sequence[Sample], old: Sequence[Sample]) -> bool | None: ...

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from nvmebench.experiments.profile.launches import CommandPlan
+from nvmebench.experiments.profile.command_plan import CommandPlan
 from nvmebench.experiments.steps.synthetic import Synthetic
 from nvmebench.runs.best import Result, Tuning
 from nvmebench.runs.plan import Plan, require
@@ -12,11 +12,9 @@ from nvmebench.zero.aio import target_version
 from nvmebench.zero.job import Job
 from nvmebench.zero.layout import Layout
 from nvmebench.zero.models.flags import flag_words
-from nvmebench.zero.traffic import step_traffic
+from nvmebench.zero.traffic import launch_bytes
 
 NEW, OLD = "config", "against"
-# The first step traces the model and creates the optimizer's files; the second is the first to prefetch.
-WARM_UP_STEPS = 2
 MIN_PAIRS = 2
 
 
@@ -53,10 +51,7 @@ class JobPlan(Plan):
         return Layout(side.job, self.synthetic.model, self.ranks)
 
     def launch_bytes(self, side: SidePlan, steps: int) -> int:
-        """What all ranks write. Starting writes no swap file more than once."""
-        layout = self.layout(side)
-        each_step = sum(part.write_bytes for part in step_traffic(layout))
-        return self.ranks * (layout.param_disk_bytes + layout.optimizer_disk_bytes + steps * each_step)
+        return launch_bytes(self.layout(side), steps)
 
     @property
     def job_words(self) -> str:
@@ -66,14 +61,18 @@ class JobPlan(Plan):
         return f"{size} on the {self.device.upper()}{ranks}{f', with {flags}' if flags else ''}"
 
 
+def _require_pairs(plan: "VerifyPlan | CommandVerifyPlan") -> None:
+    require(set(plan.sides) == {NEW, OLD} and plan.baseline == OLD, "it does not have two sides")
+    require(plan.pairs >= MIN_PAIRS, "it has too few pairs")
+
+
 @dataclass(frozen=True, kw_only=True)
 class VerifyPlan(JobPlan):
     pairs: int
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(set(self.sides) == {NEW, OLD} and self.baseline == OLD, "it does not have two sides")
-        require(self.pairs >= MIN_PAIRS, "it has too few pairs")
+        _require_pairs(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,8 +92,7 @@ class CommandVerifyPlan(CommandPlan):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(set(self.sides) == {NEW, OLD} and self.baseline == OLD, "it does not have two sides")
-        require(self.pairs >= MIN_PAIRS, "it has too few pairs")
+        _require_pairs(self)
 
 
 Compared = TypeVar("Compared", VerifyPlan, CommandVerifyPlan)

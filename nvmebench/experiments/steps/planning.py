@@ -21,6 +21,7 @@ from nvmebench.runs.options import run_options
 from nvmebench.runs.plan import CommonFields
 from nvmebench.runs.recommendation import read_recommendation
 from nvmebench.runs.resuming import refuse_change, unless_default
+from nvmebench.shell import flags_given
 from nvmebench.units import parse_count, parse_size
 from nvmebench.workers.context import MAX_RANKS, Needs
 from nvmebench.zero.job import PARAM, Job, read_known_job
@@ -94,8 +95,7 @@ class JobPlanner(Planner[J, R]):
         self.steps = argument("--steps", steps, parse_count)
         flags = job_flags(inference=inference, gradient_checkpointing=gradient_checkpointing, lora=lora, dtype=dtype)
         given = {"--best": best_path, "--model": name, "--size": self.parameters}
-        self._words = [word for flag, value in given.items() if value for word in (flag, str(value))]
-        self._words += flag_words(flags)
+        self._words = [*flags_given(given), *flag_words(flags)]
         if not self._config and (self._words or not self.options.resume):
             raise InputError("No CONFIG was given. Give the DeepSpeed config to verify, or only --resume RUN.")
         self.model = read_model(name, flags) if name else None

@@ -4,9 +4,10 @@ import time
 import uuid
 from statistics import median
 
+from nvmebench.experiments.profile.steps import WARM_UP_STEPS
 from nvmebench.experiments.steps.launching import Launcher, ask
 from nvmebench.experiments.steps.messages import Step, Stepped
-from nvmebench.experiments.steps.plan import WARM_UP_STEPS, VerifyPlan
+from nvmebench.experiments.steps.plan import VerifyPlan
 from nvmebench.observer import Observer
 from nvmebench.search.costs import CostModel
 from nvmebench.search.samples import Request, Sample

@@ -8,18 +8,14 @@ from pathlib import Path
 
 from nvmebench.arguments import argument, optional, parse_path
 from nvmebench.errors import InputError
-from nvmebench.experiments.profile.launches import (
-    PEAK_GPU,
-    Command,
-    CommandSampler,
-    Launched,
-    check_same_command,
-    io_share,
-    losses_agree,
-)
+from nvmebench.experiments.profile.command_plan import check_same_command, command_needs
+from nvmebench.experiments.profile.launch_samples import PEAK_GPU, io_share, losses_agree
+from nvmebench.experiments.profile.launches import Command, CommandSampler, Launched
 from nvmebench.experiments.profile.planning import SIDE_EFFECTS, parse_command
+from nvmebench.experiments.profile.redaction import Redaction
+from nvmebench.experiments.profile.steps import WARM_UP_STEPS
 from nvmebench.experiments.steps.experiment import Comparing
-from nvmebench.experiments.steps.plan import NEW, OLD, WARM_UP_STEPS, CommandSide, CommandVerifyPlan, StepResult
+from nvmebench.experiments.steps.plan import NEW, OLD, CommandSide, CommandVerifyPlan, StepResult
 from nvmebench.experiments.steps.planning import DEFAULT_PAIRS, DEFAULT_STEPS, parse_pairs, two_jobs
 from nvmebench.experiments.steps.sampler import pair_progress
 from nvmebench.observer import Observer
@@ -34,6 +30,7 @@ from nvmebench.runs.recommendation import read_recommendation
 from nvmebench.runs.resuming import refuse_change, unless_default
 from nvmebench.search.budget import Budget
 from nvmebench.search.samples import Request, Sample
+from nvmebench.shell import flags_given
 from nvmebench.units import counted, parse_count
 from nvmebench.workers.context import Needs, RunContext
 from nvmebench.zero.changes import TUNED_BLOCKS, changed, difference, key_path
@@ -190,19 +187,16 @@ class CommandPlanner(Planner[CommandVerifyPlan, StepResult]):
         self.options = replace(self.options, directories=tuple(dict.fromkeys(map(nearest_folder, filter(None, paths)))))
 
     def needs(self, resumed: CommandVerifyPlan | None) -> Needs:
-        """The job brings its own DeepSpeed."""
-        directories = resumed.directories if resumed else self.options.directories
-        return Needs(directories=bool(directories), deepspeed=False, cluster=False, one_rank=True)
+        return command_needs(resumed.directories if resumed else self.options.directories)
 
     def make_plan(self, context: RunContext, common: CommonFields, observer: Observer) -> CommandVerifyPlan:
-        job = Command(self._command or (), self._steps, observer).redaction.command()
+        job = Redaction(self._command or (), os.environ).command()
         given = {"--against": self._against, "--best": self._best, "--ranks": self.options.ranks}
         given |= {"--steps": self._steps, "--pairs": self._pairs}
-        words = [word for flag, value in given.items() if value for word in (flag, str(value))]
         common = {**common, "ranks": self.options.ranks or 1}
         return CommandVerifyPlan(
             **common,
-            command=("verify", str(self._config), *words, "--", *job),
+            command=("verify", str(self._config), *flags_given(given), "--", *job),
             baseline=OLD,
             job=job,
             working_directory=os.getcwd(),

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -24,18 +25,13 @@ WELL_MEASURED = 3
 _MAX_ROWS = 32
 _MIN_LATENCY_SAMPLES = 10
 _PERCENTILES = (10, 25, 50, 75, 90, 95, 99)
+B = TypeVar("B", bound=Best)
 
 
-class TransferReport(RunReport[T, Best]):
+class SpeedReport(RunReport[T, B]):
+    """Its figures are speeds of reads and writes."""
+
     quantity = SPEED
-    # The headings of `name_cells`.
-    name_headings: tuple[str, ...] = ("Setting",)
-
-    def name_cells(self, key: str) -> list[Cell]:
-        return [(self.name_of(key),) * 2]
-
-    def tags_of(self, key: str) -> list[str]:
-        return [role for role, one in (("chosen", self.best.key), ("baseline", self.plan.baseline)) if one == key]
 
     def values(self, samples: pd.DataFrame) -> pd.Series:
         return samples.bytes_per_second / GIB
@@ -43,11 +39,6 @@ class TransferReport(RunReport[T, Best]):
     def chosen_speeds(self) -> dict[str, str]:
         best = self.best
         return {"Read": format_speed(best.read_bytes_per_second), "Write": format_speed(best.write_bytes_per_second)}
-
-    def job(self) -> str:
-        config, model = self.plan.flag("--config"), self.plan.flag("--model")
-        load = " with ".join(filter(None, [config, model])) or f"the {self.plan.workload.name} workload"
-        return f"{load}, on {counted(self.plan.ranks, 'rank')}"
 
     def own_facts(self) -> list[Fact]:
         return [Fact("Workload", f"{self.plan.workload.describe()}, on {self.plan.device} tensors")]
@@ -59,6 +50,24 @@ class TransferReport(RunReport[T, Best]):
             "tensor device": self.plan.device,
             **super().aspects(),
         }
+
+
+class TransferReport(SpeedReport[T, Best]):
+    """Of a run that chose among settings."""
+
+    # The headings of `name_cells`.
+    name_headings: tuple[str, ...] = ("Setting",)
+
+    def name_cells(self, key: str) -> list[Cell]:
+        return [(self.name_of(key),) * 2]
+
+    def tags_of(self, key: str) -> list[str]:
+        return [role for role, one in (("chosen", self.best.key), ("baseline", self.plan.baseline)) if one == key]
+
+    def job(self) -> str:
+        config, model = self.plan.flag("--config"), self.plan.flag("--model")
+        load = " with ".join(filter(None, [config, model])) or f"the {self.plan.workload.name} workload"
+        return f"{load}, on {counted(self.plan.ranks, 'rank')}"
 
     @cached_property
     def settings(self) -> pd.DataFrame:

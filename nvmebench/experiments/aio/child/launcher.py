@@ -9,8 +9,8 @@ from nvmebench.experiments.aio.child.messages import Seals
 from nvmebench.experiments.aio.child.subprocess_engine import SubprocessEngine, SubprocessFailed
 from nvmebench.experiments.aio.gds_mode import mode_of_process
 from nvmebench.experiments.aio.messages import AioOptions, Measure
-from nvmebench.host.drives import read_value
 from nvmebench.host.gds import kernel_path
+from nvmebench.host.sysfs import read_value
 
 _LOG = Path("cufile.log")
 

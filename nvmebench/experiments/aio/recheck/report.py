@@ -8,17 +8,17 @@ import pandas as pd
 
 from nvmebench.experiments.aio.recheck.plan import HostResult, RecheckPlan, RecheckResult
 from nvmebench.experiments.aio.recheck.speeds import STAGE, drive_speeds
-from nvmebench.experiments.transfers.report import SPEED
+from nvmebench.experiments.transfers.report import SPEED, SpeedReport
 from nvmebench.report.canvas import Section, shorten
 from nvmebench.report.content import Fact, Listing, Table, number_cell
 from nvmebench.report.figures import rows_panel, strips_panel
 from nvmebench.report.prometheus import Metric
-from nvmebench.runs.report import CONFIRMED, DriveSpeed, RunReport, few_of
+from nvmebench.runs.report import CONFIRMED, DriveSpeed
 from nvmebench.search.samples import in_stages
 from nvmebench.search.stats import Gain
 from nvmebench.settings import Setting
 from nvmebench.shell import command_line
-from nvmebench.units import GIB, format_duration, format_size, format_speed
+from nvmebench.units import GIB, few_of, format_duration, format_size, format_speed
 
 _MIN_ROWS, _MAX_ROWS = 4, 16
 
@@ -31,18 +31,13 @@ def _frame(speeds: dict[str, tuple[float, ...]]) -> pd.DataFrame:
     return pd.DataFrame([(op, one / GIB) for op, of in speeds.items() for one in of], columns=["op", "value"])
 
 
-class RecheckReport(RunReport[RecheckPlan, RecheckResult]):
-    quantity = SPEED
-
+class RecheckReport(SpeedReport[RecheckPlan, RecheckResult]):
     @property
     def _ops(self) -> list[str]:
         return sorted(self.plan.workload.weights)
 
     def name_of(self, key: str) -> str:
         return str(Setting.from_key(key))
-
-    def values(self, samples: pd.DataFrame) -> pd.Series:
-        return samples.bytes_per_second / GIB
 
     def samples_of(self, key: str) -> pd.DataFrame:
         return self.good_samples[self.good_samples.stage == STAGE]
@@ -102,10 +97,6 @@ class RecheckReport(RunReport[RecheckPlan, RecheckResult]):
         cut = f" These are the {len(shown)} worst of {len(hosts)} drives." if len(shown) < len(hosts) else ""
         return Table(("Drive", "Verdict", *header), rows, caption + cut)
 
-    def chosen_speeds(self) -> dict[str, str]:
-        best = self.best
-        return {"Read": format_speed(best.read_bytes_per_second), "Write": format_speed(best.write_bytes_per_second)}
-
     def drive_speeds(self) -> list[DriveSpeed]:
         return [
             DriveSpeed(host.host, host.path, host.ranks, op, speed, getattr(host, f"{op}_interval"))
@@ -137,16 +128,10 @@ class RecheckReport(RunReport[RecheckPlan, RecheckResult]):
 
     def own_facts(self) -> list[Fact]:
         reference = self.plan.reference
-        return [
-            Fact("Reference", f"{reference.run}, of {reference.created}"),
-            Fact("Workload", f"{self.plan.workload.describe()}, on {self.plan.device} tensors"),
-        ]
+        return [Fact("Reference", f"{reference.run}, of {reference.created}"), *super().own_facts()]
 
     def aspects(self) -> dict[str, object]:
         return {
-            "workload": self.plan.workload.describe(),
-            "transfer size": format_size(self.plan.reference.size_bytes),
-            "tensor device": self.plan.device,
             **super().aspects(),
             "baseline": None,
             "way of measuring": CONFIRMED,

@@ -20,7 +20,7 @@ def _digest(tensor: torch.Tensor) -> str:
     return f"{tuple(tensor.shape)} {hashlib.sha256(data.data).hexdigest()}"
 
 
-class CheckpointService(TrainingService):
+class ProofService(TrainingService):
     def parameter_groups(self, model: torch.nn.Module) -> list[Any]:
         """Biases apart, as trainers have them to spare them weight decay. Their sub-group is too small to swap."""
         trainable = super().parameter_groups(model)

@@ -25,7 +25,7 @@ from nvmebench.runs.best import Verdict
 from nvmebench.runs.conclusion import Conclusion, Decision
 from nvmebench.runs.experiment import Experiment
 from nvmebench.runs.folder import Run
-from nvmebench.search.budget import UNLIMITED_BYTES, UNLIMITED_SECONDS, Budget
+from nvmebench.search.budget import UNLIMITED, Budget
 from nvmebench.search.candidates import Candidate
 from nvmebench.search.samples import Request, Sample
 from nvmebench.search.session import Session
@@ -112,7 +112,7 @@ class Proof(Experiment[ProofPlan, ProofResult]):
 
     def default_budget(self) -> Budget:
         """The number of steps bounds it."""
-        return Budget(UNLIMITED_SECONDS, UNLIMITED_BYTES)
+        return UNLIMITED
 
     def could_have_taken(self, sample: Sample) -> bool:
         lengths = {RESUME: 1, EXPORT: 1, "sub_groups": 2} | {way: 1 for way in WAYS if way in sample.series}

@@ -21,7 +21,7 @@ from nvmebench.workers.messages import Nothing
 from nvmebench.workers.pool import WorkerFailed, WorkerPool
 from nvmebench.zero.job import OPTIMIZER, PARAM
 
-_SERVICE = "checkpoints:CheckpointService"
+_SERVICE = "checkpoints:ProofService"
 # fp32 weights and two moments, twice with pipelining, which also saves its buffers; and the gathered export.
 _CHECKPOINT_BYTES_A_PARAMETER = 32
 # Loading copies the swap files and writes them through once more, and so does restoring: as much as four steps.
