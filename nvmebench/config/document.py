@@ -81,6 +81,10 @@ def lookup(data: Any, path: KeyPath) -> Any:
     return data
 
 
+def dotted(path: KeyPath) -> str:
+    return ".".join(map(str, path))
+
+
 def _plain(root: Any, masked: Masked, origin: Origin, *, yaml: bool) -> Any:
     """Dicts and lists that share nothing, however YAML's aliases tied them together."""
     count = 0
@@ -114,9 +118,9 @@ def _duplicate_line(text: str, key: str) -> int | None:
     except (IndexError, RecursionError):
         return None
     for block in blocks:
-        twins = [member for member in block.members if member.key == key]
-        if len(twins) > 1:
-            return line_number(text, twins[1].start)
+        duplicates = [member for member in block.members if member.key == key]
+        if len(duplicates) > 1:
+            return line_number(text, duplicates[1].start)
         blocks += [member.block for member in block.members if member.block]
     return None
 

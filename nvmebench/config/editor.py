@@ -61,7 +61,7 @@ class Editor(DictEditor):
         self._refuse_assigned(path)
         right = _canonical(lookup(self.data, path)) == _canonical(value)
         super().set(path, value)
-        if not right or (type(value) is int and re.search(r"^\d+[.eE]", self.literal(path) or "")):
+        if not right or (type(value) is int and self.is_spelled_as_float(path)):
             self._unwritten.append(path)
             member = self._locate(path)[1]
             if member and member.open_ended:  # Once it is replaced, a new key after it needs a comma.

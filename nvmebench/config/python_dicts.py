@@ -59,33 +59,26 @@ def _block(module: Module, node: Any) -> Block:
     return block
 
 
-def _mark_changes(data: dict[str, Any], changes: Mapping[KeyPath, int]) -> None:
+def with_changes(document: Document, changes: Mapping[KeyPath, int]) -> Document:
+    """`changes` has the line on which the program changes each path, whose value is then unknown."""
     for path, line in sorted(changes.items()):
-        holder, keys = data, list(path)
+        holder, keys = document.data, list(path)
         while len(keys) > 1 and isinstance(holder.get(keys[0]), dict):
             holder = holder[keys.pop(0)]
         if keys and not isinstance(holder.get(keys[0]), AssignedLater):
             holder[keys[0]] = AssignedLater(f"set on line {line}")
-
-
-def with_changes(document: Document, changes: Mapping[KeyPath, int]) -> Document:
-    """`changes` has the line on which the program changes each path, whose value is then unknown."""
-    _mark_changes(document.data, changes)
     return replace(document, parse_again=lambda text, start: with_changes(document.parse_again(text, start), changes))
 
 
-def dict_document(module: Module, literal: ast.AST, changes: Mapping[KeyPath, int]) -> Document:
-    """`changes` has the line on which the program changes each path, whose value is then unknown."""
-
+def dict_document(module: Module, literal: ast.AST) -> Document:
     def parse_again(text: str, start: int) -> Document:
         edited = Module(text, module.origin)
         for node in edited.nodes:
             if is_literal(node) and edited.start(node) == start:
-                return dict_document(edited, node, changes)
+                return dict_document(edited, node)
         raise InputError("the dict is gone")
 
     data = value_of(module, literal)
-    _mark_changes(data, changes)
     return Document(
         module.text, module.origin, "python", data, lambda: _block(module, literal), parse_again, module.start(literal)
     )

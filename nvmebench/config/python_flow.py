@@ -22,11 +22,15 @@ class Flow:
     calls: list[tuple[ast.Call, str | None]] = field(default_factory=list)
 
 
+def _path_of(key: str | None) -> KeyPath:
+    return () if key is None else (key,)
+
+
 def _merged_keys(node: ast.AST, skip: ast.AST | None = None) -> Iterator[KeyPath]:
     found = entries(node)
     for key, value in [(None, node)] if found is None else found:
         if value is not skip:
-            yield () if key is None else (key,)
+            yield _path_of(key)
 
 
 def _changed_by(module: Module, node: ast.AST) -> Iterator[KeyPath]:
@@ -34,8 +38,7 @@ def _changed_by(module: Module, node: ast.AST) -> Iterator[KeyPath]:
     parent = module.parents[node]
     outer = module.parents.get(parent)
     if isinstance(parent, ast.Subscript) and parent.value is node and not isinstance(parent.ctx, ast.Load):
-        key = string_of(parent.slice)
-        yield () if key is None else (key,)
+        yield _path_of(string_of(parent.slice))
     elif isinstance(parent, ast.AugAssign) and parent.target is node:
         yield from _merged_keys(parent.value)
     elif isinstance(parent, ast.BinOp) and isinstance(parent.op, ast.BitOr):
@@ -45,10 +48,9 @@ def _changed_by(module: Module, node: ast.AST) -> Iterator[KeyPath]:
     elif isinstance(parent, ast.Attribute) and isinstance(outer, ast.Call) and outer.func is parent:
         if parent.attr == "update":
             yield from (key for argument in outer.args for key in _merged_keys(argument))
-            yield from (() if word.arg is None else (word.arg,) for word in outer.keywords)
+            yield from (_path_of(word.arg) for word in outer.keywords)
         elif parent.attr in _CHANGES_KEY and outer.args:
-            key = string_of(outer.args[0])
-            yield () if key is None else (key,)
+            yield _path_of(string_of(outer.args[0]))
 
 
 def _passes_on(module: Module, node: ast.AST) -> bool:

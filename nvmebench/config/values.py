@@ -1,5 +1,6 @@
 """Changing keys in a config that is a dict."""
 
+import re
 from collections.abc import Mapping, MutableSequence
 from typing import Any
 
@@ -27,6 +28,10 @@ class DictEditor:
         """A value as it is spelled in a file."""
         return None
 
+    def is_spelled_as_float(self, path: KeyPath) -> bool:
+        """Such as 1e8, which is an integer to Hjson and a float to other loaders."""
+        return bool(re.match(r"\d+[.eE]", self.literal(path) or ""))
+
     def set(self, path: KeyPath, value: Any) -> None:
         """Creates missing parents."""
         parent = self.data
@@ -35,6 +40,10 @@ class DictEditor:
                 parent[key] = {}
             parent = parent[key]
         parent[path[-1]] = plain_copy(value)
+
+    def set_all(self, values: Mapping[KeyPath, Any]) -> None:
+        for path, value in values.items():
+            self.set(path, value)
 
     def rename(self, path: KeyPath, name: str) -> None:
         parent = lookup(self.data, path[:-1])

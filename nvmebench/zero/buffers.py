@@ -8,7 +8,7 @@ from nvmebench.config.document import KeyPath
 from nvmebench.findings import Finding, Severity
 from nvmebench.host import limits
 from nvmebench.host.gpu import job_gpus
-from nvmebench.units import GIB, format_size
+from nvmebench.units import GIB, counted, format_size
 from nvmebench.zero import unknowns
 from nvmebench.zero.fetching import Fetching
 from nvmebench.zero.job import OPTIMIZER, PARAM, Job
@@ -101,7 +101,7 @@ def _param_count(layout: Layout) -> Iterator[Advice]:
             why = f"a model that is built with from_config takes {fetching.start_up_buffers} at start-up"
         elif not fetching.prefetch_is_erratic:
             why = "that depends on where the script's backward pass ends"
-        seen = f"Whether {job.param_buffers:,} buffers are enough cannot be known without running the job: {why}."
+        seen = f"Whether {job.param_buffers:,} is enough cannot be known without running the job: {why}."
         advice = _advice("warning", PARAM_COUNT, seen, changes, "param-buffer-count-unsure")
     yield _unless_unknown(advice, job, unknowns.PARAM_COUNT_KEYS)
 
@@ -111,7 +111,7 @@ def _as_guess(advice: Advice, fix: str = _GIVE_MODEL) -> Advice:
 
 
 def buffer_advice(job: Job, layout: Layout | None) -> list[Advice]:
-    """Whatever the RAM."""
+    """On the buffers' counts and sizes, without regard to how much RAM there is."""
     found = list(_optimizer_count(job, layout))
     if not job.swaps(PARAM):
         return found
@@ -136,8 +136,8 @@ def persistence_findings(layout: Layout, *, on_gpu: bool) -> list[Finding]:
     if not exposed:
         return []
     key = layout.job.stage3_key("param_persistence_threshold")
-    seen = f"{len(exposed):,} swapped parameter(s) stay gathered. On one rank without a GPU, DeepSpeed then "
-    seen += "overwrites them with others, and silently computes wrong results."
+    seen = f"This keeps {counted(len(exposed), 'swapped parameter')} gathered. On one rank without a GPU, DeepSpeed "
+    seen += "overwrites such parameters with others, and silently computes wrong results."
     fix = f"Set it below {min(layout.model.elements[name] for name in exposed):,}, unless the job runs on a GPU."
     return [Finding("warning", ".".join(key), seen, fix, code="persistent-overwritten")]
 
@@ -182,7 +182,7 @@ class Fit:
         parts = Memory(layout, node.on_gpu).parts
         largest = max(parts, key=parts.__getitem__)
         seen = (
-            f"{node.ranks} rank(s) peak at an estimated {format_size(peak)}, with "
+            f"The peak of {counted(node.ranks, 'rank')} is an estimated {format_size(peak)}, with "
             f"{format_size(node.ranks * parts[largest])} of {largest}; there are {format_size(node.ram_bytes)}."
         )
         finding = Finding("error", "RAM", seen, code="ram")
@@ -203,7 +203,7 @@ class Fit:
             yield advice if finding.severity == "error" else Advice(advice.finding)
 
     def advice(self) -> list[Advice]:
-        """The buffers' and the RAM's. No repair of the buffers takes the job beyond its RAM if another would fit."""
+        """On buffers and RAM. No repair of the buffers takes the job beyond its RAM if another would fit."""
         found, job = buffer_advice(self._layout.job, self._layout), self._layout.job
         needed = {path: value for advice in found for path, value in advice.changes.items()}
         is_tight = needed and self._peak(self._layout.with_values(needed)) > self._node.ram_bytes
@@ -220,7 +220,7 @@ def job_advice(job: Job, layout: Layout | None, node: Node, *, fresh: bool = Fal
         return Fit(layout, node, fresh=fresh).advice()
     found, pools = buffer_advice(job, None), node.ranks * param_pool_bytes(job) * (not job.aio.use_gds)
     if pools > node.ram_bytes:
-        seen = f"{node.ranks} rank(s) hold {format_size(pools)} of parameter buffers; there are "
+        seen = f"The parameter buffers of {counted(node.ranks, 'rank')} take {format_size(pools)}; there are "
         fix = "Lower offload_param.buffer_size: give --model for the least value."
         finding = Finding("error", "RAM", f"{seen}{format_size(node.ram_bytes)}.", fix, code="ram")
         found.append(Advice(unknowns.unless_unknown(finding, job, unknowns.MEMORY_KEYS)))

@@ -11,7 +11,7 @@ from nvmebench.host import limits
 from nvmebench.host.drive_warnings import drive_findings
 from nvmebench.host.drives import Drive, describe_drive
 from nvmebench.host.gpu import gpu_findings
-from nvmebench.units import format_size
+from nvmebench.units import counted, format_size
 from nvmebench.zero.aio import THREADS
 from nvmebench.zero.job import OPTIMIZER, PARAM, Job, is_unresolved
 from nvmebench.zero.layout import Layout, param_pool_bytes
@@ -24,38 +24,28 @@ def _path_findings(key: str, path: Path, drive: Drive) -> Iterator[Finding]:
     existing = next(part for part in (path.absolute(), *path.absolute().parents) if os.path.lexists(part))
     if not os.path.isdir(existing) or not os.access(existing, os.W_OK | os.X_OK):
         what = "is not writable" if os.path.isdir(existing) else "is not a directory"
-        yield Finding(
-            "error",
-            key,
-            f"{existing} {what}.",
-            "Give a writable directory on the NVMe drive.",
-            code="path-not-writable",
-        )
+        fix = "Give a writable directory on the NVMe drive."
+        yield Finding("error", key, f"{existing} {what}.", fix, code="path-not-writable")
         return
     if not path.exists():
         seen = f"{path} does not exist. DeepSpeed would create it on the drive behind {existing}."
-        yield Finding(
-            "warning", key, seen, "Check that the NVMe drive is mounted, and create the directory.", code="path-absent"
-        )
+        fix = "Check that the NVMe drive is mounted, and create the directory."
+        yield Finding("warning", key, seen, fix, code="path-absent")
     yield from (replace(found, severity="warning", key=key) for found in drive_findings(path, drive))
 
 
 def _sector_findings(key: str, job: Job, layout: Layout | None, sector: int) -> Iterator[Finding]:
-    fix = "Swap to a drive or namespace formatted with 512-byte sectors."
     if job.aio.block_size % sector and not job.aio.fault():
         seen = f"{job.aio.block_size} is not a multiple of the drive's {sector}-byte sectors."
         yield Finding("error", "aio.block_size", seen, f"Use a multiple of {sector}.", code="sector-size")
     elif sector > 1024 and not (layout and layout.model.exact):
         seen = f"The drive has {sector}-byte sectors, but DeepSpeed pads only to 1024 bytes a thread: some sizes fail."
-        yield Finding(
-            "warning",
-            key,
-            seen,
-            "Give --model your model's files to find out whether yours do.",
-            code="sector-size-unsure",
-        )
+        fix = "Give --model your model's files to find out whether yours do."
+        yield Finding("warning", key, seen, fix, code="sector-size-unsure")
     elif layout and (sizes := layout.misaligned(sector)):
-        seen = f"{len(sizes)} transfer(s), such as one of {sizes[0]} bytes, would fail on {sector}-byte sectors."
+        which = "of" if len(sizes) == 1 else "such as one of"
+        seen = f"{counted(len(sizes), 'transfer')}, {which} {sizes[0]} bytes, would fail on {sector}-byte sectors."
+        fix = "Swap to a drive or namespace formatted with 512-byte sectors."
         if job.aio.intra_op_parallelism > 1:
             fix += " A lower parallelism may also help."
         yield Finding("error", key, seen, fix, code="sector-size")
@@ -85,11 +75,8 @@ def _drives(job: Job, layout: Layout | None, ranks: int) -> Iterator[Finding]:
                 f"The job swaps an estimated {format_size(needed)}; {named} has {format_size(drive.free_bytes)} free, "
                 f"which is {format_size(needed - drive.free_bytes - old)} too little."
             )
-            yield unless_unknown(
-                Finding("error", key, seen, "Free some space, or use a larger drive.", code="swap-space"),
-                job,
-                SPACE_KEYS,
-            )
+            finding = Finding("error", key, seen, "Free some space, or use a larger drive.", code="swap-space")
+            yield unless_unknown(finding, job, SPACE_KEYS)
 
 
 def _memlock(job: Job, layout: Layout | None) -> Iterator[Finding]:
@@ -111,7 +98,7 @@ def capacity_findings(job: Job, layout: Layout | None, ranks: int) -> list[Findi
     findings = [*_drives(job, layout, ranks), *(unless_unknown(f, job, MEMORY_KEYS) for f in _memlock(job, layout))]
     slots, free = job.aio_slots * ranks, limits.free_aio_slots()
     if slots > free:
-        seen = f"{ranks} rank(s) need {slots} aio slots, and {free} are free."
+        seen = f"With {counted(ranks, 'rank')}, the job needs {slots} aio slots, and the machine has {free} free."
         finding = Finding("error", "aio.queue_depth", seen, limits.aio_slots_fix(slots), code="aio-slots")
         findings.append(unless_unknown(finding, job, SLOT_KEYS))
     if job.aio.use_gds:  # DeepSpeed insists on CUDA as soon as it reads this key, even if nothing swaps.
@@ -119,9 +106,6 @@ def capacity_findings(job: Job, layout: Layout | None, ranks: int) -> list[Findi
             if found.severity in ("error", "warning"):
                 findings.append(replace(found, key="aio.use_gds", fix="Set use_gds to false."))
         if job.swaps(OPTIMIZER) and not job.swaps(PARAM):
-            findings.append(
-                Finding(
-                    "note", "aio.use_gds", "Only parameters swap through GDS, and none are on NVMe.", code="gds-unused"
-                )
-            )
+            seen = "Only parameters swap through GDS, and none are on NVMe."
+            findings.append(Finding("note", "aio.use_gds", seen, code="gds-unused"))
     return findings

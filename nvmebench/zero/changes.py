@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from nvmebench.config.document import KeyPath, lookup
+from nvmebench.config.document import KeyPath, dotted, lookup
 from nvmebench.config.values import DictEditor
 from nvmebench.zero.job import OPTIMIZER, ZERO, Job
 
@@ -12,12 +12,12 @@ from nvmebench.zero.job import OPTIMIZER, ZERO, Job
 TUNED_BLOCKS = (ZERO, "aio")
 
 
-def key_path(key: str) -> tuple[str, ...]:
+def key_path(key: str) -> KeyPath:
     return tuple(key.split("."))
 
 
 def dotted_values(values: Mapping[KeyPath, Any]) -> dict[str, Any]:
-    return {".".join(map(str, path)): value for path, value in values.items()}
+    return {dotted(path): value for path, value in values.items()}
 
 
 def make_changes(editor: DictEditor, changes: Mapping[str, Any]) -> None:
@@ -60,8 +60,8 @@ def layout_difference(before: Job, after: Job) -> list[str]:
     aspects: dict[str, Callable[[Job], object]] = {
         "sub_group_size": lambda job: job.sub_group_elements,
         "the optimizer's device": lambda job: job.get(*OPTIMIZER, "device") if job.offloads(OPTIMIZER) else None,
-        "the swap threshold": lambda job: job.swaps(OPTIMIZER) and job.aio.swap_threshold_bytes,
-        "the parallelism": lambda job: job.swaps(OPTIMIZER) and job.aio.intra_op_parallelism,
     }
-    found = [name for name, value in aspects.items() if value(before) != value(after)]
-    return found if before.swaps(OPTIMIZER) == after.swaps(OPTIMIZER) else found[:-2]
+    if before.swaps(OPTIMIZER) and after.swaps(OPTIMIZER):
+        aspects["the swap threshold"] = lambda job: job.aio.swap_threshold_bytes
+        aspects["the parallelism"] = lambda job: job.aio.intra_op_parallelism
+    return [name for name, value in aspects.items() if value(before) != value(after)]

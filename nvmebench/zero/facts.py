@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from nvmebench.errors import InputError
 from nvmebench.findings import Finding
 from nvmebench.host.gpu import job_gpus
+from nvmebench.units import counted
 from nvmebench.zero.job import Job
 from nvmebench.zero.models.flags import flag_words
 from nvmebench.zero.models.model import JobFlags, Model
@@ -72,7 +73,8 @@ def gather_facts(
     if shown.ranks and not ranks:
         ranks, nodes = shown.ranks, nodes if nodes > 1 else shown.nodes or 1
         source = "the profile" if observed else "the launcher's settings"
-        seen = f"By {source}, the job has {ranks} rank(s) on each of {nodes} node(s)."
+        where = "1 node" if nodes == 1 else f"each of {nodes} nodes"
+        seen = f"By {source}, the job has {counted(ranks, 'rank')} on {where}."
         fix = "If the command line changes that, give --ranks and --nodes."
         findings.insert(0, Finding("note", "ranks", seen, fix, code="ranks-inferred"))
     gpus = len(job_gpus())

@@ -6,6 +6,7 @@ from functools import cached_property, lru_cache
 from typing import Literal
 
 from nvmebench.zero.coordinator import Limits, Parameters, Replay, Trace, replay
+from nvmebench.zero.job import ZERO
 from nvmebench.zero.layout import Layout
 from nvmebench.zero.models.model import Call, Model
 from nvmebench.zero.passes import pass_events, variants, with_leaves
@@ -70,9 +71,9 @@ class Fetching:
 
     def _listed(self, key: str, default: tuple[str, ...] = ()) -> tuple[str, ...]:
         job = self._layout.job
-        if job.version and job.version.release < _LEAVES_SINCE:
+        if job.is_before(_LEAVES_SINCE):
             return ()
-        given = job.get("zero_optimization", "leaf_module", key)
+        given = job.get(ZERO, "leaf_module", key)
         return tuple(map(str, default if given is None else given if isinstance(given, list) else [given]))
 
     @cached_property
@@ -117,7 +118,7 @@ class Fetching:
         layout, seen = self._layout, self._layout.observed
         if seen is None or Fetching(seen).limits != limits:
             return False
-        leaves = [each.job.get("zero_optimization", "leaf_module") for each in (layout, seen)]
+        leaves = [each.job.get(ZERO, "leaf_module") for each in (layout, seen)]
         same_tensors = seen.swapped_params.keys() == layout.swapped_params.keys()
         return same_tensors and seen.persistent == layout.persistent and leaves[0] == leaves[1]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from packaging.version import Version
 
-from nvmebench.config.document import KeyPath, lookup
+from nvmebench.config.document import KeyPath, dotted, lookup
 from nvmebench.config.placeholders import Placeholder
 from nvmebench.config.values import DictEditor
 from nvmebench.errors import InputError
@@ -21,15 +21,18 @@ from nvmebench.zero.sources.locate import open_config
 
 PARAM: KeyPath = (ZERO, "offload_param")
 OPTIMIZER: KeyPath = (ZERO, "offload_optimizer")
+STAGE: KeyPath = (ZERO, "stage")
+TOTAL, MICRO, STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+DEFAULT_PARAM_BUFFERS = 5
 # Before this, swap buffers were pinned through CUDA instead of locked with mlock.
 _MLOCKS_SINCE = Version("0.19.4")
 NO_HUGE_PAGES_FROM_CUDA = (
     f"before DeepSpeed {_MLOCKS_SINCE}, a GPU job's swap buffers come from CUDA and cannot get them"
 )
-_TRAINING_KEYS: tuple[tuple[str, ...], ...] = (
-    *(("optimizer",), ("scheduler",), ("gradient_clipping",), ("gradient_accumulation_steps",)),
+_TRAINING_KEYS: tuple[KeyPath, ...] = (
+    *(("optimizer",), ("scheduler",), ("gradient_clipping",), (STEPS,)),
     *(("activation_checkpointing",), ("zero_allow_untested_optimizer",), ("zero_force_ds_cpu_optimizer",)),
-    *((ZERO, "offload_optimizer"), (ZERO, "cpu_offload"), (ZERO, "sub_group_size")),
+    *(OPTIMIZER, (ZERO, "cpu_offload"), (ZERO, "sub_group_size")),
 )
 
 
@@ -57,8 +60,7 @@ class Job:
 
     def with_values(self, values: Mapping[KeyPath, Any]) -> "Job":
         editor = DictEditor(self.config)
-        for path, value in values.items():
-            editor.set(path, value)
+        editor.set_all(values)
         return replace(self, config=editor.data)
 
     def get(self, *path: str) -> Any:
@@ -92,6 +94,10 @@ class Job:
         except InputError:
             return default
 
+    def is_before(self, release: tuple[int, ...]) -> bool:
+        """An unknown version is taken to be the newest."""
+        return self.version is not None and self.version.release < release
+
     def stage3_key(self, name: str) -> tuple[str, str]:
         """These keys are accepted with and without their prefix."""
         is_plain = self.get(ZERO, name) is not None and self.get(ZERO, f"stage3_{name}") is None
@@ -107,8 +113,8 @@ class Job:
     @property
     def stage(self) -> int:
         """A stage that is filled in later, or is no number, may be 3, and so is taken to be."""
-        given = self.get(ZERO, "stage")
-        return 3 if self.is_unknown(ZERO, "stage") else self.count(0 if given is None else 3, ZERO, "stage")
+        given = self.get(*STAGE)
+        return 3 if self.is_unknown(*STAGE) else self.count(0 if given is None else 3, *STAGE)
 
     def asks_for_nvme(self, block: KeyPath) -> bool:
         return bool(self.get(*block, "device") == "nvme")
@@ -163,7 +169,7 @@ class Job:
 
     @property
     def param_buffers(self) -> int:
-        return self.count(5, *PARAM, "buffer_count")
+        return self.count(DEFAULT_PARAM_BUFFERS, *PARAM, "buffer_count")
 
     @property
     def param_buffer_elements(self) -> int:
@@ -180,8 +186,13 @@ class Job:
     @property
     def aio_slots(self) -> int:
         """For one rank. The optimizer always swaps through libaio."""
-        optimizer = (self.aio.intra_op_parallelism + 1) * self.aio.queue_depth * (1 + bool(self.pipelines))
+        optimizer = self.aio.on_libaio.aio_slots * (1 + bool(self.pipelines))
         return 2 * self.aio.aio_slots * self.swaps(PARAM) + optimizer * self.swaps(OPTIMIZER)
+
+    @property
+    def alignment_bytes(self) -> int:
+        """DeepSpeed pads swapped tensors to a multiple of this."""
+        return 1024 * self.aio.intra_op_parallelism
 
     @property
     def mlocks(self) -> bool:
@@ -196,7 +207,7 @@ def read_known_job(path: Path, *, uses_paths: bool = True) -> Job:
     ]
     if unknown:
         raise InputError(
-            f"{path}: {'.'.join(map(str, unknown[0]))} is a placeholder, so its value is unknown here. "
+            f"{path}: {dotted(unknown[0])} is a placeholder, so its value is unknown here. "
             "Give a copy of the config in which it is filled in."
         )
     return job
@@ -204,4 +215,4 @@ def read_known_job(path: Path, *, uses_paths: bool = True) -> Job:
 
 def read_job(path: Path) -> Job:
     opened = open_config(path)
-    return Job(opened.data, target_version(), opened.launch.element_bytes)
+    return Job(opened.data, target_version(), opened.launch.element_bytes, opened.launch.accumulation)

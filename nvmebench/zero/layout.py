@@ -8,7 +8,7 @@ from typing import Any
 
 from nvmebench.config.document import KeyPath
 from nvmebench.units import round_up
-from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job, number
+from nvmebench.zero.job import MICRO, OPTIMIZER, PARAM, STEPS, TOTAL, ZERO, Job, number
 from nvmebench.zero.models.model import Model
 
 FP32_BYTES = 4
@@ -28,15 +28,11 @@ class Layout:
 
     @cached_property
     def _alignment(self) -> int:
-        return 1024 * self.job.aio.intra_op_parallelism
+        return self.job.alignment_bytes
 
     @cached_property
     def _threshold(self) -> int:
         return self.job.aio.swap_threshold_bytes
-
-    @property
-    def _whole(self) -> dict[str, int]:
-        return self.model.elements
 
     def with_values(self, values: Mapping[KeyPath, Any]) -> "Layout":
         return replace(self, job=self.job.with_values(values))
@@ -65,9 +61,9 @@ class Layout:
     @cached_property
     def accumulation(self) -> int:
         job = self.job
-        seen = number(self.model.observed.config.get("gradient_accumulation_steps")) if self.model.observed else None
-        steps = job.count(job.launcher_accumulation or seen or 0, "gradient_accumulation_steps")
-        total, micro = job.count(0, "train_batch_size"), job.count(0, "train_micro_batch_size_per_gpu")
+        seen = number(self.model.observed.config.get(STEPS)) if self.model.observed else None
+        steps = job.count(job.launcher_accumulation or seen or 0, STEPS)
+        total, micro = job.count(0, TOTAL), job.count(0, MICRO)
         return max(1, steps or (total // (micro * self.ranks) if micro else 1))
 
     def _count(self, path: tuple[str, str], default: int, automatic: float) -> int:
@@ -85,7 +81,7 @@ class Layout:
     @cached_property
     def partitions(self) -> dict[str, int]:
         """Elements of each parameter on this rank."""
-        return {name: -(-elements // self.ranks) for name, elements in self._whole.items()}
+        return {name: -(-elements // self.ranks) for name, elements in self.model.elements.items()}
 
     def elements(self, names: Iterable[str]) -> int:
         return sum(self.partitions[name] for name in names)
@@ -136,15 +132,15 @@ class Layout:
                 return self.sub_groups[position:]
         return []
 
-    @property
-    def resident_groups(self) -> list[list[str]]:
-        return self.sub_groups[: len(self.sub_groups) - len(self.beyond_ram)]
+    @cached_property
+    def resident_params(self) -> set[str]:
+        """Those in the flat buffer."""
+        return {name for group in self.sub_groups[: len(self.sub_groups) - len(self.beyond_ram)] for name in group}
 
     @cached_property
     def swapped_params(self) -> dict[str, int]:
         """Bytes of each parameter that is read from NVMe in every step."""
-        resident = {name for group in self.resident_groups for name in group}
-        return {name: size for name, size in self.param_files.items() if name not in resident}
+        return {name: size for name, size in self.param_files.items() if name not in self.resident_params}
 
     @cached_property
     def written_params(self) -> dict[str, int]:
@@ -180,7 +176,7 @@ class Layout:
         job, found = self.job, set()
         limit = self._count(job.stage3_key("param_persistence_threshold"), 10**5, 10 * self.model.hidden_size)
         room = job.stage3("model_persistence_threshold", sys.maxsize)
-        for name, elements in self._whole.items():
+        for name, elements in self.model.elements.items():
             if elements <= min(limit, room):
                 found.add(name)
                 room -= elements
@@ -192,7 +188,7 @@ class Layout:
         if self.job.switch(False, *OPTIMIZER, "fast_init") and self.beyond_ram and self.swapped_groups:
             least = max(least, max(self.state_files) // FP32_BYTES)
         # Before 0.17.1 the buffer had to be strictly larger.
-        return least + bool(least and self.job.version and self.job.version.release < (0, 17, 1))
+        return least + bool(least and self.job.is_before((0, 17, 1)))
 
     @property
     def least_optimizer_buffers(self) -> int:
@@ -207,7 +203,7 @@ class Layout:
     @property
     def staging_bytes(self) -> int:
         """For writing parameters back. DeepSpeed sizes this by whole parameters, not by partitions."""
-        sizes = (self.padded(self._whole[name] * self.element_bytes) for name in self.largest_sub_group)
+        sizes = (self.padded(self.model.elements[name] * self.element_bytes) for name in self.largest_sub_group)
         return sum(sizes) if self.beyond_ram else 0
 
     @property
@@ -248,4 +244,4 @@ class Layout:
 def param_pool_bytes(job: Job, element_bytes: int | None = None) -> int:
     """The one pool whose size does not depend on the model."""
     each = job.param_buffer_elements * (element_bytes or job.element_bytes)
-    return job.param_buffers * round_up(each, 1024 * job.aio.intra_op_parallelism) * job.swaps(PARAM)
+    return job.param_buffers * round_up(each, job.alignment_bytes) * job.swaps(PARAM)

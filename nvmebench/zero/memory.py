@@ -49,7 +49,7 @@ class Memory:
 
     def _pins(self, block: tuple[str, ...]) -> bool:
         job = self.layout.job
-        default = job.version is None or job.version.release >= _PINS_BY_DEFAULT_SINCE
+        default = not job.is_before(_PINS_BY_DEFAULT_SINCE)
         return self.on_gpu and job.offloads(block) and job.switch(default, *block, "pin_memory")
 
     def _in_ram(self, block: tuple[str, ...]) -> bool:
@@ -70,13 +70,12 @@ class Memory:
 
     def _parameters(self) -> Iterator[_Allocation]:
         layout, size, pinned = self.layout, self.layout.element_bytes, self._pins(PARAM)
-        in_flat_buffer = {name for group in layout.resident_groups for name in group}
         # Pages that were never touched are resident only if they are pinned.
-        flat = layout.resident_elements if self.on_gpu else layout.elements(in_flat_buffer)
+        flat = layout.resident_elements if self.on_gpu else layout.elements(layout.resident_params)
         yield _Allocation("parameters", flat * size, self.on_gpu)
         for name, elements in layout.partitions.items():
             # Pinned memory is never given back, so a partition's first place stays beside the flat buffer.
-            if name not in layout.param_files and (pinned or name not in in_flat_buffer):
+            if name not in layout.param_files and (pinned or name not in layout.resident_params):
                 yield _Allocation("parameters", elements * size, pinned)
 
     def _optimizer(self) -> Iterator[_Allocation]:

@@ -6,7 +6,7 @@ from itertools import product
 from typing import Literal
 
 from nvmebench.zero.fetching import Fetching
-from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO
+from nvmebench.zero.job import DEFAULT_PARAM_BUFFERS, OPTIMIZER, PARAM, ZERO
 from nvmebench.zero.layout import FP32_BYTES, Layout
 from nvmebench.zero.memory import gpu_bytes, peak_ram_bytes
 from nvmebench.zero.remedies import MAX_IN_CPU, OPTIMIZER_COUNT, PARAM_COUNT, PARAM_SIZE, SUB_GROUP, Changes
@@ -17,7 +17,6 @@ GPU_SHARE = 0.6
 # Even the smallest makes transfers of 40 MB, which are long enough to keep a drive busy.
 SUB_GROUP_SIZES = (10**8, 3 * 10**7, 10**7)
 REUSE_DISTANCE, PREFETCH = (ZERO, "stage3_max_reuse_distance"), (ZERO, "stage3_prefetch_bucket_size")
-_DEFAULT_PARAM_BUFFERS = 5
 _RESIDENT_SHARES = (1.0, 0.75, 0.5, 0.25, 0.0)
 
 
@@ -119,7 +118,7 @@ def _placed(layout: Layout, placement: Placement, choice: _Choice, nvme_path: st
     if placement.parameters != "nvme":
         return layout.with_values(changes)
     layout = layout.with_values({**changes, MAX_IN_CPU: int(choice.resident_share * layout.trainable_elements)})
-    return layout.with_values(param_buffer_changes(layout, _DEFAULT_PARAM_BUFFERS if choice.ample else 1))
+    return layout.with_values(param_buffer_changes(layout, DEFAULT_PARAM_BUFFERS if choice.ample else 1))
 
 
 def leanest(layout: Layout, placement: Placement, room: Room, nvme_path: str) -> Layout:

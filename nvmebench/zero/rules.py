@@ -1,10 +1,7 @@
 """What is wrong with a config in itself or for its model, and the repairs that leave no room for doubt."""
 
-from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
-from nvmebench.config.document import KeyPath
 from nvmebench.config.values import DictEditor
 from nvmebench.zero.buffers import Advice, buffer_advice
 from nvmebench.zero.job import Job
@@ -12,11 +9,6 @@ from nvmebench.zero.layout import Layout
 from nvmebench.zero.sources.found import ANY_LAUNCH, Launch
 from nvmebench.zero.validation.all_rules import validate
 from nvmebench.zero.validation.problem import Problem
-
-
-def _set_all(editor: DictEditor, values: Mapping[KeyPath, Any]) -> None:
-    for path, value in values.items():
-        editor.set(path, value)
 
 
 def config_problems(
@@ -28,9 +20,9 @@ def config_problems(
     *,
     launch: Launch = ANY_LAUNCH,
 ) -> list[Problem]:
-    """Repairs go through `editor`. After one, the list is stale. `advice` takes the place of that on the buffers."""
+    """Repairs go through `editor`. After one, the list is stale. `advice` defaults to `buffer_advice`."""
     advice = buffer_advice(job, layout) if advice is None else advice
     return [
         *validate(editor, job, launch, known_path),
-        *(Problem(each.finding, partial(_set_all, editor, each.changes) if each.changes else None) for each in advice),
+        *(Problem(each.finding, partial(editor.set_all, each.changes) if each.changes else None) for each in advice),
     ]

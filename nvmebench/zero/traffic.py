@@ -1,13 +1,12 @@
 """The workload that a job puts on the drive."""
 
-import copy
 from collections.abc import Collection
 from dataclasses import replace
 from itertools import accumulate
 
 from nvmebench.workload import Traffic, Workload, generic_workload
 from nvmebench.zero.fetching import Fetching
-from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job
+from nvmebench.zero.job import OPTIMIZER, PARAM, STAGE, Job
 from nvmebench.zero.layout import Layout
 from nvmebench.zero.models.model import JobFlags, Model
 from nvmebench.zero.models.reading import read_model
@@ -48,12 +47,8 @@ def launch_bytes(layout: Layout, steps: int) -> int:
 
 def _only(job: Job, name: str) -> Job:
     """The same job with just the named part on NVMe."""
-    config = copy.deepcopy(dict(job.config))
-    zero = config[ZERO] = {**(config[ZERO] if isinstance(config.get(ZERO), dict) else {}), "stage": 3}
-    for block, wanted in ((PARAM, name == "params"), (OPTIMIZER, name == "optimizer")):
-        present = zero.get(block[1])
-        zero[block[1]] = {**(present if isinstance(present, dict) else {}), "device": "nvme" if wanted else "none"}
-    return replace(job, config=config)
+    swapped, other = (PARAM, OPTIMIZER) if name == "params" else (OPTIMIZER, PARAM)
+    return job.with_values({STAGE: 3, (*swapped, "device"): "nvme", (*other, "device"): "none"})
 
 
 def derive_workload(
@@ -69,10 +64,8 @@ def derive_workload(
     traffic = step_traffic(Layout(job, model or read_model(_ASSUMED_MODEL, flags), ranks))
     if not traffic:
         fallback = name or "stream"
-        return generic_workload(fallback), [
-            *notes,
-            f"This job keeps all of that in RAM, so the workload is `{fallback}`.",
-        ]
+        notes.append(f"This job keeps all of that in RAM, so the workload is `{fallback}`.")
+        return generic_workload(fallback), notes
     if name == "params":  # Inference never writes them back.
         traffic = tuple(replace(part, write_bytes=0) for part in traffic)
     return Workload(name or "job", traffic, derived=True), notes

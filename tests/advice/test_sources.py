@@ -13,6 +13,7 @@ from nvmebench.runs.recommendation import read_recommendation
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.zero.codes import CHECK_CODES
 from nvmebench.zero.job import PARAM, read_job
+from nvmebench.zero.traffic import derive_workload
 from tests.support import cli
 from tests.support.jobs import write_json, zero3
 
@@ -166,6 +167,7 @@ def test_what_cannot_be_edited_gets_a_true_message_and_is_untouched(name, text, 
     ("name", "text"),
     [
         ("t.py", "PATH = 'ds.json'\nargs = SFTConfig(deepspeed=PATH)"),
+        ("t.py", "print(open('ds.json', encoding='windows-1252').read())\nSFTConfig(deepspeed='ds.json')"),
         ("j.sh", 'D=.\nC=$D/ds.json\nARGS="--deepspeed --deepspeed_config ${C}"\nrun $ARGS'),
         ("j.sh", "accelerate launch \\\n  --config_file a.yaml t.py"),
         ("j.sh", f"cat >made.yaml <<E\n{ACCELERATE}  deepspeed_config_file: ds.json\nE\n"),
@@ -288,6 +290,16 @@ def test_ranks_and_precision_come_from_the_launchers_settings(name, text, ranks,
     result = check_config(write(name, text))
     assert ((result.ranks, result.nodes), read_job(Path(name)).element_bytes) == (ranks, element_bytes)
     assert check_config(name, ranks=5).ranks == 5
+
+
+def test_the_launchers_accumulation_multiplies_the_reads_in_a_sweeps_workload():
+    config = CONFIG.replace("offload_optimizer", "offload_param")
+
+    def read_bytes(steps):
+        path = write("x.yaml", f"base_model: m\ngradient_accumulation_steps: {steps}\ndeepspeed: {config}")
+        return derive_workload(read_job(path), None, 1, None)[0].traffic[0].read_bytes
+
+    assert read_bytes(4) > 3 * read_bytes(1)
 
 
 NVME = "offload_parameters=True, offload_params_device='nvme'"

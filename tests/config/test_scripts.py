@@ -90,7 +90,7 @@ EXPRESSIONS = st.sampled_from(["seven", "(seven)", "(  # why\n3 + 4\n)", "max(1,
 
 def python_document(text):
     module = Module(text, Origin(Path("c.py")))
-    return dict_document(module, next(filter(is_literal, module.nodes)), {})
+    return dict_document(module, next(filter(is_literal, module.nodes)))
 
 
 def run_python(text):
@@ -188,7 +188,7 @@ def test_any_script_or_template_is_edited_correctly_or_refused_clearly(noise, ki
     def read(text):
         if kind == "py":
             module = Module(text, Origin(Path("c.py")))
-            return next((dict_document(module, node, {}) for node in module.nodes if is_literal(node)), None)
+            return next((dict_document(module, node) for node in module.nodes if is_literal(node)), None)
         origin = Origin(Path("c"), placeholders=True, shell_expands=kind == "sh")
         return parse_fragment(text, origin, "yaml" if kind == "yaml" else "hjson")
 

@@ -74,7 +74,7 @@ def test_the_count_and_the_largest_tensor_are_exact(models, name):
 def test_the_forward_pass_is_a_real_one_and_fetches_every_parameter(models, name):
     model = models[name]
     assert {parameter for call in model.forward.walk() for parameter in call.params} == set(model.shapes)
-    assert model.traced == (name not in ("llava-1.5-7b", "qwen2-vl-2b")), model.notes
+    assert ("order of their definition" in str(model.notes)) == (name in ("llava-1.5-7b", "qwen2-vl-2b")), model.notes
 
 
 def test_a_vision_tower_that_text_does_not_reach_is_put_before_the_language_model(models):

@@ -103,7 +103,7 @@ def test_a_models_own_code_never_runs(models, root):
     assert trained(models["own-code"]) == 2 * 2 * 8 * (64 + 64)
     assert not models["own-class"].exact and "no class LlamaWithEyes" in models["own-class"].guessed_because
     assert models["own-code-too"].exact and "trust_remote_code" in models["own-code-too"].notes[0]
-    assert models["hub-kernel"].traced
+    assert models["hub-kernel"].exact and "forward pass" not in str(models["hub-kernel"].notes)
 
 
 def test_the_config_wins_over_the_files_unless_transformers_does_not_know_it(models):
@@ -133,7 +133,7 @@ def test_what_is_assumed_is_noted(models, name, said):
 
 def test_without_a_forward_pass_the_calls_still_cover_every_parameter(models):
     model = models["other-inputs"]
-    assert not model.traced
+    assert "order of their definition" in str(model.notes)
     assert {name for call in model.forward.walk() for name in call.params} == set(model.shapes)
 
 

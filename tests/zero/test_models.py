@@ -38,8 +38,9 @@ def test_what_is_no_model_is_refused():
     Path("model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(InputError, match="Git LFS"):
         read_model("model.safetensors")
-    with pytest.raises(InputError, match="does not exist"):
-        read_model("./missing")
+    for name in ("./missing", "~no-such-user/model"):
+        with pytest.raises(InputError, match="does not exist"):
+            read_model(name)
 
 
 def test_a_hub_name_fetches_the_header_and_not_the_weights(tmp_path):
@@ -77,7 +78,7 @@ def test_a_hub_name_fetches_the_header_and_not_the_weights(tmp_path):
 def test_a_guess_says_why_it_is_one():
     write_json("config.json", stack(64, 128, 2, 4, 1000))
     guesses = [read_model(name) for name in ("7B", "config.json")]
-    assert [(model.exact, model.traced) for model in guesses] == [(False, False)] * 2
+    assert not any(model.exact for model in guesses)
     assert [model.guessed_because for model in guesses] == ["only its size was given", "its config has no model_type"]
 
 

@@ -2,6 +2,7 @@
 
 import glob
 import json
+import os
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -106,7 +107,7 @@ def _in_folder(name: str, folder: Path, *, follows_adapter: bool) -> Source:
 
 
 def locate(name: str, *, follows_adapter: bool = True) -> Source:
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     path = path.parent if name.endswith(".index.json") else path
     size = _SIZE.fullmatch(name.strip())
     if size and not path.exists():

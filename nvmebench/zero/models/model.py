@@ -84,8 +84,6 @@ class Model:
     observed: Observed | None = None
     # Why `exact` is false, as a clause: "only its size was given".
     guessed_because: str = ""
-    # Whether all of `forward` comes from a real forward pass. Otherwise some is in the order of definition.
-    traced: bool = False
     # Whether it is one of transformers' models, which sets up the weights in its own way.
     from_transformers: bool = False
     # torch's `use_reentrant` for gradient checkpointing, if a profile saw it.

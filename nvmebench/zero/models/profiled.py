@@ -48,7 +48,6 @@ class ProfiledModel:
             from_transformers=bool(self.hidden_size),
             observed=observed,
             reentrant=self.reentrant_checkpointing,
-            traced=self.forward is not None,
         )
 
 

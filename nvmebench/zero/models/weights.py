@@ -43,7 +43,7 @@ def shapes_in(files: Iterable[Path]) -> Shapes:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """None if shards are missing."""
+    """Empty if shards are missing."""
     files = sorted(folder.glob("model*.safetensors")) or sorted(folder.glob("*.safetensors"))
     indexed = re.search(r"-of-(\d+)\.", files[0].name) if files else None
     return [] if indexed and int(indexed[1]) > len(files) else files

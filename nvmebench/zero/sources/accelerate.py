@@ -8,7 +8,7 @@ from typing import Any
 
 from nvmebench.config.document import Document, KeyPath, lookup
 from nvmebench.config.values import plain_copy
-from nvmebench.findings import Finding
+from nvmebench.findings import Finding, Severity
 from nvmebench.zero.sources.found import (
     LAUNCHER,
     TELLING_KEYS,
@@ -19,6 +19,7 @@ from nvmebench.zero.sources.found import (
     count_of,
     is_unknown,
     line_of,
+    mapping_at,
     named_config,
     typed,
     yaml_string,
@@ -39,7 +40,7 @@ _REMEDY = "`nvmebench apply BEST CONFIG --output ds_config.json` writes a JSON f
 def is_accelerate_file(data: Any) -> bool:
     if not isinstance(data, dict):
         return False
-    block = data[BLOCK] if isinstance(data.get(BLOCK), dict) else {}
+    block = mapping_at(data, BLOCK)
     if "distributed_type" in data or "compute_environment" in data:
         return BLOCK in data or ZERO not in data or "num_processes" in data
     if "zero3_init_flag" in block or (block and "num_processes" in data):
@@ -86,15 +87,8 @@ def launched_options(
         passed[key] = os.environ.get(variable)
         if not passed[key] and typed(options.get(f"offload_{part}_device")) == "nvme":
             seen = f"`accelerate launch` passes no {key} on, even if one is set, so the job swaps into ./none."
-            findings.append(
-                Finding(
-                    "error",
-                    LAUNCHER,
-                    seen,
-                    f"Export {variable}, or use a config file. {_REMEDY}",
-                    code="accelerate-path-dropped",
-                )
-            )
+            fix = f"Export {variable}, or use a config file. {_REMEDY}"
+            findings.append(Finding("error", LAUNCHER, seen, fix, code="accelerate-path-dropped"))
     meant = {**passed, **{key: value for key, value in options.items() if value is not None}}
     return Options(flat_config(passed, precision), flat_config(meant, precision), _WHY, steps), findings
 
@@ -103,7 +97,7 @@ def launch_of(settings: Mapping[str, Any]) -> Launch:
     total, nodes = count_of(settings.get("num_processes")), count_of(settings.get("num_machines", 1))
     ranks = max(1, total // nodes) if total and nodes else None
     precision = str(settings.get(_PRECISION)).lower()
-    parallelism = settings["parallelism_config"] if isinstance(settings.get("parallelism_config"), dict) else {}
+    parallelism = mapping_at(settings, "parallelism_config")
     return Launch(
         "accelerate",
         ranks=ranks,
@@ -126,35 +120,20 @@ def _file_findings(document: Document, block: Mapping[str, Any], flags: Mapping[
     data, path = document.data, document.origin.path
     kind = data.get("distributed_type")
     if kind is None:
-        yield Finding(
-            "error",
-            LAUNCHER,
-            f"accelerate refuses {path} without distributed_type.",
-            "Set it to DEEPSPEED.",
-            code="accelerate-distributed-type",
-        )
+        seen = f"accelerate refuses {path} without distributed_type."
+        yield Finding("error", LAUNCHER, seen, "Set it to DEEPSPEED.", code="accelerate-distributed-type")
     elif kind != "DEEPSPEED" and "use_deepspeed" not in flags and not any(mark in str(kind) for mark in "${@<"):
         seen = f"With distributed_type {kind}, accelerate does not start DeepSpeed, and ignores {BLOCK}."
-        yield Finding(
-            "error",
-            LAUNCHER,
-            seen,
-            "Set it to DEEPSPEED, or launch with --use_deepspeed.",
-            code="accelerate-distributed-type",
-        )
+        fix = "Set it to DEEPSPEED, or launch with --use_deepspeed."
+        yield Finding("error", LAUNCHER, seen, fix, code="accelerate-distributed-type")
     member = document.root.find(_PRECISION)
     if member and document.text[member.value_start : member.end].lower() == "no" and _PRECISION not in flags:
         seen = f"accelerate reads `{_PRECISION}: no` as false, and crashes on it."
         yield Finding("error", LAUNCHER, seen, "Write 'no' in quotes.", code="accelerate-unquoted-no")
     for key in TELLING_KEYS:
         if key in data:
-            yield Finding(
-                "error",
-                LAUNCHER,
-                f"accelerate refuses the unknown key {key} in {path}.",
-                _REMEDY,
-                code="accelerate-unknown-key",
-            )
+            seen = f"accelerate refuses the unknown key {key} in {path}."
+            yield Finding("error", LAUNCHER, seen, _REMEDY, code="accelerate-unknown-key")
     ignored = list(filter(_is_ignored, block))
     if ignored:
         seen = f"accelerate ignores {', '.join(ignored)} under {BLOCK}"
@@ -162,13 +141,8 @@ def _file_findings(document: Document, block: Mapping[str, Any], flags: Mapping[
             zero = flat_config(block, None)[ZERO]
             offload = "the flat options' offload" if any(key.startswith("offload") for key in zero) else "no offload"
             seen += f", so the job runs at stage {zero['stage']} with {offload}"
-        yield Finding(
-            "error" if set(ignored) & set(TELLING_KEYS) else "warning",
-            LAUNCHER,
-            f"{seen}.",
-            _REMEDY,
-            code="accelerate-ignored-key",
-        )
+        severity: Severity = "error" if set(ignored) & set(TELLING_KEYS) else "warning"
+        yield Finding(severity, LAUNCHER, f"{seen}.", _REMEDY, code="accelerate-ignored-key")
 
 
 def _steps(document: Document, block: Mapping[str, Any], name: str) -> list[str]:
@@ -188,7 +162,7 @@ def _steps(document: Document, block: Mapping[str, Any], name: str) -> list[str]
 def read_file(document: Document, flags: Mapping[str, str]) -> Candidate | None:
     """`flags` are those of the `accelerate launch` command, where that is known. They win over the file."""
     data = document.data
-    block = data[BLOCK] if isinstance(data.get(BLOCK), dict) else {}
+    block = mapping_at(data, BLOCK)
     if not block and data.get("distributed_type") != "DEEPSPEED" and ZERO not in data:
         return None
     settings = {**data, **block, **flags}
@@ -210,15 +184,8 @@ def read_file(document: Document, flags: Mapping[str, str]) -> Candidate | None:
     inline = {key: data[key] for key in TELLING_KEYS if key in data} | {k: block[k] for k in filter(_is_ignored, block)}
     if isinstance(target, dict):
         inline |= target
-        more.append(
-            Finding(
-                "error",
-                LAUNCHER,
-                f"accelerate fails on a mapping as {CONFIG_FILE}.",
-                _REMEDY,
-                code="accelerate-inline-config",
-            )
-        )
+        seen = f"accelerate fails on a mapping as {CONFIG_FILE}."
+        more.append(Finding("error", LAUNCHER, seen, _REMEDY, code="accelerate-inline-config"))
     if set(inline) & set(TELLING_KEYS):
         why = f"has {ZERO if ZERO in inline else 'aio'} where accelerate does not read it, so no edit there would count"
         options = replace(options, meant=options.meant | plain_copy(inline), why=why)

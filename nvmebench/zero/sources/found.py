@@ -151,6 +151,12 @@ def is_deepspeed_config(data: Any) -> bool:
     return precision or any(key in data for key in _OWN_KEYS) or lookup(data, ("optimizer", "params")) is not None
 
 
+def mapping_at(data: Any, *path: str) -> dict[str, Any]:
+    """Empty where there is none."""
+    value = lookup(data, path)
+    return value if isinstance(value, dict) else {}
+
+
 def line_of(document: Document, path: KeyPath) -> int:
     """That of the key, or of the nearest parent that is written out."""
     block, start = document.root, document.root.start

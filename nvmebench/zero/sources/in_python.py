@@ -111,7 +111,7 @@ def _literal(module: Module, node: ast.AST, flow: Flow, untraced: Mapping[KeyPat
         return _assembled(module, node, f"line {flow.changes[()]} merges other keys into it")
     changes = {**untraced, **flow.changes}
     launch = _launch_with_changes(module, flow, changes)
-    document = dict_document(module, node, changes)
+    document = with_changes(dict_document(module, node), changes)
     return Candidate(Written(document), _name(module, node), module.line(node), launch)
 
 
@@ -198,13 +198,14 @@ def _given(module: Module) -> Iterator[tuple[ast.Call, ast.expr]]:
                 yield call, value
 
 
+def _opens_for_writing(call: ast.Call) -> bool:
+    modes = (*call.args[1:2], *(word.value for word in call.keywords if word.arg == "mode"))
+    return any("w" in (string_of(mode) or "") for mode in modes)
+
+
 def _written_files(module: Module) -> dict[str, int]:
     """The files that it opens for writing, each with a line that does so."""
-    opened = [
-        call
-        for call in module.calls.get("open", ())
-        if any("w" in (string_of(mode) or "") for mode in (*call.args[1:2], *(word.value for word in call.keywords)))
-    ]
+    opened = list(filter(_opens_for_writing, module.calls.get("open", ())))
     opened += [
         call
         for call in module.calls.get("Path", ())

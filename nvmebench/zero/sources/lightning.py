@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from nvmebench.config.document import Document, KeyPath, lookup
-from nvmebench.config.placeholders import Placeholder
 from nvmebench.findings import Finding
 from nvmebench.zero.sources.found import (
     LAUNCHER,
@@ -18,6 +17,7 @@ from nvmebench.zero.sources.found import (
     count_of,
     is_unknown,
     line_of,
+    mapping_at,
     yaml_string,
 )
 
@@ -113,13 +113,8 @@ def _trainer_rules(config: Mapping[str, Any]) -> Iterator[Finding]:
     key = "gradient_accumulation_steps"
     if key in config:
         seen = "Lightning's Trainer refuses this key in a config."
-        yield Finding(
-            "error",
-            key,
-            seen,
-            "Remove it, and give the Trainer accumulate_grad_batches.",
-            code="lightning-accumulation",
-        )
+        fix = "Remove it, and give the Trainer accumulate_grad_batches."
+        yield Finding("error", key, seen, fix, code="lightning-accumulation")
 
 
 def _argument_findings(arguments: Mapping[str, Any]) -> Iterator[Finding]:
@@ -148,7 +143,7 @@ def launch_of(arguments: Mapping[str, Any], trainer: Mapping[str, Any] | None) -
     devices, precision = trainer.get("devices"), trainer.get("precision") or "32"
     ranks = len(devices) if isinstance(devices, list) else count_of(devices)
     nodes = count_of(trainer.get("num_nodes", 1))
-    known = not isinstance(precision, Placeholder) and not trainer.get("plugins")
+    known = not is_unknown(precision) and not trainer.get("plugins")
     element_bytes = None if not known else 2 if "16" in str(precision) else 4
     return replace(
         launch,
@@ -182,7 +177,7 @@ def read_file(document: Document) -> Candidate | None:
         isinstance(strategy, dict) and "deepspeed" in f"{strategy.get('class_path')} {strategy.get('_target_')}".lower()
     ):
         path += ("init_args",) if "init_args" in strategy else ()
-        arguments = lookup(data, path) if isinstance(lookup(data, path), dict) else {}
+        arguments = mapping_at(data, *path)
     else:
         return None
     config, launch = arguments.get("config"), launch_of(arguments, trainer)

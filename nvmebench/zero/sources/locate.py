@@ -79,14 +79,8 @@ class Config:
         """About the file and its launcher. `data` is the config, which may have been edited."""
         notes = []
         if self.named_by:
-            notes.append(
-                Finding(
-                    "note",
-                    "file",
-                    f"{self.named_by[0]} points at {self.file.path}, so that is the config.",
-                    code="config-followed",
-                )
-            )
+            seen = f"{self.named_by[0]} points at {self.file.path}, so that is the config."
+            notes.append(Finding("note", "file", seen, code="config-followed"))
         return [*notes, *self.launch.findings, *self.launch.rules(data), *self._loader_findings()]
 
     def _loader_findings(self) -> Iterator[Finding]:
@@ -95,22 +89,13 @@ class Config:
         path, document, launcher = self.file.path, self.content.document, self.launch.name
         whole = document.text == self.file.text
         if document.syntax == "yaml" and launcher and not self.content.prefix:
-            yield Finding(
-                "error",
-                "file",
-                f"{path} is YAML, and {launcher} reads it as JSON.",
-                "Save it as JSON.",
-                code="file-is-yaml",
-            )
+            seen = f"{path} is YAML, and {launcher} reads it as JSON."
+            yield Finding("error", "file", seen, "Save it as JSON.", code="file-is-yaml")
         if document.syntax != "hjson" or self.content.prefix:
             return
         if document.is_template and not document.origin.shell_expands:
-            yield Finding(
-                "note",
-                "file",
-                f"{path} has placeholders, so DeepSpeed can read it only once they are filled in.",
-                code="file-has-placeholders",
-            )
+            seen = f"{path} has placeholders, so DeepSpeed can read it only once they are filled in."
+            yield Finding("note", "file", seen, code="file-has-placeholders")
         marked = whole and self.file.mark
         if whole and self.file.encoding != "utf-8":
             seen = f"{path} is {self.file.encoding.upper()}, which neither DeepSpeed's loader nor Hugging Face's reads."
@@ -290,13 +275,8 @@ def open_config(path: Path) -> Config:
             return Config(file, content, launch, named_by)
         if content.target.startswith("~") and launch.name:
             seen = f"{launch.name} does not expand the ~ in {content.target}."
-            launch = replace(
-                launch,
-                findings=(
-                    *launch.findings,
-                    Finding("error", LAUNCHER, seen, "Write the path out.", code="config-path-not-expanded"),
-                ),
-            )
+            finding = Finding("error", LAUNCHER, seen, "Write the path out.", code="config-path-not-expanded")
+            launch = replace(launch, findings=(*launch.findings, finding))
         named_by, choice, flags = (*named_by, path), None, content.flags
         path = _follow(content, path, candidate.line)
         if any(os.path.realpath(path) == os.path.realpath(earlier) for earlier in named_by):

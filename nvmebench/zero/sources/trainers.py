@@ -22,6 +22,7 @@ from nvmebench.zero.sources.found import (
     count_of,
     is_deepspeed_config,
     line_of,
+    mapping_at,
     named_config,
 )
 from nvmebench.zero.sources.trainer_arguments import AXOLOTL, LLAMA_FACTORY, SWIFT, TRANSFORMERS, launch_of
@@ -79,13 +80,8 @@ def _misread(document: Document, block: Block, path: KeyPath, tool: str) -> Iter
             yield Finding("error", key, seen, f"Write {float(spelled):.0f}.", code="yaml-number-as-text")
         elif "${" in spelled and not document.origin.shell_expands:
             seen = f"Neither {tool} nor DeepSpeed expands {spelled}."
-            yield Finding(
-                "warning",
-                key,
-                seen,
-                "Write the value out, unless this file is filled in first.",
-                code="variable-not-expanded",
-            )
+            fix = "Write the value out, unless this file is filled in first."
+            yield Finding("warning", key, seen, fix, code="variable-not-expanded")
 
 
 def _tool(data: Mapping[str, Any]) -> str:
@@ -105,7 +101,7 @@ def read_file(document: Document) -> Candidate | None:
     tool = _tool(data)
     if not tool and isinstance(value, str) and SWIFT_PRESET.fullmatch(value):
         tool = SWIFT
-    environment = data["ENV"] if isinstance(data.get("ENV"), dict) else {}
+    environment = mapping_at(data, "ENV")
     ranks, nodes = count_of(environment.get("NPROC_PER_NODE")), count_of(environment.get("NNODES", 1))
     launch = replace(launch_of(data, tool), ranks=ranks if nodes else None, nodes=nodes if ranks else None)
     if isinstance(value, str) and value.lower() not in ("", "none"):

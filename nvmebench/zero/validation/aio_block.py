@@ -1,7 +1,6 @@
 """The `aio` block, which DeepSpeed hands to its C++ operator without looking at it."""
 
 import difflib
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,10 +10,11 @@ from nvmebench.config.placeholders import Placeholder
 from nvmebench.config.values import DictEditor
 from nvmebench.errors import InputError
 from nvmebench.settings import DEFAULTS
+from nvmebench.units import counted
 from nvmebench.zero import aio
-from nvmebench.zero.job import OPTIMIZER, ZERO, Job
-from nvmebench.zero.unknowns import STAGE, unless_unknown
-from nvmebench.zero.validation.problem import Problem, error, shown, warning
+from nvmebench.zero.job import OPTIMIZER, STAGE, ZERO, Job
+from nvmebench.zero.unknowns import unless_unknown
+from nvmebench.zero.validation.problem import YAML_SWITCHES, Problem, error, shown, warning
 
 _SWITCHES = ("single_submit", "overlap_events", "use_gds")
 
@@ -27,8 +27,7 @@ def _unknown_key(key: str, block: dict[str, Any]) -> Problem:
 
 def _value_problems(editor: DictEditor, key: str, value: Any) -> Iterator[Problem]:
     path = ("aio", key)
-    # YAML 1.1, which Hydra reads, takes these words for booleans.
-    is_word = editor.is_yaml and str(editor.literal(path)).lower() in ("yes", "no", "on", "off")
+    is_word = editor.is_yaml and str(editor.literal(path)).lower() in YAML_SWITCHES
     if is_word or isinstance(value, Placeholder):
         return
     if key in _SWITCHES and (value is None or isinstance(value, int | float)):  # pybind11 takes their truth.
@@ -49,7 +48,7 @@ def _value_problems(editor: DictEditor, key: str, value: Any) -> Iterator[Proble
         yield error(path, f"DeepSpeed takes any text for true, also {shown(value)}.", fix, repair, code="aio-value")
     elif isinstance(value, str | float):
         yield error(path, f"{value!r} ends training with a TypeError at start-up.", fix, repair, code="aio-value")
-    elif re.search(r"^\d+[.eE]", editor.literal(path) or ""):
+    elif editor.is_spelled_as_float(path):
         seen = "Hugging Face's loader reads this as a float, which DeepSpeed refuses."
         yield warning(path, seen, fix, repair, code="aio-float")
 
@@ -81,7 +80,7 @@ def aio_problems(editor: DictEditor, job: Job) -> Iterator[Problem]:
     for key in ignored:
         if key in block and (read not in block or key == aio.PRINTED_THREADS):
             threads = block[read] if job.is_unknown("aio", read) else job.aio.intra_op_parallelism
-            seen = f"DeepSpeed {job.version} ignores this key and uses {threads} thread(s)."
+            seen = f"DeepSpeed {job.version} ignores this key and uses {counted(threads, 'thread')}."
             fix = "Remove it." if read in block else f"Write it as {read}."
             if job.swaps(OPTIMIZER) and read not in block:
                 fix += " That can abort a resume from an existing checkpoint of NVMe optimizer states."

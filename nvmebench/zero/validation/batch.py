@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 from typing import Any
 
-from nvmebench.zero.job import Job, is_unresolved
+from nvmebench.units import counted
+from nvmebench.zero.job import MICRO, STAGE, STEPS, TOTAL, Job, is_unresolved
 from nvmebench.zero.sources.found import ANY_LAUNCH, Launch
 from nvmebench.zero.validation.combinations import HPZ
 from nvmebench.zero.validation.problem import Problem, error, warning
-from nvmebench.zero.validation.training import MICRO, STEPS, TOTAL, remedy_for
+from nvmebench.zero.validation.training import remedy_for
 
 _SEQUENCE, _DATA = "sequence_parallel_size", "data_parallel_size"
+_OTHER_RANKS = "If the job has other ranks, give check its --ranks and --nodes."
 
 
 def _size(value: Any) -> int | None:
@@ -29,16 +31,9 @@ def _factors(job: Job, launch: Launch) -> tuple[int | None, int | None]:
     return micro, steps
 
 
-def _fits(total: int, micro: int | None, steps: int | None, replicas: int) -> bool:
-    given = (micro or 1) * (steps or 1) * replicas
-    return total == given if micro and steps else total % given == 0
-
-
 def _misfit(total: int, micro: int | None, steps: int | None, ranks: str, right: int | None) -> Problem:
     seen = f"{total} is not micro-batch {micro or 'n'} × {steps or 'n'} accumulation steps × {ranks}."
-    if right is None:
-        return error((TOTAL,), seen, remedy_for((TOTAL,)), code="batch-size")
-    fix = f"Write {right}. If the job has other ranks, give check its --ranks and --nodes."
+    fix = remedy_for((TOTAL,)) if right is None else f"Write {right}. {_OTHER_RANKS}"
     return error((TOTAL,), seen, fix, code="batch-size")
 
 
@@ -61,15 +56,14 @@ def size_problems(job: Job, launch: Launch) -> Iterator[Problem]:
 
 def _group_problems(job: Job, ranks: int) -> Iterator[Problem]:
     sequence, data, hpz = _size(job.get(_SEQUENCE)), _size(job.get(_DATA)), job.count(1, *HPZ)
-    other_ranks = "If the job has other ranks, give check its --ranks and --nodes."
     if sequence and ranks % sequence:
-        fix = f"Write a number that does, such as {ranks}. {other_ranks}"
-        yield error((_SEQUENCE,), f"{sequence} does not divide {ranks} rank(s).", fix, code="group-size")
+        fix = f"Write a number that does, such as {ranks}. {_OTHER_RANKS}"
+        yield error((_SEQUENCE,), f"{sequence} does not divide {counted(ranks, 'rank')}.", fix, code="group-size")
     elif sequence and data and sequence * data != ranks:
-        seen = f"{data} × a {_SEQUENCE} of {sequence} is not {ranks} rank(s)."
-        yield error((_DATA,), seen, f"Write {ranks // sequence}. {other_ranks}", code="group-size")
-    if job.stage == 3 and 1 < hpz < ranks and ranks % hpz and not job.is_unknown(HPZ[0], "stage"):
-        fix = f"Write a number that does, such as 1. {other_ranks}"
+        seen = f"{data} × a {_SEQUENCE} of {sequence} is not {counted(ranks, 'rank')}."
+        yield error((_DATA,), seen, f"Write {ranks // sequence}. {_OTHER_RANKS}", code="group-size")
+    if job.stage == 3 and 1 < hpz < ranks and ranks % hpz and not job.is_unknown(*STAGE):
+        fix = f"Write a number that does, such as 1. {_OTHER_RANKS}"
         yield error(HPZ, f"{hpz} does not divide {ranks} ranks.", fix, code="group-size")
 
 
@@ -88,13 +82,15 @@ def batch_problems(job: Job, ranks: int, launch: Launch = ANY_LAUNCH) -> Iterato
     groups = list(_group_problems(job, ranks))
     yield from groups
     total, (micro, steps), shared = _size(job.get(TOTAL)), _factors(job, launch), _shared_by(job, launch)
-    if not total or total % ((micro or 1) * (steps or 1)) or any(p.finding.key in (_SEQUENCE, _DATA) for p in groups):
+    per_replica = (micro or 1) * (steps or 1)
+    if not total or total % per_replica or any(p.finding.key in (_SEQUENCE, _DATA) for p in groups):
         return
     if shared is None or ranks % shared:
-        replicas = total // ((micro or 1) * (steps or 1))
-        if micro and steps and ranks % replicas:
-            yield _misfit(total, micro, steps, f"a number that divides {ranks} rank(s)", None)
-    elif not _fits(total, micro, steps, ranks // shared):
-        unit = (micro or 1) * (steps or 1) * (ranks // shared)
-        counted = f"{ranks} rank(s)" if shared == 1 else f"{ranks // shared} group(s) of {shared} ranks"
-        yield _misfit(total, micro, steps, counted, unit if micro and steps else max(1, round(total / unit)) * unit)
+        if micro and steps and ranks % (total // per_replica):
+            yield _misfit(total, micro, steps, f"a number that divides {counted(ranks, 'rank')}", None)
+        return
+    unit = per_replica * (ranks // shared)
+    if total % unit or (micro and steps and total != unit):
+        right = unit if micro and steps else max(1, round(total / unit)) * unit
+        replicas = counted(ranks, "rank") if shared == 1 else f"{counted(ranks // shared, 'group')} of {shared} ranks"
+        yield _misfit(total, micro, steps, replicas, right)

@@ -15,9 +15,8 @@ from nvmebench.config.document import KeyPath
 from nvmebench.config.placeholders import AssignedLater, Placeholder
 from nvmebench.config.values import DictEditor
 from nvmebench.zero import aio
-from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job, is_unresolved
+from nvmebench.zero.job import OPTIMIZER, PARAM, STAGE, ZERO, Job, is_unresolved
 from nvmebench.zero.schema import MODELS, Accepted, accepted_keys, removed_keys
-from nvmebench.zero.unknowns import STAGE
 from nvmebench.zero.validation.problem import Problem, error, shown
 
 _PLAIN_BLOCKS = (
@@ -97,6 +96,17 @@ def _remedy(accepted: Accepted) -> str:
     return f"Write {wanted}, such as {shown(example)}."
 
 
+def removal_remedy(default: Any) -> str:
+    named = "" if default is None else f" of {shown(default)}"
+    return f"Remove it, for DeepSpeed's default{named}."
+
+
+def is_given(block: Any, key: str) -> bool:
+    """Null counts, and "auto" does not."""
+    value = block.get(key, "auto") if isinstance(block, dict) else "auto"
+    return value != "auto" and not isinstance(value, AssignedLater)
+
+
 def _value_problems(editor: DictEditor, path: KeyPath, value: Any, accepted: Accepted) -> Iterator[Problem]:
     accepted = replace(accepted, bounds=_FURTHER_BOUNDS.get(path, accepted.bounds))
     # A list of paths gets advice of its own.
@@ -105,8 +115,7 @@ def _value_problems(editor: DictEditor, path: KeyPath, value: Any, accepted: Acc
     if is_unresolved(value) or is_judged_elsewhere or is_accepted:
         return
     if value is None and path not in _DECISIVE:
-        default = "" if accepted.default is None else f" of {shown(accepted.default)}"
-        fix = f"Remove it, for DeepSpeed's default{default}."
+        fix = removal_remedy(accepted.default)
         yield error(path, "DeepSpeed rejects null here.", fix, partial(editor.remove, path), code="null-value")
         return
     # Hjson reads Python's `True,` as text.
@@ -148,7 +157,7 @@ def _model_problems(editor: DictEditor, parent: KeyPath, block: dict[str, Any]) 
             continue
         yield from _value_problems(editor, path, value, accepted[key])
         name = accepted[key].name
-        if name != key and block.get(name, "auto") != "auto" and not isinstance(block[name], AssignedLater):
+        if name != key and is_given(block, name):
             other = (*parent, name)
             repair = partial(editor.remove, other) if block[name] == value else None
             seen = f"This is another name for {key}, and DeepSpeed rejects the two together."

@@ -5,11 +5,11 @@ from contextlib import suppress
 from functools import partial
 
 from nvmebench.config.document import KeyPath
-from nvmebench.config.placeholders import AssignedLater
 from nvmebench.config.values import DictEditor
-from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job, is_unresolved, number
+from nvmebench.zero.job import OPTIMIZER, PARAM, STAGE, ZERO, Job, is_unresolved, number
 from nvmebench.zero.schema import accepted_keys
-from nvmebench.zero.unknowns import STAGE, unless_unknown
+from nvmebench.zero.unknowns import unless_unknown
+from nvmebench.zero.validation.blocks import is_given
 from nvmebench.zero.validation.problem import Problem, error
 
 # Deprecated switches that DeepSpeed refuses beside the block that replaced them.
@@ -18,13 +18,6 @@ HPZ: KeyPath = (ZERO, "zero_hpz_partition_size")
 _OLD_GATHER, _GATHER = "stage3_gather_fp16_weights_on_model_save", "gather_16bit_weights_on_model_save"
 _MASTERS = (("fp16", "fp16_master_weights_and_grads"), ("bf16", "bf16_master_weights_and_grads"))
 _STATES = ("bf16", "bf16_optimizer_states")
-
-
-def _is_given(job: Job, path: KeyPath) -> bool:
-    """Null counts, and "auto" does not."""
-    block = job.get(*path[:-1])
-    value = block.get(path[-1], "auto") if isinstance(block, dict) else "auto"
-    return value != "auto" and not isinstance(value, AssignedLater)
 
 
 def _is_on(job: Job, path: KeyPath) -> bool:
@@ -42,7 +35,7 @@ def _deprecated(editor: DictEditor, job: Job) -> Iterator[Problem]:
     replaced = [(old, block[-1], "deprecated-offload-key") for block, old in LEGACY_KEYS.items()]
     replaced += [(_OLD_GATHER, new, "key-twice") for new in (_GATHER, f"stage3_{_GATHER}")]
     for old, new, code in replaced:
-        if _is_given(job, (ZERO, old)) and _is_given(job, (ZERO, new)):
+        if is_given(job.get(ZERO), old) and is_given(job.get(ZERO), new):
             seen = f"DeepSpeed refuses this deprecated key beside {new}."
             repair = None if job.get(ZERO, new) is None else partial(editor.remove, (ZERO, old))
             yield error((ZERO, old), seen, "Remove it.", repair, code=code)
@@ -56,12 +49,8 @@ def _precision(job: Job) -> Iterator[tuple[KeyPath, str, str]]:
     is_dynamic = _fraction(job, ("fp16", "loss_scale"), 0) == 0 and not job.is_unknown("fp16", "loss_scale")
     for key in ("loss_scale_window", "min_loss_scale") if is_dynamic and _is_on(job, ("fp16", "enabled")) else ():
         if _fraction(job, ("fp16", key), 1) <= 0:
-            default = accepted_keys(("fp16",))[key].default
-            yield (
-                ("fp16", key),
-                "With a dynamic loss scale, this must be above 0.",
-                f"DeepSpeed's default is {default}.",
-            )
+            fix = f"DeepSpeed's default is {accepted_keys(('fp16',))[key].default}."
+            yield ("fp16", key), "With a dynamic loss scale, this must be above 0.", fix
 
 
 def _by_stage(job: Job) -> Iterator[tuple[KeyPath, str, str]]:

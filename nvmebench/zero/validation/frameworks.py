@@ -11,13 +11,12 @@ from typing import Any
 
 from nvmebench.config.document import KeyPath
 from nvmebench.config.values import DictEditor
-from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job
+from nvmebench.zero.job import MICRO, OPTIMIZER, PARAM, STAGE, STEPS, TOTAL, ZERO, Job
 from nvmebench.zero.schema import MODELS, accepted_keys
 from nvmebench.zero.sources.found import Framework, Launch
-from nvmebench.zero.unknowns import STAGE
-from nvmebench.zero.validation.blocks import BLOCKS
+from nvmebench.zero.validation.blocks import BLOCKS, removal_remedy
 from nvmebench.zero.validation.problem import Problem, error, shown, warning
-from nvmebench.zero.validation.training import MICRO, STEPS, TOTAL, WANTED, remedy_for
+from nvmebench.zero.validation.training import WANTED, remedy_for
 
 _PRECISIONS: tuple[KeyPath, ...] = (("fp16", "enabled"), ("bf16", "enabled"))
 # Filled in from a flag of `accelerate launch`, and otherwise with this value.
@@ -69,8 +68,7 @@ def _stops(framework: Framework, path: KeyPath) -> bool:
 def _remedy(editor: DictEditor, job: Job, path: KeyPath) -> tuple[str, Any]:
     if _is_dropped(path):
         default = getattr(accepted_keys(path[:-1]).get(path[-1]), "default", None)
-        named = "" if default is None else f" of {shown(default)}"
-        return f"Remove it, for DeepSpeed's default{named}.", partial(editor.remove, path)
+        return removal_remedy(default), partial(editor.remove, path)
     if path == (TOTAL,) and job.get(MICRO) is None:
         return f"Remove it, and set {MICRO} to 1 or more.", None
     return remedy_for(path) if path in WANTED else "Remove it, or write the value out.", None
@@ -104,19 +102,13 @@ def _defaults(launch: Launch, paths: list[KeyPath]) -> Iterator[Problem]:
     for path in paths:
         if path in _BY_FLAG and _BY_FLAG[path][0] not in launch.options:
             flag, default = _BY_FLAG[path]
-            becomes = (
-                f"is {shown(default)}"
-                if path != STAGE or launch.uses_accelerate
-                else "is 0"
-                if is_alone
-                else "is 0 or 2"
-            )
-            seen = (
-                f'Only `accelerate launch --{flag}` fills in "auto" here. Without that it {becomes}, and nothing swaps.'
-            )
-            yield warning(
-                path, seen, "Write 3." if path == STAGE else 'Write "nvme", "cpu" or "none".', code="auto-default"
-            )
+            becomes = shown(default)
+            if path == STAGE and not launch.uses_accelerate:
+                becomes = "0" if is_alone else "0 or 2"
+            seen = f'Only `accelerate launch --{flag}` fills in "auto" here. '
+            seen += f"Without that it is {becomes}, and nothing swaps."
+            fix = "Write 3." if path == STAGE else 'Write "nvme", "cpu" or "none".'
+            yield warning(path, seen, fix, code="auto-default")
         elif path in _PRECISIONS and is_alone:
             seen = f'Nothing fills in "auto" here, so DeepSpeed leaves {path[0]} off.'
             if not _is_dropped(path):
@@ -128,14 +120,9 @@ def _by_accelerate(editor: DictEditor, job: Job) -> Iterator[Problem]:
     """What DeepSpeed takes, and accelerate's own reading of the config fails on."""
     zero = job.get(ZERO)
     if isinstance(zero, bool):
-        fix = f"Write {shown({'stage': int(zero)})}."
-        yield error(
-            (ZERO,),
-            "accelerate fails on a switch here.",
-            fix,
-            partial(editor.set, (ZERO,), {"stage": int(zero)}),
-            code="not-a-mapping",
-        )
+        meant = {"stage": int(zero)}
+        fix, repair = f"Write {shown(meant)}.", partial(editor.set, (ZERO,), meant)
+        yield error((ZERO,), "accelerate fails on a switch here.", fix, repair, code="not-a-mapping")
     elif ZERO not in job.config and not job.is_unknown(ZERO):
         seen = "accelerate, which the Trainer uses too, refuses a config without this block."
         yield error((ZERO,), seen, 'Set it to {"stage": 3}, or to another stage.', code="accelerate-no-zero")

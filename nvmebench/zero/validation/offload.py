@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from nvmebench.config.document import KeyPath
+from nvmebench.config.document import KeyPath, dotted
 from nvmebench.config.placeholders import Placeholder
 from nvmebench.config.values import DictEditor
-from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job
+from nvmebench.zero.job import OPTIMIZER, PARAM, STAGE, ZERO, Job
 from nvmebench.zero.paths import misread_path
-from nvmebench.zero.unknowns import STAGE, unless_unknown
-from nvmebench.zero.validation.problem import Problem, dotted, error, shown, warning
+from nvmebench.zero.unknowns import unless_unknown
+from nvmebench.zero.validation.problem import Problem, error, shown, warning
 
 
 def _path_problems(editor: DictEditor, job: Job, block: KeyPath, known_path: str | None) -> Iterator[Problem]:

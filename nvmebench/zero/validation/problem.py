@@ -5,10 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from nvmebench.config.document import KeyPath
+from nvmebench.config.document import KeyPath, dotted
 from nvmebench.findings import Finding
 
 Repair = Callable[[], None]
+# YAML 1.1, which Hydra reads, takes these words for booleans.
+YAML_SWITCHES = ("yes", "no", "on", "off")
 _MAX_SHOWN_CHARACTERS = 60
 
 
@@ -16,10 +18,6 @@ _MAX_SHOWN_CHARACTERS = 60
 class Problem:
     finding: Finding
     repair: Repair | None = None
-
-
-def dotted(path: KeyPath) -> str:
-    return ".".join(map(str, path))
 
 
 def error(path: KeyPath, seen: str, fix: str, repair: Repair | None = None, *, code: str) -> Problem:

@@ -11,11 +11,10 @@ from packaging.version import Version
 from nvmebench.config.document import KeyPath
 from nvmebench.config.placeholders import AssignedLater, Placeholder
 from nvmebench.config.values import DictEditor
-from nvmebench.zero.job import Job, is_unresolved
+from nvmebench.zero.job import MICRO, STEPS, TOTAL, Job, is_unresolved
 from nvmebench.zero.schema import optimizer_types, scheduler_parameters, torch_schedulers
-from nvmebench.zero.validation.problem import Problem, error, shown
+from nvmebench.zero.validation.problem import YAML_SWITCHES, Problem, error, shown
 
-TOTAL, MICRO, STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 _OPTIMIZER, _SCHEDULER = ("optimizer", "params"), ("scheduler", "params")
 _WARMUP = (*_SCHEDULER, "warmup_num_steps")
 # Earlier releases raise a smaller number to 2.
@@ -85,8 +84,7 @@ def _value_problems(editor: DictEditor, job: Job) -> Iterator[Problem]:
         block, value = job.get(*path[:-1]), job.get(*path)
         if not isinstance(block, dict) or path[-1] not in block or is_unresolved(value):
             continue
-        # YAML 1.1, which Hydra reads, takes these words for booleans.
-        if editor.is_yaml and str(value).lower() in ("yes", "no", "on", "off"):
+        if editor.is_yaml and str(value).lower() in YAML_SWITCHES:
             continue
         is_accepted = wanted.takes_null if value is None else wanted.accepts(value)
         if path == _WARMUP and job.version and job.version >= _WARMUP_IS_CHECKED_SINCE:
@@ -125,14 +123,8 @@ def _scheduler(editor: DictEditor, job: Job) -> Iterator[Problem]:
             yield _unknown_type("scheduler", kind, tuple(own), "WarmupLR")
         return
     if _SCHEDULER[-1] not in job.get("scheduler") and not job.is_unknown(*_SCHEDULER):
-        repair = partial(editor.set, _SCHEDULER, {})
-        yield error(
-            _SCHEDULER,
-            "DeepSpeed fails on a scheduler without this block.",
-            "Set it to {}.",
-            repair,
-            code="key-missing",
-        )
+        seen = "DeepSpeed fails on a scheduler without this block."
+        yield error(_SCHEDULER, seen, "Set it to {}.", partial(editor.set, _SCHEDULER, {}), code="key-missing")
     if not isinstance(given, dict):
         return
     for key, value in given.items():

@@ -162,7 +162,6 @@ def _describe(request: Request) -> Answer:
         exact=not stands_in,
         guessed_because=f"{_TRANSFORMERS} has no class {printable(named)}, so {chosen} stands in" if stands_in else "",
         forward=trace.root,
-        traced=not trace.error and not trace.not_called,
         frozen=frozen,
         stated_hidden_size=_hidden_size(config),
         from_transformers=True,
