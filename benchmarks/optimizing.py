@@ -1,4 +1,4 @@
-"""`optimize` on the real Trainer, against the config of Hugging Face's guide. Takes about an hour.
+"""`optimize` on the real Trainer, against the config of Hugging Face's guide. Takes about 80 minutes.
 
 Each result is applied, and measured again by a script that shares no code with nvmebench.
 """
@@ -9,7 +9,7 @@ import random
 import shutil
 import sys
 import tempfile
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -47,7 +47,9 @@ MODELS: dict[str, dict[str, Any]] = {
 }
 # For the many launches of the comparison with random configs.
 SMALL, SMALL_LIMIT = {"model_type": "qwen2", **MODELS["qwen2"], "num_hidden_layers": 4, "vocab_size": 12000}, 1500 * MIB
-PAIRS, RANDOM_CONFIGS, FINALISTS = 3, 40, 2
+PAIRS, RANDOM_CONFIGS, FINALISTS = 5, 40, 2
+# The leaders lie close together, so they get more rounds and more steps.
+FINAL_ROUNDS, FINAL_STEPS = 10, 14
 INFERENCE_LAYERS = 32
 # A process without any model, by `check`.
 PROCESS_BYTES = 560 * MIB
@@ -91,10 +93,10 @@ class Case:
         row = f"`{best['verdict']}`, {said} | {best['launches']} | {seconds:.0f} s | {device}"
         return (self.folder / output, best["env"]), row
 
-    def compare(self, old: Side, *new: Side) -> list[str]:
+    def compare(self, old: Side, *new: Side, count: int = PAIRS) -> list[str]:
         """In rounds of alternating order."""
         sides, rounds = [old, *new], []
-        for number in range(PAIRS):
+        for number in range(count):
             order = range(len(sides))[:: -1 if number % 2 else 1]
             rounds.append(dict(zip(order, (self.run(sides[index]) for index in order), strict=True)))
         peaks = [max(each[index].peak for each in rounds) / GIB for index in range(len(sides))]
@@ -143,8 +145,11 @@ def against_random(case: Case, guide: Path, optimized: Side) -> None:
             found.append((real.seconds, side))
     found.sort(key=lambda each: each[0])
     print(f"Random configs: {found[0][0]:.2f} s to {found[-1][0]:.2f} s, median {found[len(found) // 2][0]:.2f} s")
-    for row in case.compare(optimized, *(side for _, side in found[:FINALISTS])):
+    leaders, longer = [side for _, side in found[:FINALISTS]], (*case.flags, "--steps", str(FINAL_STEPS))
+    rows = replace(case, flags=longer).compare(optimized, *leaders, count=FINAL_ROUNDS)
+    for (path, env), row in zip(leaders, rows, strict=True):
         print(f"A leader among them, against optimize's: {row}", flush=True)
+        print(f"  {json.dumps(json.loads(path.read_text()))} {env}", file=sys.stderr)
 
 
 def training(folder: Path, name: str, flags: tuple[str, ...], limits: list[str]) -> None:

@@ -1,11 +1,13 @@
-"""Keeping clean-up whole when Ctrl-C is pressed twice."""
+"""The signals that end a process: holding them back during clean-up, and asking for one when the parent dies."""
 
+import ctypes
 import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_PR_SET_PDEATHSIG = 1
 
 
 @contextmanager
@@ -23,3 +25,7 @@ def uninterrupted() -> Iterator[None]:
             signal.signal(number, handler)
     if received:
         signal.raise_signal(received[0])
+
+
+def die_with_parent(number: int = signal.SIGKILL) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)

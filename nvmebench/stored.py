@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 @cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
+def adapter_for(kind: type) -> TypeAdapter[Any]:
     return TypeAdapter(kind)
 
 
@@ -33,7 +33,7 @@ def from_document(kind: type[T], document: object, where: str) -> T:
     if schema > SCHEMA:
         raise InputError(f"{where} has schema {schema}, and this nvmebench reads up to {SCHEMA}. Upgrade nvmebench.")
     try:
-        value: T = _adapter(kind).validate_python(document)  # type: ignore[arg-type]
+        value: T = adapter_for(kind).validate_python(document)  # type: ignore[arg-type]
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))

@@ -20,7 +20,7 @@ from nvmebench.findings import Finding, errors_in
 from nvmebench.host.limits import ram_bytes
 from nvmebench.runs.best import Best
 from nvmebench.runs.recommendation import read_recommendation
-from nvmebench.units import parse_count, parse_size
+from nvmebench.units import counted, parse_count, parse_size
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.buffers import Node, job_advice
 from nvmebench.zero.capacity import capacity_findings
@@ -52,7 +52,7 @@ def _mismatches(job: Job, best: Best, ranks: int) -> list[Finding]:
     fix = "Measure this job with `nvmebench sweep DIR --config CONFIG --model MODEL --ranks N`."
     differences = []
     if best.ranks != ranks:
-        differences.append(f"The run measured {best.ranks} rank(s), and this job has {ranks}.")
+        differences.append(f"The run measured {counted(best.ranks, 'rank')}, and this job has {ranks}.")
     measured = {part.get("name") for part in best.workload.get("traffic", ())}
     needed = {"parameters"} if job.swaps(PARAM) else set()
     needed |= {"states"} if job.swaps(OPTIMIZER) else set()

@@ -14,7 +14,7 @@ from packaging.version import Version
 from nvmebench.advice.choice import Situation, choose_values, usable_env
 from nvmebench.advice.job_changes import choose_changes
 from nvmebench.arguments import StrPath, argument, optional, parse_flag, parse_name, parse_path, parse_words
-from nvmebench.config.document import AT_RUN_TIME, KeyPath
+from nvmebench.config.document import AT_RUN_TIME, KeyPath, dotted
 from nvmebench.config.placeholders import AssignedLater, Placeholder
 from nvmebench.config.values import DictEditor
 from nvmebench.errors import InputError, NvmebenchError
@@ -95,7 +95,7 @@ def _refuse_placeholders(job: Job, paths: list[KeyPath], values: Mapping[str, ob
     """What a placeholder stands for is unknown here, so overwriting it could make the job worse."""
     for block in (_PARTS[part] for part in request.offload):
         paths += [path for path in job.placeholders(*block) if path in (block, (*block, "device"))]
-    found = ", ".join(f"{'.'.join(path)} is {job.get(*path)}" for path in paths)
+    found = ", ".join(f"{dotted(path)} is {job.get(*path)}" for path in paths)
     if any(isinstance(job.get(*path), AssignedLater) for path in paths):
         raise InputError(f"{found}, at run time, which would undo an edit. The config is unchanged. {AT_RUN_TIME}")
     if found and not request.force:
@@ -194,7 +194,7 @@ def _write_changes(editor: DictEditor, job: Job, changes: Mapping[str, Any], req
         changes = {**changes, f"aio.{OLD_THREADS}": changes[f"aio.{THREADS}"]}
     paths = [path[:length] for path in map(key_path, changes) for length in range(1, len(path) + 1)]
     hidden: list[KeyPath] = [path for path in dict.fromkeys(paths) if isinstance(job.get(*path), Placeholder)]
-    if blocks := [".".join(map(str, path)) for path in hidden if ".".join(map(str, path)) not in changes]:
+    if blocks := [dotted(path) for path in hidden if dotted(path) not in changes]:
         raise InputError(f"{blocks[0]} is filled in from elsewhere. The config is unchanged. {AT_RUN_TIME}")
     _refuse_placeholders(job, hidden, changes, request)
     make_changes(editor, changes)

@@ -4,20 +4,18 @@ import math
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from packaging.version import Version
 
-from nvmebench.config.document import KeyPath, dotted, lookup
+from nvmebench.config.document import KeyPath, lookup
 from nvmebench.config.placeholders import Placeholder
 from nvmebench.config.values import DictEditor
 from nvmebench.errors import InputError
 from nvmebench.settings import Setting
 from nvmebench.units import parse_switch
-from nvmebench.zero.aio import effective_setting, target_version
+from nvmebench.zero.aio import effective_setting
 from nvmebench.zero.sources.found import ZERO as ZERO
-from nvmebench.zero.sources.locate import open_config
 
 PARAM: KeyPath = (ZERO, "offload_param")
 OPTIMIZER: KeyPath = (ZERO, "offload_optimizer")
@@ -197,22 +195,3 @@ class Job:
     @property
     def mlocks(self) -> bool:
         return self.version is None or self.version >= _MLOCKS_SINCE
-
-
-def read_known_job(path: Path, *, uses_paths: bool = True) -> Job:
-    """For measuring, which cannot do with a placeholder in the values that shape the I/O."""
-    job = read_job(path)
-    unknown = [
-        key for block in ("aio", ZERO) for key in job.placeholders(block) if uses_paths or key[-1] != "nvme_path"
-    ]
-    if unknown:
-        raise InputError(
-            f"{path}: {dotted(unknown[0])} is a placeholder, so its value is unknown here. "
-            "Give a copy of the config in which it is filled in."
-        )
-    return job
-
-
-def read_job(path: Path) -> Job:
-    opened = open_config(path)
-    return Job(opened.data, target_version(), opened.launch.element_bytes, opened.launch.accumulation)

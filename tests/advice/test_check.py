@@ -9,8 +9,8 @@ import pytest
 
 from nvmebench import check_config
 from nvmebench.units import MIB
-from nvmebench.zero.job import read_job
 from nvmebench.zero.models.reading import read_model
+from nvmebench.zero.reading import read_job
 from nvmebench.zero.traffic import derive_workload
 from tests.support import cli
 from tests.support.jobs import WIDTHS, needs_memlock, train, try_training, write_json, write_model, zero3
@@ -155,5 +155,5 @@ def test_with_best_it_gives_time_and_wear_and_warns_of_another_job(tmp_path):
     assert result.estimates.io_seconds_per_step == pytest.approx(moved / 2e9 + moved / 1e9, rel=0.01)
     assert result.estimates.written_bytes_per_day == pytest.approx(86400 * 2e9 / 3, rel=0.01)
     said = " ".join(map(str, result.findings))
-    assert "measured 1 rank(s), and this job has 2" in said
+    assert "measured 1 rank, and this job has 2" in said
     assert "`stream` workload" in said

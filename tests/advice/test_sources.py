@@ -12,7 +12,8 @@ from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.runs.recommendation import read_recommendation
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.zero.codes import CHECK_CODES
-from nvmebench.zero.job import PARAM, read_job
+from nvmebench.zero.job import PARAM
+from nvmebench.zero.reading import read_job
 from nvmebench.zero.traffic import derive_workload
 from tests.support import cli
 from tests.support.jobs import write_json, zero3

@@ -52,7 +52,7 @@ def test_empty_cut_off_and_differently_sized_logs_are_listed_and_not_ranked():
     assert best.aio == Setting(MIB, 32, 2)
     assert "p8.txt: it is empty" in said
     assert "p16.txt: it ends without a speed" in said
-    assert "1 log(s) of 1 MiB on 1 drive(s) are not ranked" in said
+    assert "are ranked without 1 log of 1 MiB on 1 drive." in said
 
 
 def test_the_printed_depth_wins_over_a_wrong_name_and_gds_is_not_taken_on_trust():

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from nvmebench import InputError, NvmebenchError, apply_settings, load_run, optimize_job, tuned_config, write_report
-from nvmebench.experiments.optimize import planning
+from nvmebench.experiments.optimize import observing, planning
 from nvmebench.experiments.profile import launches
 from nvmebench.host.cpus import cpus_beside
 from nvmebench.host.disks import Disk
@@ -35,7 +35,7 @@ def config(tmp_path):
 
 @pytest.fixture
 def optimize(monkeypatch):
-    monkeypatch.setattr(planning, "huge_pages_obstacle", lambda: None)
+    monkeypatch.setattr(observing, "huge_pages_obstacle", lambda: None)
     monkeypatch.setattr(planning, "spare_ram_bytes", lambda: 64 * GIB)
 
     def run(job, **options):
@@ -57,6 +57,7 @@ def test_within_a_limit_it_is_faster_and_apply_guards_the_layout(optimize, confi
     assert best.peak_ram_bytes == after[4] <= LIMIT < before[4] == best.before.peak_ram_bytes
     assert best.after.written_bytes_per_day == pytest.approx(after[3] / best.step_seconds * 86400)
     assert best.launches == len(job.launched) == len(load_run("run")) <= 16
+    assert best.pairs == 3  # It is applied for its RAM in any case.
     assert all(peak <= LIMIT or launched.config == config for launched, _, peak in job.launched)
     assert not any(launched.pipelines for launched, _, _ in job.launched)
     assert set(best.reasons) == {*best.changes, *best.env} and all(best.reasons.values())
@@ -103,7 +104,7 @@ def test_a_job_that_fits_without_nvme_leaves_it_and_a_resuming_one_gets_the_alte
 def test_an_optimized_config_is_left_as_it_is(optimize, config, monkeypatch):
     first = optimize(SimulatedJob(config), ram=LIMIT).best
     monkeypatch.setenv("GLIBC_TUNABLES", first.env["GLIBC_TUNABLES"])
-    monkeypatch.setattr(planning, "huge_pages_obstacle", lambda: "already set")
+    monkeypatch.setattr(observing, "huge_pages_obstacle", lambda: "already set")
     again = optimize(SimulatedJob(changed(Job(config, None), first.changes).config), ram=LIMIT).best
     assert (again.verdict, again.changes, again.env) == ("no-gain", {}, {})
     assert again.gain or again.launches == 1

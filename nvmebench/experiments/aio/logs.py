@@ -10,7 +10,7 @@ from nvmebench.files import read_text
 from nvmebench.findings import Finding
 from nvmebench.search.samples import IMPORT_STAGE, Request, Sample
 from nvmebench.settings import Setting
-from nvmebench.units import GIB, format_size, parse_size
+from nvmebench.units import GIB, counted, format_size, parse_size
 
 _NAME = re.compile(
     r"(read|write)_(single|block)_(sequential|overlap)_ftd([1-9]\d{0,3})_d([1-9]\d{0,8})_bs(\d{1,12}[KMG]?)"
@@ -36,7 +36,7 @@ class Conditions:
 
     def __str__(self) -> str:
         path = " through gds_handle" if self.gds else " from the GPU" if self.on_gpu else ""
-        return f"{format_size(self.size_bytes)} on {self.directories} drive(s){path}"
+        return f"{format_size(self.size_bytes)} on {counted(self.directories, 'drive')}{path}"
 
 
 @dataclass(frozen=True)
@@ -101,7 +101,7 @@ def read_logs(folder: Path) -> tuple[list[Log], list[Finding]]:
         raise InputError(f"{folder} holds no ds_nvme_tune log with a speed. Give its --log_dir.{skipped}")
     chosen = max(groups, key=lambda conditions: (len(groups[conditions]), conditions.size_bytes))
     for conditions in groups.keys() - {chosen}:
-        seen = f"{len(groups[conditions])} log(s) of {conditions} are not ranked with those of {chosen}."
+        seen = f"The logs of {chosen} are ranked without {counted(len(groups[conditions]), 'log')} of {conditions}."
         findings.append(
             Finding("warning", "mixed logs", seen, "Import them from a folder of their own.", code="mixed-logs")
         )

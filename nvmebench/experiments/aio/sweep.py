@@ -33,10 +33,11 @@ from nvmebench.units import short_size
 from nvmebench.workers.context import Needs, RunContext
 from nvmebench.workload import Workload, generic_workload
 from nvmebench.zero.aio import target_version
-from nvmebench.zero.job import NO_HUGE_PAGES_FROM_CUDA, Job, read_known_job
+from nvmebench.zero.job import NO_HUGE_PAGES_FROM_CUDA, Job
 from nvmebench.zero.models.flags import flag_words, job_flags
 from nvmebench.zero.models.model import JobFlags, Model
 from nvmebench.zero.models.reading import read_model
+from nvmebench.zero.reading import read_known_job
 from nvmebench.zero.traffic import derive_workload
 
 _RACE_SECONDS = 180.0

@@ -1,13 +1,12 @@
 """The verdict of a run of `optimize`, from its plan and its launches."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 from nvmebench.experiments.optimize.plan import BASELINE, JobFigures, OptimizeResult
 from nvmebench.experiments.optimize.proposal import is_unbeatable
 from nvmebench.experiments.optimize.reasons import reasons_for
-from nvmebench.experiments.optimize.standings import TIE, Standings
+from nvmebench.experiments.optimize.standings import Standings
 from nvmebench.experiments.optimize.tuned import Tunings
 from nvmebench.experiments.profile.launch_samples import PEAK_GPU, UNREPEATABLE_LOSSES, phases_in
 from nvmebench.findings import Finding
@@ -19,9 +18,6 @@ from nvmebench.units import SECONDS_PER_DAY, format_size
 from nvmebench.zero.buffers import persistence_findings
 from nvmebench.zero.changes import key_path
 from nvmebench.zero.checkpoints import checkpoint_findings
-
-# A result that is no faster must take at most this share of the RAM, and must not look slower.
-LEANER_SHARE = 0.8
 
 
 def _figures(standings: Standings, key: str, confirming: Sequence[Sample]) -> JobFigures:
@@ -42,23 +38,13 @@ def _figures(standings: Standings, key: str, confirming: Sequence[Sample]) -> Jo
     )
 
 
-def _estimated_ratio(standings: Standings, key: str) -> float:
-    time = standings.prediction.log_seconds
-    return math.exp(time(standings.tunings.baseline) - time(standings.tuned[key]))
-
-
-def _is_leaner(standings: Standings, key: str, ratio: float) -> bool:
-    saves = standings.ram_bytes(key) <= LEANER_SHARE * standings.ram_bytes(BASELINE)
-    return not standings.fits(BASELINE) or (saves and math.log(ratio) > -TIE)
-
-
 def _choose(standings: Standings, challenger: str | None, gain: Gain | None) -> tuple[Verdict, str]:
     is_usable = challenger is not None and challenger in standings.usable
     if challenger and is_usable:
-        ratio = gain.ratio if gain else _estimated_ratio(standings, challenger)
+        ratio = gain.ratio if gain else standings.estimated_ratio(challenger)
         if gain and gain.improved:
             return "improved", challenger
-        if _is_leaner(standings, challenger, ratio) or (not gain and ratio >= WORTHWHILE_RATIO):
+        if standings.is_leaner(challenger, ratio) or (not gain and ratio >= WORTHWHILE_RATIO):
             return "leaner" if gain else "unconfirmed", challenger
     if not gain and not is_unbeatable(standings):
         return "unconfirmed", BASELINE
@@ -69,10 +55,8 @@ def _alternative(standings: Standings, chosen: str) -> KeptLayout | None:
     tunings = standings.tunings
     if tunings.keeps_layout(standings.tuned[chosen].whole):
         return None
-    ratios = {key: _estimated_ratio(standings, key) for key in standings.keeping_layout()}
-    worthwhile = [
-        key for key, ratio in ratios.items() if ratio >= WORTHWHILE_RATIO or _is_leaner(standings, key, ratio)
-    ]
+    ratios = {key: standings.estimated_ratio(key) for key in standings.keeping_layout()}
+    worthwhile = [key for key, ratio in ratios.items() if ratio >= WORTHWHILE_RATIO or standings.is_leaner(key, ratio)]
     if tunings.seen.repairs.changes and tunings.keeps_layout(tunings.baseline.whole) and standings.fits(BASELINE):
         worthwhile = worthwhile or [BASELINE]
     key = standings.leader(worthwhile)

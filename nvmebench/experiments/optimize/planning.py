@@ -53,9 +53,9 @@ from nvmebench.workers.context import Needs, RunContext
 from nvmebench.workers.launchers import current_launch
 from nvmebench.workers.scratch import clear_leftovers, scratch_folder
 from nvmebench.zero.facts import gather_facts
-from nvmebench.zero.job import read_known_job
 from nvmebench.zero.layout import Layout
 from nvmebench.zero.paths import nearest_folder
+from nvmebench.zero.reading import read_known_job
 from nvmebench.zero.sources.locate import open_config
 
 # Of what the machine has free, unless --ram is given.

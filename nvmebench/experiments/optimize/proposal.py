@@ -10,6 +10,7 @@ from nvmebench.experiments.optimize.space import Choice, Space
 from nvmebench.experiments.optimize.standings import GPU_TOLERANCE, TIE, Standings
 from nvmebench.experiments.optimize.tuned import Tuned
 from nvmebench.runs.best import Tuning
+from nvmebench.search.stats import WORTHWHILE_RATIO
 
 # Scores are in the log of the time. This is added to that of a candidate that is not predicted to fit.
 _UNFIT = 10.0
@@ -17,7 +18,7 @@ _UNFIT = 10.0
 _COST_OF_A_CHANGE, _COST_OF_THE_FOOTPRINT = 0.002, 0.03
 # For having all that set a failed candidate apart from those that worked.
 _COST_OF_SUSPICION = 0.5
-# A candidate could win if it would with so many standard deviations of credit.
+# A candidate could win if it would gain 5% with so many standard deviations of credit.
 _HOPE = 0.7
 _LEANER_FOOTPRINT = 0.15
 _MAX_ROUNDS = 4
@@ -104,7 +105,8 @@ class Proposal:
             return leader is None or leader.uses_nvme
         bar = self._prediction.log_seconds(leader)
         is_leaner = standings.footprint(tuned) < standings.footprint(leader) - _LEANER_FOOTPRINT
-        return self._hoped(tuned, _HOPE) < bar - TIE or (is_leaner and self._hoped(tuned, 0) < bar + TIE)
+        could_gain = self._hoped(tuned, _HOPE) < bar - math.log(WORTHWHILE_RATIO)
+        return could_gain or (is_leaner and self._hoped(tuned, 0) < bar + TIE)
 
     def candidates(self) -> Iterable[Tuned]:
         """Those that have not been launched, fit and could win, best first."""

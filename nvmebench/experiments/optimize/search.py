@@ -24,6 +24,8 @@ _MIN_PAIRS, _USUAL_PAIRS, _MAX_PAIRS = 2, 4, 5
 SEARCH_LAUNCHES = MAX_LAUNCHES - 2 * _USUAL_PAIRS
 # Beyond this ratio, either way, three pairs tell the sides apart. Within the second, all that are left may be needed.
 _OBVIOUS_RATIO, _CLOSE_RATIO = 2.0, 1.3
+# A challenger that is applied for its RAM alone only has to be no slower. Beyond this ratio, three pairs show that.
+_NOT_SLOWER_RATIO = 1.15
 # The first and the last launches go to the likeliest winner. Those between may also be chosen for what they teach.
 _OPTIMISM, _LAST_LAUNCHES = 0.7, 2
 _PAIRING = Pairing(SampleSize(), min_pairs=_MIN_PAIRS, fresh_processes=True)
@@ -107,10 +109,11 @@ class Search:
     def _pairing(self, challenger: str) -> Pairing:
         """The number of pairs is fixed before the first, so that the interval is a true 95% one."""
         standings = Standings(self._tunings, self._session.taken(STAGE))
-        times = (standings.prediction.log_seconds(standings.tuned[key]) for key in (BASELINE, challenger))
-        ratio = math.exp(abs(next(times) - next(times)))
+        ratio = standings.estimated_ratio(challenger)
+        apart = max(ratio, 1 / ratio)
         room = max(_MIN_PAIRS, _USUAL_PAIRS + self._launches_left // 2)
-        wanted = _USUAL_PAIRS - 1 if ratio > _OBVIOUS_RATIO else _USUAL_PAIRS if ratio > _CLOSE_RATIO else _MAX_PAIRS
+        is_obvious = apart > _OBVIOUS_RATIO or (ratio > _NOT_SLOWER_RATIO and standings.is_leaner(challenger, ratio))
+        wanted = _USUAL_PAIRS - 1 if is_obvious else _USUAL_PAIRS if apart > _CLOSE_RATIO else _MAX_PAIRS
         pairs = _MIN_PAIRS if challenger == BASELINE else min(room, wanted)
         return replace(_PAIRING, max_pairs=pairs, label=f"Confirming {challenger} in {pairs} pairs of launches")
 

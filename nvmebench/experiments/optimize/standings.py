@@ -14,6 +14,8 @@ from nvmebench.search.samples import Sample, failed_keys
 TIE = 0.03
 # torch reserves GPU memory in blocks, so two launches of one config can differ by this much.
 GPU_TOLERANCE = 1.02
+# A result that is no faster must take at most this share of the RAM, and must not look slower.
+_LEANER_SHARE = 0.8
 
 
 class Standings:
@@ -39,6 +41,15 @@ class Standings:
         gpu = self.prediction.gpu_bytes(self.tuned[key]) if self.tunings.seen.whole else self.peak(key, PEAK_GPU)
         fits_gpu = gpu <= GPU_TOLERANCE * (self._plan.gpu_bytes or math.inf)
         return fits_gpu and self.ram_bytes(key) * margin <= self._plan.ram_bytes
+
+    def estimated_ratio(self, key: str) -> float:
+        """The baseline's time over its own."""
+        time = self.prediction.log_seconds
+        return math.exp(time(self.tunings.baseline) - time(self.tuned[key]))
+
+    def is_leaner(self, key: str, ratio: float) -> bool:
+        saves = self.ram_bytes(key) <= _LEANER_SHARE * self.ram_bytes(BASELINE)
+        return not self.fits(BASELINE) or (saves and math.log(ratio) > -TIE)
 
     def losses_agree(self, key: str) -> bool | None:
         return losses_agree(self.launches[BASELINE], self.launches[key])

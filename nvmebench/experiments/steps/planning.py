@@ -24,9 +24,10 @@ from nvmebench.runs.resuming import refuse_change, unless_default
 from nvmebench.shell import flags_given
 from nvmebench.units import parse_count, parse_size
 from nvmebench.workers.context import MAX_RANKS, Needs
-from nvmebench.zero.job import PARAM, Job, read_known_job
+from nvmebench.zero.job import PARAM, Job
 from nvmebench.zero.models.flags import flag_words, job_flags
 from nvmebench.zero.models.reading import read_model
+from nvmebench.zero.reading import read_known_job
 
 DEFAULT_STEPS, DEFAULT_PAIRS = 3, 5
 _BILLIONS = re.compile(r"(\d{1,4}(?:\.\d+)?)\s*b", re.IGNORECASE)

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable
 from multiprocessing.connection import Connection
 
-from nvmebench.workers.child.startup import die_with_parent
+from nvmebench.signals import die_with_parent
 from nvmebench.workers.messages import Channel
 
 

@@ -1,7 +1,6 @@
 """A child's first steps: its channel, its limits, and ending when its parent does."""
 
 import contextlib
-import ctypes
 import os
 import resource
 import signal
@@ -9,13 +8,8 @@ import sys
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
 
+from nvmebench.signals import die_with_parent
 from nvmebench.workers.messages import Channel
-
-_PR_SET_PDEATHSIG = 1
-
-
-def die_with_parent(number: int = signal.SIGKILL) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
 
 
 def connect_to_parent() -> Channel:

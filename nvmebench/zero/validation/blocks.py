@@ -5,15 +5,16 @@ import math
 import operator
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from nvmebench.config.document import KeyPath
 from nvmebench.config.placeholders import AssignedLater, Placeholder
 from nvmebench.config.values import DictEditor
+from nvmebench.stored import adapter_for
 from nvmebench.zero import aio
 from nvmebench.zero.job import OPTIMIZER, PARAM, STAGE, ZERO, Job, is_unresolved
 from nvmebench.zero.schema import MODELS, Accepted, accepted_keys, removed_keys
@@ -55,15 +56,10 @@ _NO_SWITCHES: tuple[KeyPath, ...] = (("fp16", "loss_scale"), ("fp16", "loss_scal
 _DECISIVE: tuple[KeyPath, ...] = (STAGE, (*PARAM, "device"), (*OPTIMIZER, "device"))
 
 
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
-
-
 def _converted(value: Any, kind: type) -> Any:
     """What DeepSpeed's own pydantic makes of it, or None."""
     try:
-        return _adapter(kind).validate_python(value)
+        return adapter_for(kind).validate_python(value)
     except ValidationError:
         return None
 

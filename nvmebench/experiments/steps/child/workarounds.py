@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from nvmebench.arguments import StrPath, argument, parse_path
 from nvmebench.errors import InputError
+from nvmebench.units import counted
 
 if TYPE_CHECKING:
     import torch
@@ -86,7 +87,7 @@ def _require_same_layout(engine: Any, shard: _Shard, folder: Path) -> None:
     optimizer, ranks = engine.optimizer, shard.saved["partition_count"]
     if ranks != optimizer.partition_count:
         raise InputError(
-            f"{folder} is of {ranks} rank(s), and this job has {optimizer.partition_count}. {_SAME_LAYOUT}"
+            f"{folder} is of {counted(ranks, 'rank')}, and this job has {optimizer.partition_count}. {_SAME_LAYOUT}"
         )
     saved = _load(engine._get_ckpt_name(str(folder), ""))["param_shapes"]
     if _in_order(saved) != _in_order(engine._get_zero_param_shapes()):
@@ -182,14 +183,15 @@ def nvme_fp32_state_dict(
         raise InputError(f"{folder} is not of ZeRO stage 3, so nothing in it was swapped. Use zero_to_fp32.")
     files, ranks = sorted(folder.glob("*_model_states.pt")), shards[0].saved["partition_count"]
     if not ranks == len(shards) == len(files):
-        counts = f"{len(shards)} optimizer file(s) and {len(files)} model file(s)"
-        raise InputError(f"{folder} was saved by {ranks} rank(s), and has {counts}. {_COPY_ALL}")
+        counts = f"{counted(len(shards), 'optimizer file')} and {counted(len(files), 'model file')}"
+        raise InputError(f"{folder} was saved by {counted(ranks, 'rank')}, and has {counts}. {_COPY_ALL}")
     models = zero_to_fp32.parse_model_states(zero_to_fp32.get_model_state_files(str(folder)))
     lost = [name for name, part in (models[0].frozen_param_fragments or {}).items() if not part.dim()]
     if lost and not exclude_frozen_parameters:
         raise InputError(
-            f"{folder} lacks {len(lost)} frozen tensor(s), such as {lost[0]}: DeepSpeed does not save those that are "
-            "on NVMe. Give exclude_frozen_parameters=True, and take them from the model that you started with."
+            f"{folder} lacks {counted(len(lost), 'frozen tensor')}, such as {lost[0]}: DeepSpeed does not save "
+            "those that are on NVMe. Give exclude_frozen_parameters=True, and take them from the model that you "
+            "started with."
         )
     sizes = [sum(-(-shape.numel() // ranks) for shape in group.values()) for group in models[0].param_shapes]
     masters = [[_master_weights(shard, index, size) for index, size in enumerate(sizes)] for shard in shards]

@@ -16,7 +16,7 @@ from nvmebench.runs.execute import execute_alone
 from nvmebench.runs.folder import find_run, kind_of
 from nvmebench.runs.plan import CommonFields
 from nvmebench.workers.context import RunContext
-from nvmebench.zero.job import read_known_job
+from nvmebench.zero.reading import read_known_job
 
 
 @dataclass(frozen=True)

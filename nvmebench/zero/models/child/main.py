@@ -1,19 +1,17 @@
 """Reads one request from each line of standard input, and writes the answers to 0.json, 1.json and so on."""
 
-import ctypes
 import json
 import resource
-import signal
 import sys
 from pathlib import Path
 
 import psutil
 
 from nvmebench.files import replace_file
+from nvmebench.signals import die_with_parent
 from nvmebench.units import GIB
 from nvmebench.zero.models.messages import ANSWER, Request
 
-_PR_SET_PDEATHSIG = 1
 # The largest models take a twentieth of this. A config with a billion layers would take all that there is.
 _MAX_GROWTH_BYTES = 4 * GIB
 
@@ -25,7 +23,7 @@ def _limit_memory() -> None:
 
 
 def main() -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    die_with_parent()
     requests = [Request(**json.loads(line)) for line in sys.stdin]
     from nvmebench.zero.models.child.describing import answer
 
