@@ -120,6 +120,14 @@ def test_the_same_speed_in_less_ram_is_leaner(optimize, config):
     assert best.verdict == "leaner" and best.peak_ram_bytes <= 0.8 * best.before.peak_ram_bytes
 
 
+def test_a_peak_that_varies_near_the_limit_is_warned_of(optimize, config):
+    steady = optimize(SimulatedJob(config), ram=LIMIT).best
+    assert "ram-varies" not in {finding.code for finding in steady.findings}
+    job = SimulatedJob(config)
+    job.more_ram = lambda *_: -GIB if len(job.launched) == steady.launches - 1 else 0
+    assert "ram-varies" in {finding.code for finding in optimize(job, ram=LIMIT).best.findings}
+
+
 def test_a_job_that_loads_a_checkpoint_keeps_its_layout_in_every_launch(optimize, config):
     job = SimulatedJob(config, loads_checkpoint=True)
     assert optimize(job).best.verdict == "improved"

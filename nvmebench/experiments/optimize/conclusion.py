@@ -8,7 +8,7 @@ from nvmebench.experiments.optimize.proposal import is_unbeatable
 from nvmebench.experiments.optimize.reasons import reasons_for
 from nvmebench.experiments.optimize.standings import Standings
 from nvmebench.experiments.optimize.tuned import Tunings
-from nvmebench.experiments.profile.launch_samples import PEAK_GPU, UNREPEATABLE_LOSSES, phases_in
+from nvmebench.experiments.profile.launch_samples import PEAK_GPU, PEAK_RAM, UNREPEATABLE_LOSSES, phases_in
 from nvmebench.findings import Finding
 from nvmebench.runs.best import KeptLayout, Verdict
 from nvmebench.runs.conclusion import Decision
@@ -86,6 +86,18 @@ def _advice(standings: Standings, chosen: str, after: JobFigures) -> Iterator[Fi
         yield Finding("note", "batch", seen, code="batch-would-help")
 
 
+def _varying_peak(standings: Standings, key: str) -> Iterator[Finding]:
+    peaks, limit = [sample.series[PEAK_RAM][0] for sample in standings.launches[key]], standings.tunings.plan.ram_bytes
+    if max(peaks) <= limit < 2 * max(peaks) - min(peaks):
+        seen = (
+            f"The peak was from {format_size(min(peaks))} to {format_size(max(peaks))} in {len(peaks)} launches, so "
+            f"another may pass the limit of {format_size(limit)}."
+        )
+        yield Finding(
+            "warning", "RAM", seen, "If that is a hard limit, optimize with a lower --ram.", code="ram-varies"
+        )
+
+
 def _findings(standings: Standings, chosen: str, challenger: str | None, gain: Gain | None) -> Iterator[Finding]:
     tunings, tuned = standings.tunings, standings.tuned[chosen]
     for key in standings.tuned:
@@ -99,6 +111,8 @@ def _findings(standings: Standings, chosen: str, challenger: str | None, gain: G
     if tunings.seen.whole:
         seen = f"The whole model is predicted to peak at {format_size(standings.ram_bytes(chosen))} of RAM."
         yield Finding("note", "RAM", seen, "That was not measured.", code="ram-predicted")
+    else:
+        yield from _varying_peak(standings, chosen)
     yield from persistence_findings(tuned.whole, on_gpu=tuned.on_gpu)
     if tuned.whole.trains:
         yield from checkpoint_findings(tuned.job)

@@ -47,6 +47,7 @@ def summary(tuned: Tuned) -> str:
         layout.trains and f"optimizer {_place(tuned, OPTIMIZER)}",
         f"parameters {_place(tuned, PARAM)}",
         layout.trains and f"sub-groups of {job.sub_group_elements / 1e6:g}M",
+        layout.trains and f"buckets of {layout.bucket_elements / 1e6:.3g}M",
         job.swapping and f"{format_size(job.aio.block_size)} blocks",
         *(name for value, (name, _) in _TUNABLES.items() if value in env.get(HUGE_PAGES_VARIABLE, "")),
         THREADS_VARIABLE in env and f"{env[THREADS_VARIABLE]} threads",
