@@ -5,12 +5,14 @@ from pathlib import Path
 
 import pytest
 
-from nvmebench.experiments.checkpoint.methods import METHODS, snippet
+from nvmebench.experiments.checkpoint.methods import METHODS, snippet, writer_saves
+from nvmebench.host.toolchain import installed_version
 from nvmebench.settings import DEFAULTS, Setting
 from tests.support import cli
 from tests.support.jobs import torchrun, write_json
 
 RUN = Path("run")
+DEEPSPEED = installed_version("deepspeed")
 SMALL = ["--size", "6M", "--out", "run", "--allow-busy"]
 USE_SNIPPET = """
 import sys, torch
@@ -42,8 +44,9 @@ torch.distributed.barrier()
 def test_two_ranks_time_every_method_and_the_printed_python_works(drive):
     best = write_json("tuned.json", {"aio": {"queue_depth": 16, "intra_op_parallelism": 2}})
     done = cli.run("checkpoint", drive, "--ranks", 2, "--best", best, *SMALL)
-    assert re.search(r"Skipped DDP, DeepSpeed's FastFileWriter.*UtilsBuilder", done.stderr)
-    assert len(re.findall(r"\d s +[\d.]+ [MG]iB/s", done.stdout)) == 10
+    is_skipped = bool(re.search(r"Skipped DDP, DeepSpeed's FastFileWriter.*UtilsBuilder", done.stderr))
+    assert is_skipped != writer_saves(DEEPSPEED)
+    assert len(re.findall(r"\d s +[\d.]+ [MG]iB/s", done.stdout)) == 11 - is_skipped
     assert "the drive's ceiling" in done.stdout
     assert os.listdir(drive) == []
 
@@ -102,10 +105,10 @@ save(model, torch.optim.AdamW(model.parameters()), "saved").result()
 """
 FAST_WRITER = """
 import sys, types, torch, deepspeed.io.fast_file_writer as writer
-# DeepSpeed has this operator only on GPUs.
+# Before 0.20.4 it needs this operator, which DeepSpeed has only on GPUs.
 operator = types.SimpleNamespace(cast_to_byte_tensor=lambda tensors: [one.view(torch.uint8) for one in tensors])
 writer.UtilsBuilder = lambda: types.SimpleNamespace(load=lambda: operator)
-torch.distributed.get_rank, sizes, real = lambda: 0, [], writer.bytes_to_tensor
+torch.distributed.get_rank, sizes, real = lambda: 0, [0], writer.bytes_to_tensor
 writer.bytes_to_tensor = lambda data: sizes.append(len(data)) or real(data)
 exec(sys.argv[1])
 for width in (3000, 1001, 1002, 1003):
@@ -122,13 +125,13 @@ assert max(sizes) < 10_000, "a tensor took the slow path"
 @pytest.mark.slow
 def test_async_save_runs_in_a_job_whose_own_group_has_no_cpu_backend(tmp_path):
     done = cli.python(
-        "-c", WITHOUT_A_CPU_BACKEND, snippet(METHODS["fsdp2-async-t1-rank"], DEFAULTS), tmp_path / "store"
+        "-c", WITHOUT_A_CPU_BACKEND, snippet(METHODS["fsdp2-async-t1-rank"], DEFAULTS, DEEPSPEED), tmp_path / "store"
     )
     assert done.returncode == 0, done.stderr
     assert Path("saved/.metadata").exists()
 
 
 def test_fast_file_writer_takes_its_fast_path_and_writes_to_4096_byte_sectors(mount):
-    source = snippet(METHODS["ddp-fast-writer"], Setting(intra_op_parallelism=2))
+    source = snippet(METHODS["ddp-fast-writer"], Setting(intra_op_parallelism=2), DEEPSPEED)
     done = cli.python("-c", FAST_WRITER, source, mount("64M", sector_bytes=4096) / "saved")
     assert done.returncode == 0, done.stderr

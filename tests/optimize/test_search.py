@@ -144,6 +144,16 @@ def test_what_crashes_computes_otherwise_or_outgrows_its_prediction_is_not_chose
     assert ("losses-differ" if fault == "loss" else "setting-failed") in {finding.code for finding in best.findings}
 
 
+def test_a_challenger_that_fails_in_its_pairs_leaves_the_next_only_the_launches_that_remain(optimize, config):
+    config[ZERO]["offload_param"]["device"] = config[ZERO]["offload_optimizer"]["device"] = "cpu"
+    steady = optimize(SimulatedJob(config)).best
+    job = SimulatedJob(config)
+    job.more_ram = lambda *_: 100 * GIB if len(job.launched) == steady.launches - 2 + steady.pairs % 2 else 0
+    best = optimize(job).best
+    assert best.after.key != steady.after.key and best.gain
+    assert best.launches <= 16
+
+
 def test_a_job_that_does_not_repeat_its_own_losses_is_told_so(optimize, config):
     draws = random.Random(0)
     best = optimize(SimulatedJob(config, loss=lambda job, env: draws.uniform(1, 9))).best

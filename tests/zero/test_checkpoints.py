@@ -16,6 +16,7 @@ LOSES, FAILS, WRONG = "checkpoint-resume-loses-state", "checkpoint-export-fails"
     ("version", "changes", "codes"),
     [
         ("0.20.3", {}, [LOSES, FAILS]),
+        ("0.20.4", {}, [LOSES, FAILS]),
         ("0.20.3+1a2b3c", {}, [LOSES, FAILS]),
         ("0.20.3", {"optimizer": {"pipeline_read": True}}, [LOSES, WRONG]),
         ("0.20.3", {"optimizer": {"pipeline_write": True}}, [LOSES, WRONG]),

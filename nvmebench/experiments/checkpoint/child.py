@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from nvmebench.experiments.checkpoint import methods
 from nvmebench.experiments.checkpoint.messages import CheckpointOptions, SharedFolder, TimeMethod
 from nvmebench.experiments.transfers.child import DataError, StepFailed, TimedSteps
+from nvmebench.host.toolchain import installed_version
 from nvmebench.settings import Setting
 from nvmebench.units import round_up
 from nvmebench.workers.child import cuda
@@ -159,9 +160,10 @@ class CheckpointService(Service[CheckpointOptions]):
         for part in (*sharded, sharded):
             fully_shard(part, mesh=mesh)
         self._fsdp = _Trained(sharded, width, device)
+        self._deepspeed = installed_version("deepspeed")
         if methods.CEILING.key in options.methods:
             load_aio()
-        if methods.FAST_WRITER.key in options.methods:
+        if methods.FAST_WRITER.key in options.methods and not methods.writer_saves(self._deepspeed):
             from deepspeed.ops.op_builder import UtilsBuilder
 
             UtilsBuilder().load(verbose=False)
@@ -174,7 +176,7 @@ class CheckpointService(Service[CheckpointOptions]):
             else:
                 trained = self._ddp if method.job == "DDP" else self._fsdp
                 self._methods[key] = _Snippet(
-                    methods.snippet(method, aio), trained, self._folder / key, self.group.rank
+                    methods.snippet(method, aio, self._deepspeed), trained, self._folder / key, self.group.rank
                 )
         return self._methods[key]
 

@@ -1,7 +1,10 @@
 """The ways of saving a checkpoint. The code that is printed for the user is the code that is timed."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
+
+from packaging.version import Version
 
 from nvmebench.errors import InputError
 from nvmebench.settings import Setting
@@ -64,21 +67,27 @@ _TORCH_SAVE = """\
             os.fsync(file.fileno())"""
 _FAST_IMPORTS = """\
 from types import SimpleNamespace
-from unittest.mock import patch
-from deepspeed.io import FastFileWriter, FastFileWriterConfig
+{imports}from deepspeed.io import FastFileWriter, FastFileWriterConfig
 from deepspeed.ops.op_builder import AsyncIOBuilder
 
 aio = AsyncIOBuilder().load().aio_handle({arguments})
 buffer = aio.new_cpu_locked_tensor({threads} * 2**24, torch.empty(0, dtype=torch.uint8))
 # The handle itself claims 512 bytes a thread, which fails on drives with 4096-byte sectors.
 handle = SimpleNamespace(async_pwrite=aio.async_pwrite, wait=aio.wait, get_alignment=lambda: {threads} * 4096)
+"""
 
+_FAST_SAVE = """\
+        file = FastFileWriter(path, FastFileWriterConfig(handle, buffer))
+        file.save(state)
+        file.close()  # This syncs."""
+
+_WRITE_STORAGE = """
 def write_storage(storage, file, is_real_file, save_size, element_size):
     # In place of torch's own way, which would copy every tensor twice more.
     file.write((storage.nbytes() // element_size).to_bytes(8, "little"))
     file.save_torch_storage_object_list([(storage, torch.uint8)], False)
 """
-_FAST_SAVE = """\
+_OLDER_FAST_SAVE = """\
         open(path, "wb").close()  # The writer never truncates.
         file = FastFileWriter(path, FastFileWriterConfig(handle, buffer))
         with patch.object(torch.UntypedStorage, "_write_file", write_storage):
@@ -114,14 +123,22 @@ def method_of(key: str) -> Method:
     return METHODS[key]
 
 
-def snippet(method: Method, aio: Setting) -> str:
+def writer_saves(deepspeed: Version | None) -> bool:
+    """Whether FastFileWriter lays the file out itself. Before, it needed an operator that only GPUs have."""
+    return deepspeed is not None and deepspeed >= Version("0.20.4")
+
+
+def snippet(method: Method, aio: Setting, deepspeed: Version | None) -> str:
     """Python that defines `save` and `load`, each taking (model, optimizer, path)."""
     if method == BASELINE:
         return _DDP.format(imports="", write=_TORCH_SAVE)
     if method == FAST_WRITER:
         arguments = ", ".join(map(str, aio.handle_arguments))
-        imports = _FAST_IMPORTS.format(arguments=arguments, threads=aio.intra_op_parallelism)
-        return _DDP.format(imports=imports, write=_FAST_SAVE)
+        imports = partial(_FAST_IMPORTS.format, arguments=arguments, threads=aio.intra_op_parallelism)
+        if writer_saves(deepspeed):
+            return _DDP.format(imports=imports(imports=""), write=_FAST_SAVE)
+        patching = imports(imports="from unittest.mock import patch\n") + _WRITE_STORAGE
+        return _DDP.format(imports=patching, write=_OLDER_FAST_SAVE)
     parts = {"imports": "", "helper": "", "call": "dcp.save", "end": ")"}
     if method.in_background:
         parts = {"imports": "import functools\nimport torch\n", "helper": _CPU_GROUP, "call": "return dcp.async_save"}

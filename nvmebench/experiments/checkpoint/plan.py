@@ -8,7 +8,7 @@ from typing import Literal
 from packaging.version import Version
 
 from nvmebench.errors import InputError
-from nvmebench.experiments.checkpoint.methods import BASELINE, CEILING, FAST_WRITER, METHODS, Method
+from nvmebench.experiments.checkpoint.methods import BASELINE, CEILING, FAST_WRITER, METHODS, Method, writer_saves
 from nvmebench.experiments.transfers.plan import Limits, TransferPlan
 from nvmebench.findings import Finding, errors_in
 from nvmebench.host.limits import memlock_fix
@@ -59,10 +59,10 @@ def _obstacles(places: Sequence[RankInfo], rank_bytes: int) -> dict[Method, str]
     obstacle = str(problems[0]) if problems else None
     if not obstacle and limit < rank_bytes + MIB:
         obstacle = f"The memlock limit is {format_size(limit)}. {memlock_fix(rank_bytes + MIB)}"
-    fast = obstacle
-    if not all(place.gpu for place in places):
-        fast = "It needs DeepSpeed's UtilsBuilder, which the CPU accelerator lacks."
-    elif (installed_version("deepspeed") or Version("0")) < Version("0.17.1"):
+    fast, version = obstacle, installed_version("deepspeed")
+    if not writer_saves(version) and not all(place.gpu for place in places):
+        fast = "Before DeepSpeed 0.20.4 it needs UtilsBuilder, which the CPU accelerator lacks."
+    elif (version or Version("0")) < Version("0.17.1"):
         fast = "It came with DeepSpeed 0.17.1."
     return {method: why for method, why in ((CEILING, obstacle), (FAST_WRITER, fast)) if why}
 

@@ -1,9 +1,13 @@
 """What the report of a checkpoint run shows."""
 
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
+
+from packaging.version import InvalidVersion, Version
 
 from nvmebench.experiments.checkpoint.methods import CEILING, method_of, snippet
 from nvmebench.experiments.checkpoint.plan import CheckpointPlan
@@ -65,8 +69,14 @@ class CheckpointReport(TransferReport[CheckpointPlan]):
         titles = {} if chosen.key in self.best.disqualified else {chosen: "Python to use"}
         if other := next((method for method in ranked if method.job != chosen.job), None):
             titles[other] = f"If your job uses {other.job}"
-        aio = self.plan.checkpoint_aio
-        return [(title, f"# {method.name}\n{snippet(method, aio).rstrip()}") for method, title in titles.items()]
+        code = partial(snippet, aio=self.plan.checkpoint_aio, deepspeed=self._deepspeed())
+        return [(title, f"# {method.name}\n{code(method).rstrip()}") for method, title in titles.items()]
+
+    def _deepspeed(self) -> Version | None:
+        """The one that was measured."""
+        with suppress(LookupError, InvalidVersion):
+            return Version(self.run.machine.places[0].versions["deepspeed"])
+        return None
 
     def next_step(self, best_path: Path | None) -> str:
         return "\n\n".join(f"{title}:\n\n{text}" for title, text in self.blocks())

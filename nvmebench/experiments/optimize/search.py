@@ -111,7 +111,8 @@ class Search:
         standings = Standings(self._tunings, self._session.taken(STAGE))
         ratio = standings.estimated_ratio(challenger)
         apart = max(ratio, 1 / ratio)
-        room = max(_MIN_PAIRS, _USUAL_PAIRS + self._launches_left // 2)
+        lost = max((n for n, sample in enumerate(self._session.taken("confirm"), 1) if sample.error), default=0)
+        room = max(_MIN_PAIRS, _USUAL_PAIRS + (self._launches_left - lost) // 2)
         is_obvious = apart > _OBVIOUS_RATIO or (ratio > _NOT_SLOWER_RATIO and standings.is_leaner(challenger, ratio))
         wanted = _USUAL_PAIRS - 1 if is_obvious else _USUAL_PAIRS if apart > _CLOSE_RATIO else _MAX_PAIRS
         pairs = _MIN_PAIRS if challenger == BASELINE else min(room, wanted)
