@@ -206,9 +206,10 @@ class WorkerPool:
         raise self._fail(next(iter(self._children)), None)
 
     def _announce_compiling(self) -> None:
-        if not self.is_compiling and is_compiling(psutil.Process().children(recursive=True)):
-            self.is_compiling = True
-            self._observer.say(COMPILING)
+        with contextlib.suppress(psutil.Error):
+            if not self.is_compiling and is_compiling(psutil.Process().children(recursive=True)):
+                self.is_compiling = True
+                self._observer.say(COMPILING)
 
     def _name(self, rank: int) -> str:
         if self.size == 1:

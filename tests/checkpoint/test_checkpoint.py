@@ -108,7 +108,7 @@ import sys, types, torch, deepspeed.io.fast_file_writer as writer
 # Before 0.20.4 it needs this operator, which DeepSpeed has only on GPUs.
 operator = types.SimpleNamespace(cast_to_byte_tensor=lambda tensors: [one.view(torch.uint8) for one in tensors])
 writer.UtilsBuilder = lambda: types.SimpleNamespace(load=lambda: operator)
-torch.distributed.get_rank, sizes, real = lambda: 0, [0], writer.bytes_to_tensor
+torch.distributed.get_rank, sizes, real = lambda: 0, [], writer.bytes_to_tensor
 writer.bytes_to_tensor = lambda data: sizes.append(len(data)) or real(data)
 exec(sys.argv[1])
 for width in (3000, 1001, 1002, 1003):
@@ -118,7 +118,8 @@ for width in (3000, 1001, 1002, 1003):
     model.module.weight.data.zero_()
     load(model, optimizer, sys.argv[2])
     assert torch.equal(before, model.module.weight)
-assert max(sizes) < 10_000, "a tensor took the slow path"
+is_planned = hasattr(writer.FastFileWriter, "save") and not sizes  # From 0.20.4, not even the headers come this way.
+assert is_planned or max(sizes) < 10_000, "a tensor took the slow path"
 """
 
 
