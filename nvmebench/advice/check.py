@@ -78,12 +78,13 @@ def _not_checked(job: Job, layout: Layout | None, best: Best | None, *, on_gpu: 
     if not layout or not _offload_is_known(job):
         assumed = ""
     script = "RAM that the script takes for data" + ("" if on_gpu else " and activations") + ", or without zero.Init"
+    missing = [flag for flag, given in (("--model", layout), ("--best with both speeds", best)) if not given]
     items = [
         ("memory, swap space and I/O: what is offloaded is not known until run time", not _offload_is_known(job)),
         ("buffer sizes, swap space and most of the RAM: give --model", job.swapping and not layout),
         ("the model's real shapes: a typical decoder's were assumed", layout and not layout.model.exact),
         (f"{script}: `nvmebench profile` measures the real job", layout and not layout.model.observed),
-        ("I/O time and wear: give --model, and --best with both speeds", job.swapping and not (layout and best)),
+        (f"I/O time and wear: give {', and '.join(missing)}", job.swapping and missing),
         (f"values that the launcher fills in: {', '.join(automatic)}", automatic),
         (f"values that are filled in later: {', '.join(unknown)}{assumed}", unknown),
         ("the keys under zero_optimization: DeepSpeed is not installed here", not accepted_keys((ZERO,))),

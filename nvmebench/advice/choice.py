@@ -124,8 +124,9 @@ def _keep_layout(
     if best.verdict == "no-gain":  # These were the config's own values, which a repair would have put in force.
         findings.clear()
     elif best.gain and choice.estimated_ratio:
-        more = max(0.0, best.gain.ratio / choice.estimated_ratio - 1)
-        fix = f"If the job starts afresh, --fresh would add an estimated {more:.0%} more speed."
+        more = round(best.gain.ratio / choice.estimated_ratio - 1, 2)
+        added = f"would add an estimated {more:.0%} more speed" if more > 0 else "is estimated to add no speed"
+        fix = f"If the job starts afresh, --fresh {added}."
     else:
         fix = "If the job starts afresh, --fresh writes the leader."
     findings.append(Finding("warning", "aio", seen, fix, code="alternative-written"))

@@ -37,7 +37,7 @@ def _alternative(best: JobBest, job: Job, risk: str) -> tuple[JobBest, Finding]:
             "the job starts afresh, or search further with `nvmebench optimize --keep-layout`."
         )
     adds = []
-    if best.gain and (more := best.gain.ratio / kept.estimated_ratio - 1) > 0:
+    if best.gain and (more := round(best.gain.ratio / kept.estimated_ratio - 1, 2)) > 0:
         adds.append(f"add an estimated {more:.0%} more speed")
     if best.peak_ram_bytes and best.peak_ram_bytes < kept.peak_ram_bytes:
         adds.append(f"save {format_size(kept.peak_ram_bytes - best.peak_ram_bytes)} of RAM")

@@ -210,6 +210,11 @@ def test_with_the_optimizer_on_nvme_the_swap_threshold_stays():
     assert apply(zero3("/mnt/nvme", optimizer=None), result)[0]["aio"] == LARGE.as_dict()
 
 
+def test_fresh_is_not_said_to_add_speed_where_the_alternative_is_as_fast():
+    result = best(LARGE, alternatives=[WINNER], gain={"ratio": 1.204, "low": 1.1, "high": 1.3})
+    assert "--fresh is estimated to add no speed" in apply(zero3("/mnt/nvme"), result)[1]
+
+
 @pytest.mark.parametrize("aio", ["aio: ${io}", "aio:\n  block_size: ${io.block}"])
 def test_values_that_hydra_fills_in_are_not_overwritten(aio):
     Path("c.yaml").write_text(f"{aio}\n")

@@ -157,3 +157,10 @@ def test_with_best_it_gives_time_and_wear_and_warns_of_another_job(tmp_path):
     said = " ".join(map(str, result.findings))
     assert "measured 1 rank, and this job has 2" in said
     assert "`stream` workload" in said
+    assert "I/O time" not in " ".join(result.not_checked)
+
+
+def test_it_asks_only_for_the_flags_that_are_missing(tmp_path):
+    config = write_json("c.json", zero3(tmp_path, param=None))
+    assert "I/O time and wear: give --model, and --best with both speeds" in check_config(config).not_checked
+    assert "I/O time and wear: give --best with both speeds" in check_config(config, model="7B").not_checked

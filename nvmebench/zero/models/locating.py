@@ -83,7 +83,7 @@ def _on_hub(name: str, *, follows_adapter: bool) -> Source:
     if shapes is None:
         raise InputError(
             f"--model {name} is no file or folder, and the Hugging Face Hub did not give it "
-            f"({failures[0]}). Check the name and your login, or give a size such as 7B."
+            f"({failures[0]}). Check the name, your login and the network, or give a size such as 7B."
         )
     return Source(stored_shapes=lambda: shapes)
 
