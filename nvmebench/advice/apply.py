@@ -19,7 +19,7 @@ from nvmebench.config.values import DictEditor, plain_copy
 from nvmebench.errors import InputError
 from nvmebench.files import STDIN
 from nvmebench.findings import Finding
-from nvmebench.runs.best import Tuning
+from nvmebench.runs.best import JobBest, Tuning
 from nvmebench.runs.recommendation import Recommendation, read_recommendation, recommendation_in
 from nvmebench.settings import Setting
 from nvmebench.shell import command_line, export_line, launch_lines
@@ -67,12 +67,14 @@ def _refuse_unknown_values(job: Job, path: Path) -> None:
         )
 
 
-def _refuse_in_place(opened: Config, options: Options, best: Path, config: Path, output: Path | None) -> None:
+def _refuse_in_place(
+    opened: Config, options: Options, best: Path, config: Path, output: Path | None, *, may_offload: bool
+) -> None:
     path = opened.file.path
     if output is None or any(os.path.realpath(output) == os.path.realpath(each) for each in (path, *opened.named_by)):
         inputs = ("-" if each is STDIN else each for each in (best, config))
         job = Job(options.meant, None)
-        offload = ("--offload", "optimizer,param") if job.stage == 3 and not job.swapping else ()
+        offload = ("--offload", "optimizer,param") if may_offload and job.stage == 3 and not job.swapping else ()
         command = command_line("nvmebench", "apply", *inputs, *offload, "--output", _NEW_FILE)
         steps = "".join(f"\n  {step}" for step in options.steps(_NEW_FILE))
         raise InputError(
@@ -125,7 +127,9 @@ def apply_settings(
     recommended, opened = read_recommendation(best), open_config(config)
     steps = []
     if isinstance(opened.content, Options):
-        _refuse_in_place(opened, opened.content, best, config, output)
+        _refuse_in_place(
+            opened, opened.content, best, config, output, may_offload=not isinstance(recommended.best, JobBest)
+        )
         steps = opened.content.steps(_NEW_FILE if output == _STDOUT else str(output))
     name = "CONFIG" if config is STDIN else config
     job, tuning, text, findings, is_new = _apply(opened, recommended, request, name, output)

@@ -229,6 +229,8 @@ def tune(
             )
         )
     for problem in config_problems(editor, job, None, None):
+        if isinstance(best, JobBest) and problem.finding.code == "no-nvme-offload":
+            continue  # `optimize` measured the job to be best without it.
         fix = f"{problem.finding.fix} `nvmebench check --fix` does that." if problem.repair else problem.finding.fix
         findings.append(replace(problem.finding, fix=fix))
     return tuning, findings

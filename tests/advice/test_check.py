@@ -164,3 +164,9 @@ def test_it_asks_only_for_the_flags_that_are_missing(tmp_path):
     config = write_json("c.json", zero3(tmp_path, param=None))
     assert "I/O time and wear: give --model, and --best with both speeds" in check_config(config).not_checked
     assert "I/O time and wear: give --best with both speeds" in check_config(config, model="7B").not_checked
+
+
+@pytest.mark.parametrize(("more", "severity"), [({}, "note"), ({"aio": {"queue_depth": 32}}, "warning")])
+def test_a_job_that_stays_in_ram_is_warned_only_of_idle_aio_values(tmp_path, more, severity):
+    findings = check_config(zero3(tmp_path, param={"device": "cpu"}, optimizer={"device": "cpu"}) | more).findings
+    assert [finding.severity for finding in findings if finding.code == "no-nvme-offload"] == [severity]

@@ -86,7 +86,10 @@ def test_a_job_that_fits_without_nvme_leaves_it_and_a_resuming_one_gets_the_alte
     now = Job(json.loads(Path("c.json").read_text()), None)
     assert not layout_difference(own, now) and not now.swaps(PARAM) and now.get("gradient_clipping") == "auto"
     assert any("--fresh would add an estimated" in finding.fix for finding in kept.findings)
-    apply_settings("run", "c.json", fresh=True)
+    assert "--offload" not in repr(apply_settings("run", "c.json", fresh=True))
+    Path("a.yaml").write_text("distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: 3\n")
+    with pytest.raises(InputError, match=r"nvmebench apply run a\.yaml --output"):
+        apply_settings("run", "a.yaml")
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         direct = tuned_config(json.loads(text), "run", fresh=True)

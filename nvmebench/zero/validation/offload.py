@@ -7,6 +7,7 @@ from functools import partial
 from nvmebench.config.document import KeyPath, dotted
 from nvmebench.config.placeholders import Placeholder
 from nvmebench.config.values import DictEditor
+from nvmebench.findings import Finding
 from nvmebench.zero.job import OPTIMIZER, PARAM, STAGE, ZERO, Job
 from nvmebench.zero.paths import misread_path
 from nvmebench.zero.unknowns import unless_unknown
@@ -33,8 +34,11 @@ def offload_problems(editor: DictEditor, job: Job, known_path: str | None) -> It
         seen = f"Only stage 3 swaps to NVMe. At stage {job.stage} nothing does, and aio has no effect yet."
         yield warning(STAGE, seen, "Set the stage to 3.", code="stage-not-3")
     elif not any(map(job.may_swap, (PARAM, OPTIMIZER))):
-        fix = "Turn it on with `apply --offload optimizer,param`"
+        fix = "If the job does not fit in RAM, turn it on with `apply --offload optimizer,param`"
         if job.stage != 3:
             fix += " after setting the stage to 3"
-        seen = "Nothing is offloaded to NVMe, so aio has no effect yet."
-        yield warning((ZERO,), seen, f"{fix}.", code="no-nvme-offload")
+        if job.get("aio"):
+            seen = "Nothing is offloaded to NVMe, so aio has no effect yet."
+            yield warning((ZERO,), seen, f"{fix}.", code="no-nvme-offload")
+        else:
+            yield Problem(Finding("note", ZERO, "Nothing is offloaded to NVMe.", f"{fix}.", code="no-nvme-offload"))
