@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import threading
 import warnings
 from pathlib import Path
@@ -101,7 +102,9 @@ def test_a_dict_is_checked_like_its_file_and_fix_repairs_a_copy(tmp_path):
 def test_results_read_like_the_commands_output(tmp_path):
     config = write_json("c.json", zero3(tmp_path, aio={"block_size": 16 * MIB}))
     result = check_config(config, model="70B", ranks=8)
-    assert repr(result) == cli.run("check", config, "--model", "70B", "--ranks", 8, expect=1).stdout.strip()
+    printed = cli.run("check", config, "--model", "70B", "--ranks", 8, expect=1).stdout.strip()
+    free_space = re.compile(r"has \S+ \S+ free")  # Other work on the drive changes it between the two.
+    assert free_space.sub("", repr(result)) == free_space.sub("", printed)
     assert len(result.estimates.tensors_kept_in_ram) > 50 and len(repr(result.estimates)) < 600
     applied = apply_settings(write_json("best.json", {"aio": {"queue_depth": 32}}), config, force=True)
     assert repr(applied).endswith(f"Wrote c.json. aio: {Setting(16 * MIB, 32)}")
