@@ -26,11 +26,12 @@ if TYPE_CHECKING:
     from nvmebench.experiments.optimize.planning import optimize_job as optimize_job
     from nvmebench.experiments.profile.planning import profile_job as profile_job
     from nvmebench.experiments.reporting import write_report as write_report
-    from nvmebench.experiments.steps.child.workarounds import nvme_fp32_state_dict as nvme_fp32_state_dict
-    from nvmebench.experiments.steps.child.workarounds import restore_nvme_optimizer as restore_nvme_optimizer
     from nvmebench.experiments.steps.proof.planning import verify_checkpoint as verify_checkpoint
     from nvmebench.experiments.steps.verify import verify_config as verify_config
     from nvmebench.experiments.stored import load_run as load_run
+    from nvmebench.in_scripts import enable as enable
+    from nvmebench.in_scripts import nvme_fp32_state_dict as nvme_fp32_state_dict
+    from nvmebench.in_scripts import restore_nvme_optimizer as restore_nvme_optimizer
 
 _HOMES = {
     "InputError": "errors",
@@ -40,14 +41,15 @@ _HOMES = {
     "apply_settings": "advice.apply",
     "check_config": "advice.check",
     "diagnose": "advice.doctor",
+    "enable": "in_scripts",
     "import_logs": "experiments.aio.importing",
     "init_config": "advice.init",
     "load_run": "experiments.stored",
-    "nvme_fp32_state_dict": "experiments.steps.child.workarounds",
+    "nvme_fp32_state_dict": "in_scripts",
     "optimize_job": "experiments.optimize.planning",
     "profile_job": "experiments.profile.planning",
     "recheck_run": "experiments.aio.recheck.planning",
-    "restore_nvme_optimizer": "experiments.steps.child.workarounds",
+    "restore_nvme_optimizer": "in_scripts",
     "run_sweep": "experiments.aio.sweep",
     "run_tune": "experiments.aio.tune",
     "time_checkpoints": "experiments.checkpoint.experiment",

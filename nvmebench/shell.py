@@ -2,7 +2,9 @@
 
 import os
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+
+from nvmebench.errors import InputError
 
 # Any other variable is a list with colons, to which a value is added.
 _SINGLE_VALUED = ("OMP_NUM_THREADS",)
@@ -14,17 +16,30 @@ def command_line(*words: object) -> str:
     return shlex.join(texts)
 
 
+def run_line(best: os.PathLike[str] | None = None, command: str = "COMMAND") -> str:
+    """The line that launches a job with the repairs of checkpoints, and with the environment of `best`."""
+    return f"{command_line('nvmebench', 'run', *(('--best', best) if best else ()))} -- {command}"
+
+
+def cannot_start(command: Sequence[str], error: OSError, name: str) -> InputError:
+    """For a launch line that was given to `nvmebench NAME`."""
+    fix = f"Give the words of your launch line after `--`, as in `nvmebench {name} -- deepspeed train.py`."
+    if "=" in command[0]:
+        fix = "Put variables before `nvmebench`, and the launch line after `--` without quotes around it."
+    return InputError(f"Cannot start {command[0].partition('=')[0]}: {error.strerror}. {fix}")
+
+
 def flags_given(values: Mapping[str, object]) -> list[str]:
     """Each flag that has a value, and that value."""
     return [word for flag, value in values.items() if value for word in (flag, str(value))]
 
 
 def added_to(name: str, value: str) -> str:
-    """What `export_line` would make of this process's own variable."""
+    """What `launch_lines` would make of this process's own variable."""
     return value if name in _SINGLE_VALUED else ":".join(filter(None, [os.environ.get(name), value]))
 
 
-def export_line(name: str, value: str) -> str:
+def _export_line(name: str, value: str) -> str:
     """A colon-separated variable keeps what it already holds."""
     if name in _SINGLE_VALUED:
         return f"export {name}={shlex.quote(value)}"
@@ -34,4 +49,4 @@ def export_line(name: str, value: str) -> str:
 def launch_lines(env: Mapping[str, str], cpus: str | None) -> list[str]:
     """To run in the shell that then launches the job."""
     binding = [f"{command_line('taskset', '--cpu-list', '--pid', cpus)} $$"] if cpus else []
-    return [*(export_line(name, value) for name, value in env.items()), *binding]
+    return [*(_export_line(name, value) for name, value in env.items()), *binding]

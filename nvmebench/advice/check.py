@@ -14,7 +14,7 @@ from nvmebench.arguments import StrPath, argument, optional, parse_flag, parse_i
 from nvmebench.config.editor import Editor
 from nvmebench.config.saving import save_edit
 from nvmebench.config.values import DictEditor
-from nvmebench.errors import InputError
+from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import STDIN
 from nvmebench.findings import Finding, errors_in
 from nvmebench.host.limits import ram_bytes
@@ -27,6 +27,7 @@ from nvmebench.zero.capacity import capacity_findings
 from nvmebench.zero.checkpoints import checkpoint_findings, trainer_save_findings
 from nvmebench.zero.codes import CHECK_CODES
 from nvmebench.zero.facts import INFERENCE_ASSUMED, Facts, gather_facts
+from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job
 from nvmebench.zero.layout import Layout
 from nvmebench.zero.models.flags import job_flags
@@ -159,6 +160,7 @@ def check_config(
     fresh: bool = False,
     ignore: Collection[str] = (),
     strict: bool = False,
+    stock: bool = False,
 ) -> CheckResult:
     """`config` is a file or a dict. A dict is never changed: `fix` repairs a copy.
 
@@ -169,6 +171,8 @@ def check_config(
     best, model = optional("--best", best, parse_input), optional("--model", model, parse_name)
     ranks, nodes = optional("--ranks", ranks, parse_count), argument("--nodes", nodes, parse_count)
     fix, fresh = argument("--fix", fix, parse_flag), argument("--fresh", fresh, parse_flag)
+    if (stock := argument("--stock", stock, parse_flag)) and not fix:
+        raise InputError("--stock says what kind of config --fix is to write. Add --fix, or leave --stock out.")
     training, strict = argument("--training", training, parse_flag), argument("--strict", strict, parse_flag)
     node_ram, ignore = optional("--ram", ram, parse_size), argument("--ignore", ignore, _parse_codes)
     flags = job_flags(inference=inference, gradient_checkpointing=gradient_checkpointing, lora=lora, dtype=dtype)
@@ -181,14 +185,17 @@ def check_config(
     before = Job(editor.data, target_version(), launch.element_bytes, launch.accumulation)
     facts = gather_facts(before, launch, model, flags, training=training, ranks=ranks, nodes=nodes)
     node = Node(ranks=facts.ranks or 1, ram_bytes=node_ram or ram_bytes(), on_gpu=facts.on_gpu)
+    gate = Gate(before, not facts.flags.inference, not facts.model or bool(facts.model.frozen), fresh, stock)
+    if fix and (risk := gate.risk(before)):
+        raise NvmebenchError(f"--stock {risk} The config is unchanged. Give --fresh if there is none to resume.")
 
     def problems_in(editor: DictEditor) -> list[Problem]:
         job = replace(before, config=editor.data)
-        advice = job_advice(job, _layout(job, facts), node, fresh=fresh)
+        advice = job_advice(job, _layout(job, facts), node, gate)
         return config_problems(editor, job, None, measured.nvme_path if measured else None, advice, launch=launch)
 
     if fix:
-        repaired = repair(new_editor, before, problems_in, ignore, fresh=fresh)
+        repaired = repair(new_editor, gate, problems_in, ignore)
     else:
         repaired = Repaired(editor, [], [problem.finding for problem in problems_in(editor)])
     editor, world = repaired.editor, node.ranks * facts.nodes
@@ -197,19 +204,19 @@ def check_config(
     estimates = estimate(layout, node, measured) if layout and _offload_is_known(job) else None
     estimates, of_wear = with_drive_life(estimates, job, measured) if estimates else (None, [])
     found = [
+        *(checkpoint_findings(job) if gate.trains or job.requires_run else ()),
         *(opened.notes(editor.data) if opened else ()),
         *facts.findings,
         *(_as_advised(finding, opened) for finding in repaired.findings),
         *(problem.finding for problem in (batch_problems(job, world, launch) if facts.ranks else ())),
         *capacity_findings(job, layout, node.ranks),
-        *(() if facts.flags.inference else checkpoint_findings(job)),
         *(() if facts.flags.inference or facts.flags.lora_rank else trainer_save_findings(job, launch)),
         *(_mismatches(job, measured, world) if measured else ()),
         *of_wear,
     ]
     findings, ignored = ([f for f in found if (f.code in ignore) == wanted] for wanted in (False, True))
     edit = None
-    if opened and repaired.fixed and isinstance(editor, Editor):
+    if opened and (repaired.fixed or job.requires_run != before.requires_run) and isinstance(editor, Editor):
         edit = save_edit(opened.file, opened.with_edit(editor))
     return CheckResult(
         opened.file.path if opened else None,
@@ -224,4 +231,5 @@ def check_config(
         _doubts(job, facts, findings, ignored),
         ignored,
         strict,
+        job.requires_run,
     )

@@ -1,6 +1,6 @@
 """Deciding which of the recommended values a given config can safely take."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,7 +10,6 @@ from nvmebench.host.gpu import job_gpus
 from nvmebench.runs.best import Best
 from nvmebench.runs.recommendation import Recommendation
 from nvmebench.settings import DEFAULTS, Setting
-from nvmebench.units import format_size
 from nvmebench.zero.job import NO_HUGE_PAGES_FROM_CUDA, Job
 
 
@@ -20,12 +19,10 @@ class Situation:
 
     own: Mapping[str, Any]
     effective: Setting
-    # Whether a checkpoint with optimizer states from NVMe may have to be resumed.
-    may_resume: bool
+    # What the gate has against the config with these `aio` values.
+    risk: Callable[[Setting], str | None]
     # The sweep that would measure against this config.
     settling_command: str
-    # A placeholder stands for the block size, so `effective` may be wrong.
-    unknown_threshold: bool = False
 
 
 def _keep_own(recommended: Recommendation, situation: Situation, findings: list[Finding]) -> dict[str, Any]:
@@ -68,53 +65,26 @@ def usable_env(best: Best | None, job: Job) -> tuple[dict[str, str], list[Findin
     return {} if on_gpu else best.env, [note]
 
 
-def threshold_risk(now: Setting, wanted: Setting) -> str | None:
-    if wanted.swap_threshold_bytes == now.swap_threshold_bytes:
-        return None
-    return (
-        f"{wanted} would move the swap threshold from {format_size(now.swap_threshold_bytes)} to "
-        f"{format_size(wanted.swap_threshold_bytes)}, which can silently spoil a resume from a checkpoint."
-    )
-
-
-def resume_warnings(now: Setting, chosen: Setting, *, unknown_threshold: bool = False) -> list[Finding]:
-    """For a job with its optimizer on NVMe."""
-    findings = []
-    if unknown_threshold or threshold_risk(now, chosen):
-        changes = "may change" if unknown_threshold else "changes"
-        seen = f"The swap threshold {changes}, which can silently spoil a resume from an existing checkpoint."
-        fix = "Start afresh, or resume with the backup."
-        findings.append(Finding("warning", "aio.block_size", seen, fix, code="swap-threshold-changes"))
-    if chosen.intra_op_parallelism != now.intra_op_parallelism:
-        seen = (
-            f"The parallelism changes from {now.intra_op_parallelism} to {chosen.intra_op_parallelism}, "
-            "which can abort a resume from an existing checkpoint."
-        )
-        fix = "To resume one, use the backup; `apply --keep-layout` keeps the parallelism."
-        findings.append(Finding("warning", "aio.intra_op_parallelism", seen, fix, code="parallelism-changes"))
-    return findings
-
-
-def _keep_layout(
+def _keep_resumable(
     values: dict[str, Any],
     recommended: Recommendation,
     situation: Situation,
     findings: list[Finding],
     *,
-    parallelism: bool,
+    keep_layout: bool,
 ) -> dict[str, Any]:
     now, wanted = situation.effective, replace(DEFAULTS, **values)
 
-    def fits(setting: Setting) -> bool:
-        same_threads = setting.intra_op_parallelism == now.intra_op_parallelism
-        return setting.swap_threshold_bytes == now.swap_threshold_bytes and (same_threads or not parallelism)
+    def risk_of(setting: Setting) -> str | None:
+        layouts = {(each.swap_threshold_bytes, each.intra_op_parallelism) for each in (now, setting)}
+        is_refused = keep_layout and len(layouts) > 1
+        return situation.risk(setting) or ("has another swap threshold or parallelism." if is_refused else None)
 
-    if fits(wanted):
+    if not (risk := risk_of(wanted)):
         return values
-    risk = threshold_risk(now, wanted)
-    risk = risk or f"{wanted} would change the parallelism, which can abort a resume from a checkpoint."
+    risk = f"{wanted} {risk}"
     best = recommended.best
-    choice = next((a for a in (best.alternatives if best else ()) if a.aio and fits(a.aio)), None)
+    choice = next((a for a in (best.alternatives if best else ()) if a.aio and not risk_of(a.aio)), None)
     if best is None or choice is None or choice.aio is None:
         raise NvmebenchError(
             f"{risk} BEST has no alternative that avoids this, so the config is unchanged. Use --fresh if the job "
@@ -147,10 +117,9 @@ def choose_values(
     values = {**situation.own, **recommended.values}
     if not force:
         values = _keep_own(recommended, situation, findings)
-        if situation.may_resume or keep_layout:
-            values = _keep_layout(values, recommended, situation, findings, parallelism=keep_layout)
+        values = _keep_resumable(values, recommended, situation, findings, keep_layout=keep_layout)
     values.setdefault("intra_op_parallelism", situation.effective.intra_op_parallelism)
-    now, chosen = situation.effective, replace(DEFAULTS, **values)
+    chosen = replace(DEFAULTS, **values)
     if recommended.best and chosen.key in recommended.best.disqualified:
         _refuse_wrong_data(chosen, findings, force=force)
     fault = chosen.fault()
@@ -158,8 +127,6 @@ def choose_values(
         raise InputError(
             f"DeepSpeed could not run {chosen}: {fault}. The config is unchanged; give all values in BEST."
         )
-    if situation.may_resume:
-        findings += resume_warnings(now, chosen, unknown_threshold=situation.unknown_threshold)
     if recommended.best and recommended.best.verdict == "unconfirmed":
         seen = "This result was never confirmed, so its lead may be luck."
         findings.append(

@@ -14,7 +14,7 @@ from nvmebench.host.toolchain import installed_version, toolchain_findings
 from nvmebench.observer import SILENT, Observer
 from nvmebench.workers.pool import WorkerPool, WorkerSpec
 from nvmebench.workers.scratch import scratch_folder
-from nvmebench.zero.checkpoints import release_findings
+from nvmebench.zero.checkpoints import release_finding
 
 
 def _build_finding(observer: Observer) -> Finding:
@@ -38,9 +38,9 @@ def _with_checkpoint_faults(toolchain: list[Finding]) -> list[Finding]:
     if version is None:
         return toolchain
     of_release, *rest = toolchain
-    found = release_findings(version)
-    is_contradicted = of_release.severity == "ok" and any(finding.severity == "warning" for finding in found)
-    return [*found, *rest] if is_contradicted else [of_release, *found, *rest]
+    found = release_finding(version)
+    is_contradicted = of_release.severity == "ok" and found.severity == "warning"
+    return [found, *rest] if is_contradicted else [found, of_release, *rest]
 
 
 def diagnose(directory: StrPath | None = None, observer: Observer = SILENT) -> list[Finding]:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +14,20 @@ from nvmebench.arguments import StrPath, argument, optional, parse_flag, parse_i
 from nvmebench.config.saving import Edit, save_text
 from nvmebench.config.values import DictEditor
 from nvmebench.errors import InputError, NvmebenchError
+from nvmebench.files import STDIN
 from nvmebench.findings import Finding, errors_in
 from nvmebench.host.gpu import least_gpu_memory_bytes
 from nvmebench.host.limits import ram_bytes
 from nvmebench.runs.recommendation import Recommendation, read_drive_result
-from nvmebench.shell import export_line
+from nvmebench.shell import launch_lines, run_line
 from nvmebench.units import format_size, parse_count, parse_size
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.buffers import RAM_TOLERANCE, Node
 from nvmebench.zero.capacity import capacity_findings
+from nvmebench.zero.changes import changed
 from nvmebench.zero.checkpoints import checkpoint_findings
 from nvmebench.zero.facts import gather_facts
+from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import OPTIMIZER, ZERO, Job
 from nvmebench.zero.layout import Layout
 from nvmebench.zero.models.flags import job_flags
@@ -47,10 +50,14 @@ class InitResult:
     # On each node.
     ranks: int
     nodes: int
-    # Lines to run where the job is launched.
+    # Shell lines that give a job the `env` of `best` without `nvmebench run --best`.
     exports: list[str]
     # None without `output`.
     edit: Edit | None = None
+    # Whether the config starts only under `nvmebench run`.
+    requires_run: bool = False
+    # The lines that launch the job, where its own launch line is not enough.
+    launch: list[str] = field(default_factory=list)
 
     @property
     def will_run(self) -> bool:
@@ -100,7 +107,7 @@ def _aio_of(recommended: Recommendation, job: Job, nvme_path: str, *, on_gpu: bo
     editor = DictEditor(job.config)
     if not on_gpu and recommended.values.get("use_gds"):
         recommended = replace(recommended, values={**recommended.values, "use_gds": False})
-    _, findings = tune(editor, job, recommended, Request((), None, False, False, job.version, True), "CONFIG")
+    *_, findings = tune(editor, job, recommended, Request((), None, False, False, job.version, True), "CONFIG")
     return editor.data.get("aio"), findings
 
 
@@ -138,7 +145,8 @@ def _findings(layout: Layout, room: Room, nvme_path: str | None) -> list[Finding
             "estimate's error, and no config takes much less."
         )
         findings.append(Finding("warning", "RAM", seen, "`nvmebench profile` measures the peak.", code="ram-unsure"))
-    return [*findings, *(checkpoint_findings(layout.job) if layout.trains else ())]
+    is_exposed = layout.trains and not layout.job.requires_run
+    return [*(checkpoint_findings(layout.job) if is_exposed else ()), *findings]
 
 
 def init_config(
@@ -156,13 +164,14 @@ def init_config(
     gradient_checkpointing: bool = False,
     lora: int | None = None,
     dtype: str | None = None,
+    stock: bool = False,
 ) -> InitResult:
     """A ZeRO-3 config that offloads no further than it must. `ranks` and `ram` are those of each node."""
     name, path = argument("--model", model, parse_name), optional("--nvme-path", nvme_path, parse_nvme_path)
     ranks, nodes = optional("--ranks", ranks, parse_count), argument("--nodes", nodes, parse_count)
     node_ram, gpu_ram = optional("--ram", ram, parse_size), optional("--gpu-memory", gpu_memory, parse_size)
     best, output = optional("--best", best, parse_input), optional("--output", output, parse_path)
-    plain = argument("--plain", plain, parse_flag)
+    plain, stock = argument("--plain", plain, parse_flag), argument("--stock", stock, parse_flag)
     flags = job_flags(inference=inference, gradient_checkpointing=gradient_checkpointing, lora=lora, dtype=dtype)
     recommended = read_drive_result(best) if best else None
     measured = recommended.best if recommended else None
@@ -175,6 +184,8 @@ def init_config(
     aio, on_aio = _aio_of(recommended, job, path or os.sep, on_gpu=room.on_gpu) if recommended else (None, [])
     job = job.with_values({("aio",): aio} if aio else {})
     layout, tried = _place(Layout(job, facts.model, room.ranks * facts.nodes), room, path or os.sep)
+    gate = Gate(job, layout.trains, fresh=True, stock=stock)
+    layout = replace(layout, job=changed(layout.job, gate.mark_changes(layout.job)))
     config = dict(layout.job.config)
     if not layout.job.swapping:
         config.pop("aio", None)
@@ -184,6 +195,11 @@ def init_config(
             f"This job needs NVMe. {shortfall(*tried[0], room)} Give --nvme-path a directory on the drive."
         )
     env, of_env = usable_env(measured, job)
+    exports, requires_run = launch_lines(env, None), layout.job.requires_run
+    if stock or best is STDIN:
+        launch = [*exports, *([run_line()] if requires_run else [])]
+    else:
+        launch = [run_line(best if env else None)] if env or requires_run else []
     result = InitResult(
         config,
         reasons_for(layout, room, tried, has_best=bool(recommended)),
@@ -191,6 +207,8 @@ def init_config(
         [*facts.findings, *on_aio, *of_env, *_findings(layout, room, path)],
         room.ranks,
         facts.nodes,
-        [export_line(*variable) for variable in env.items()],
+        exports,
+        requires_run=requires_run,
+        launch=launch,
     )
     return replace(result, edit=save_text(output, result.text)) if output and output != Path("-") else result

@@ -7,7 +7,8 @@ from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding
 from nvmebench.runs.best import JobBest
 from nvmebench.units import format_size
-from nvmebench.zero.changes import changed, key_path, layout_difference
+from nvmebench.zero.changes import changed, key_path
+from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job, is_unresolved, number
 
 
@@ -29,9 +30,9 @@ def _whole(best: JobBest, job: Job) -> JobBest:
     return replace(best, changes={**undone, **best.changes})
 
 
-def _alternative(best: JobBest, job: Job, risk: str) -> tuple[JobBest, Finding]:
+def _alternative(best: JobBest, gate: Gate, risk: str) -> tuple[JobBest, Finding]:
     kept = best.keeping_layout
-    if kept is None or layout_difference(job, changed(job, kept.changes)):
+    if kept is None or gate.obstacles(changed(gate.before, kept.changes)):
         raise NvmebenchError(
             f"{risk} The run found nothing worthwhile that avoids this, so the config is unchanged. Give --fresh if "
             "the job starts afresh, or search further with `nvmebench optimize --keep-layout`."
@@ -50,19 +51,17 @@ def _alternative(best: JobBest, job: Job, risk: str) -> tuple[JobBest, Finding]:
     return alternative, Finding("warning", "layout", seen, fix, code="alternative-written")
 
 
-def choose_changes(best: JobBest, job: Job, *, fresh: bool, force: bool) -> tuple[JobBest, list[Finding]]:
+def choose_changes(best: JobBest, gate: Gate, *, force: bool) -> tuple[JobBest, list[Finding]]:
     """The result with the changes and the environment that are to be used."""
+    job = gate.before
     if best.changes and job.stage != 3:
         raise InputError(f"BEST tunes ZeRO stage 3, and this config has stage {job.stage}. Give the job's own config.")
     findings = list(_other_config(best, job))
     if best.verdict == "unconfirmed":
         seen = "This result was never confirmed, so its lead may be luck."
         findings.append(Finding("warning", "BEST", seen, "Finish the run with --resume.", code="unconfirmed"))
-    aspects = layout_difference(job, changed(job, best.changes)) if best.trains and not fresh else []
-    risk = f"BEST changes {' and '.join(aspects)}, after which an existing checkpoint no longer loads properly."
-    if aspects and not force:
-        best, finding = _alternative(best, job, risk)
+    whole = _whole(best, job)
+    if not force and (risk := gate.risk(changed(job, whole.changes))):
+        best, finding = _alternative(best, gate, f"BEST {risk}")
         return best, [*findings, finding]
-    if aspects:
-        findings.append(Finding("warning", "layout", risk, "To resume one, use the backup.", code="layout-changes"))
-    return _whole(best, job), findings
+    return whole, findings

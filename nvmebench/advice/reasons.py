@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from nvmebench.units import format_size
 from nvmebench.zero.buffers import RAM_TOLERANCE
-from nvmebench.zero.job import OPTIMIZER, PARAM
+from nvmebench.zero.job import OPTIMIZER, PARAM, RUN_MARK
 from nvmebench.zero.layout import Layout
 from nvmebench.zero.memory import gpu_bytes
 from nvmebench.zero.placement import GPU_SHARE, PREFETCH, REUSE_DISTANCE, SUB_GROUP_SIZES, Placement, Room
@@ -55,10 +55,14 @@ def _optimizer(layout: Layout) -> Iterator[Reason]:
         "sub_group_size", f"{size} {'More would not fit.' if is_reduced else 'DeepSpeed takes 1e9 otherwise.'}"
     )
     if job.swaps(OPTIMIZER):
-        text = (
-            "One sub-group's states and gradient. Pipelining is off: it takes more RAM, and can spoil exported weights."
-        )
+        text = "One sub-group's states and gradient. Pipelining is off, since it takes more RAM."
         yield Reason("offload_optimizer.buffer_count", text)
+    if job.requires_run:
+        text = (
+            "DeepSpeed alone would silently spoil this job's checkpoints, so with this key it refuses to start. "
+            "`nvmebench run` repairs them, and takes the key out in memory."
+        )
+        yield Reason(".".join(RUN_MARK[1:]), text)
     yield Reason("stage3_gather_16bit_weights_on_model_save", "So that saving the model writes its weights.")
 
 

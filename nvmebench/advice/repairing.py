@@ -1,12 +1,12 @@
-"""`check --fix`: one repair after another, under the guards for checkpoints that `apply` has."""
+"""`check --fix`: one repair after another, as far as the gate lets them through."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-from nvmebench.advice.choice import resume_warnings, threshold_risk
 from nvmebench.config.values import DictEditor
 from nvmebench.findings import Finding
-from nvmebench.zero.job import OPTIMIZER, Job
+from nvmebench.zero.changes import make_changes
+from nvmebench.zero.gate import Gate
 from nvmebench.zero.validation.problem import Problem
 
 
@@ -14,20 +14,17 @@ from nvmebench.zero.validation.problem import Problem
 class Repaired:
     editor: DictEditor
     fixed: list[Finding]
-    # What is still wrong, and what the repairs put at risk.
+    # What is still wrong.
     findings: list[Finding]
 
 
 def repair(
     new_editor: Callable[[], DictEditor],
-    before: Job,
+    gate: Gate,
     problems_in: Callable[[DictEditor], list[Problem]],
     ignored: Collection[str],
-    *,
-    fresh: bool,
 ) -> Repaired:
-    """A repair that moves the swap threshold cannot be undone in the text, so the editing starts again without it."""
-    is_guarded = before.may_swap(OPTIMIZER) and not fresh
+    """A repair that the gate refuses cannot be undone in the text, so the editing starts again without it."""
     editor, fixed, withheld = new_editor(), list[Finding](), dict[Finding, str]()
     while True:
         problems = problems_in(editor)
@@ -39,13 +36,12 @@ def repair(
             break
         problem.repair()
         fixed.append(problem.finding)
-        if is_guarded and (risk := threshold_risk(before.aio, replace(before, config=editor.data).aio)):
-            withheld[problem.finding] = f"--fix left it: {risk} Give --fresh if no checkpoint has to be resumed."
+        if risk := gate.risk(replace(gate.before, config=editor.data)):
+            withheld[problem.finding] = f"--fix left it, because that {risk} Give --fresh if there is none to resume."
             editor, fixed = new_editor(), []
     findings = [
         replace(p.finding, fix=f"{p.finding.fix} {withheld[p.finding]}") if p.finding in withheld else p.finding
         for p in problems
     ]
-    if is_guarded:
-        findings += resume_warnings(before.aio, replace(before, config=editor.data).aio)
+    make_changes(editor, gate.mark_changes(replace(gate.before, config=editor.data)))
     return Repaired(editor, fixed, findings)

@@ -22,11 +22,12 @@ from nvmebench.findings import Finding
 from nvmebench.host.drives import describe_drive
 from nvmebench.runs.best import UNLIKE_A_JOB, Best, JobBest, Tuning
 from nvmebench.runs.recommendation import Recommendation
-from nvmebench.settings import DEFAULTS
+from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.shell import command_line
 from nvmebench.units import format_size
 from nvmebench.zero.aio import NESTED, OLD_THREADS, THREADS, own_values, target_version, threads_key, write_aio
 from nvmebench.zero.changes import key_path, make_changes
+from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job, is_unresolved
 from nvmebench.zero.layout import param_pool_bytes
 from nvmebench.zero.paths import misread_path
@@ -44,6 +45,7 @@ class Request:
     force: bool
     version: Version | None
     fresh: bool
+    stock: bool = False
 
     @staticmethod
     def parse(
@@ -53,6 +55,7 @@ class Request:
         force: bool,
         version: str | None,
         fresh: bool,
+        stock: bool,
     ) -> "Request":
         request = Request(
             argument("--offload", offload, parse_words),
@@ -61,6 +64,7 @@ class Request:
             argument("--force", force, parse_flag),
             target_version(optional("--deepspeed-version", version, parse_name)),
             argument("--fresh", fresh, parse_flag),
+            argument("--stock", stock, parse_flag),
         )
         if request.fresh and request.keep_layout:
             raise InputError("--keep-layout is for resuming a checkpoint, and --fresh says there is none. Give one.")
@@ -170,16 +174,30 @@ def _settling_command(job: Job, best: Best | None, config: StrPath) -> str:
     return command_line("nvmebench", "sweep", Path(directory), "--config", config)
 
 
+def _pass_gate(gate: Gate, after: Job, *, force: bool) -> list[Finding]:
+    risk = gate.risk(after)
+    if risk and not force:
+        raise NvmebenchError(f"The edit {risk} The config is unchanged. Give --fresh if the job starts afresh.")
+    fix = "Start afresh, or resume with the backup."
+    return [Finding("warning", "layout", f"The edit {risk}", fix, code="layout-changes")] if risk else []
+
+
 def _write_setting(
-    editor: DictEditor, before: Job, recommended: Recommendation, request: Request, name: StrPath
+    editor: DictEditor, gate: Gate, recommended: Recommendation, request: Request, name: StrPath
 ) -> list[Finding]:
-    job, best = replace(before, config=editor.data), recommended.best
-    own = own_values(editor.data, request.version)
-    unknown_layout = job.is_unknown("aio", "block_size")
-    may_resume = before.may_swap(OPTIMIZER) and not request.fresh
-    situation = Situation(own, before.aio, may_resume, _settling_command(job, best, name), unknown_layout)
+    job, best = replace(gate.before, config=editor.data), recommended.best
+    own, settling_command = own_values(editor.data, request.version), _settling_command(job, best, name)
     _refuse_placeholders(job, [*job.placeholders("aio"), *job.placeholders(*NESTED)], recommended.values, request)
     findings = _turn_on(editor, job, request.offload)
+
+    def risk(setting: Setting) -> str | None:
+        written = DictEditor(editor.data)
+        write_aio(written, setting.as_dict(), request.version)
+        return gate.risk(replace(job, config=written.data))
+
+    if not request.force:  # No other `aio` values can make up for what --offload or --stock puts at risk.
+        _pass_gate(gate, replace(job, config=editor.data).with_values({("aio",): gate.before.get("aio")}), force=False)
+    situation = Situation(own, gate.before.aio, risk, settling_command)
     values, said = choose_values(recommended, situation, force=request.force, keep_layout=request.keep_layout)
     if best and best.verdict == "no-gain" and not request.force:
         values = _without_defaults(values, own, job.get("aio"))
@@ -201,21 +219,31 @@ def _write_changes(editor: DictEditor, job: Job, changes: Mapping[str, Any], req
     return []
 
 
+def _gate(before: Job, best: Best | None, request: Request) -> Gate:
+    if isinstance(best, JobBest):
+        return Gate(before, best.trains, best.has_frozen, request.fresh, request.stock or best.stock)
+    return Gate(before, before.shows_training or "optimizer" in request.offload, True, request.fresh, request.stock)
+
+
 def tune(
     editor: DictEditor, before: Job, recommended: Recommendation, request: Request, name: StrPath
-) -> tuple[Tuning, list[Finding]]:
+) -> tuple[Tuning, Gate, list[Finding]]:
     """`before` is the job as it runs today, and `name` how a command would be given its config.
 
     The tuning says what the job needs beyond the config.
     """
     job, best = replace(before, config=editor.data), recommended.best
+    gate = _gate(before, best, request)
     if isinstance(best, JobBest):
-        best, findings = choose_changes(best, before, fresh=request.fresh, force=request.force)
+        best, findings = choose_changes(best, gate, force=request.force)
         tuning, findings = best.tuning, findings + _write_changes(editor, job, best.changes, request)
     else:
         env, of_env = usable_env(best, before)
-        tuning, findings = Tuning(env=env), _write_setting(editor, before, recommended, request, name) + of_env
+        tuning, findings = Tuning(env=env), _write_setting(editor, gate, recommended, request, name) + of_env
     findings += _set_paths(editor, job, request.nvme_path, best)
+    job = replace(before, config=editor.data)
+    findings += _pass_gate(gate, job, force=request.force)
+    make_changes(editor, gate.mark_changes(job))
     if job.aio.use_gds and job.swaps(PARAM):
         findings += [UNLIKE_A_JOB] if best and best.gds and not best.gds.like_a_job else []
         seen = f"With use_gds, the parameter buffers take {format_size(param_pool_bytes(job))} of each GPU's memory."
@@ -233,7 +261,7 @@ def tune(
             continue  # `optimize` measured the job to be best without it.
         fix = f"{problem.finding.fix} `nvmebench check --fix` does that." if problem.repair else problem.finding.fix
         findings.append(replace(problem.finding, fix=fix))
-    return tuning, findings
+    return tuning, gate, findings
 
 
 def as_warnings(findings: Collection[Finding]) -> list[Finding]:

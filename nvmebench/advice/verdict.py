@@ -28,6 +28,8 @@ class CheckResult:
     doubts: list[str] = field(default_factory=list)
     ignored: list[Finding] = field(default_factory=list)
     strict: bool = False
+    # Whether the config, after any repairs, starts only under `nvmebench run`.
+    requires_run: bool = False
 
     @property
     def will_run(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from nvmebench.cli.common import nvmebench_command
+from nvmebench.cli.common import nvmebench_command, stock_option
 from nvmebench.cli.output import Output
 
 
@@ -18,8 +18,11 @@ from nvmebench.cli.output import Output
 )
 @click.option("--offload", default="", metavar="optimizer,param", help="Turn NVMe offload on for these.")
 @click.option("--nvme-path", metavar="DIR", help="Set nvme_path, even where there is one.")
-@click.option("--keep-layout", is_flag=True, help="Keep swap threshold and parallelism, so that checkpoints resume.")
+@click.option(
+    "--keep-layout", is_flag=True, help="Keep swap threshold and parallelism even where a resume allows others."
+)
 @click.option("--fresh", is_flag=True, help="No existing checkpoint has to be resumed.")
+@stock_option
 @click.option("--force", is_flag=True, help="Write BEST's values whatever the risk.")
 @click.option("--deepspeed-version", metavar="V", help="The version that the job runs. [default: the one installed]")
 def command(output: Output, best: str, config: str, target: str | None, **arguments: Any) -> None:
@@ -35,6 +38,7 @@ def command(output: Output, best: str, config: str, target: str | None, **argume
     edit = result.edit
     # Where standard output is the edited config, all else goes to standard error.
     tell = output.result if result.text is None else output.say
+    output.warn_all(finding for finding in result.findings if finding.code.startswith("checkpoint-"))
     if result.text is None:
         output.diff(edit.diff)
     elif not output.as_json:
@@ -46,7 +50,7 @@ def command(output: Output, best: str, config: str, target: str | None, **argume
         tell("Dry run: nothing was written." if arguments["dry_run"] else f"{edit.path} needs no change.")
     if result.steps:
         tell("\n  ".join(["The job uses it only once you change these lines:", *result.steps]))
-    if result.exports:
-        tell("\n".join(["For the whole gain, run this where the job is launched:", *result.exports]))
+    if result.launch:
+        tell("\n".join(["For the whole gain, run this to launch the job:", *result.launch]))
     more = {"findings": result.findings, "exports": result.exports, "steps": result.steps, "text": result.text}
-    output.document({"aio": result.aio, **vars(edit), **more})
+    output.document({"aio": result.aio, **vars(edit), **more, "requires_run": result.requires_run})

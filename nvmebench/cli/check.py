@@ -19,6 +19,7 @@ from nvmebench.cli.output import Output
 @click.option("--best", metavar="FILE", help="A sweep's result, for I/O time and wear.")
 @click.option("--fix", is_flag=True, help="Make the repairs that leave no room for doubt.")
 @click.option("--fresh", is_flag=True, help="No existing checkpoint has to be resumed, so --fix may change more.")
+@common.stock_option
 @click.option("--ignore", multiple=True, metavar="CODE", help="Leave out the findings with this code. May be repeated.")
 @click.option("--strict", is_flag=True, help="Exit with 1 on warnings too.")
 def command(output: Output, config: str, **arguments: Any) -> int:

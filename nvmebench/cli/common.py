@@ -22,6 +22,9 @@ resume_option = click.option("--resume", type=PATH, metavar="RUN", help="Continu
 busy_option = click.option("--allow-busy", is_flag=True, help="Run even if the drive or a needed GPU is in use.")
 ranks_option = click.option("--ranks", metavar="N", help="Ranks on this machine. [default: visible GPUs, else 1]")
 nodes_option = click.option("--nodes", default="1", metavar="N", help="Nodes like this one in the job. [default: 1]")
+stock_option = click.option(
+    "--stock", is_flag=True, help="The config is for DeepSpeed alone, which spoils NVMe checkpoints, and not for `run`."
+)
 time_option = click.option("--time-budget", metavar="TIME", help="Hard limit on the command's time, such as 45s or 2m.")
 model_option = click.option(
     "--model",

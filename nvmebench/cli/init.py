@@ -19,6 +19,7 @@ from nvmebench.errors import InputError
 @click.option("--gpu-memory", metavar="SIZE", help="The memory of each GPU. [default: that of the visible GPUs]")
 @click.option("--best", metavar="FILE", help="A sweep's result, for the aio values.")
 @click.option("--plain", is_flag=True, help='For a bare deepspeed.initialize: no "auto" values.')
+@common.stock_option
 @click.option("--output", "target", metavar="FILE", help="Write here. [default: standard output]")
 def command(output: Output, model: str | None, target: str | None, **arguments: Any) -> int:
     """Write a config that fits a model and this machine.
@@ -40,8 +41,9 @@ def command(output: Output, model: str | None, target: str | None, **arguments: 
     if edit:
         backup = f" The old file is {edit.backup}." if edit.backup else ""
         tell(f"Wrote {edit.path}.{backup}" if edit.written else f"{edit.path} already holds this config.")
-    if result.exports:
-        tell("\n".join(["For the gain from huge pages, run this where the job is launched:", *result.exports]))
+    if result.launch:
+        lead = "The job starts only like this" if result.requires_run else "For the gain from huge pages, launch it so"
+        tell("\n  ".join([f"{lead}, where COMMAND is your own launch line:", *result.launch]))
     if result.will_run:
         tell("Next, to measure the real job with it: nvmebench profile -- COMMAND")
     else:

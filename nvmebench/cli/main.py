@@ -1,6 +1,7 @@
 """The entry point. Commands import their machinery only when they run, so that --help answers at once."""
 
 import signal
+import sys
 
 import click
 
@@ -16,6 +17,7 @@ from nvmebench.cli import (
     profile,
     recheck,
     report,
+    run,
     sweep,
     tune,
     verify,
@@ -34,6 +36,7 @@ def cli() -> None:
       nvmebench optimize -- deepspeed train.py --deepspeed ds_config.json
       nvmebench sweep /mnt/nvme
       nvmebench apply best.json ds_config.json
+      nvmebench run --best best.json -- deepspeed train.py --deepspeed ds_config.json
     """
 
 
@@ -41,6 +44,7 @@ for module in (
     optimize,
     sweep,
     apply,
+    run,
     init,
     check,
     profile,
@@ -62,7 +66,8 @@ def _interrupt(*_: object) -> None:
 
 def main() -> None:
     prepare_streams()
-    for number in STOP_SIGNALS:
+    # The job of `run` inherits the signals that this process was told to ignore, unless they get a handler here.
+    for number in () if sys.argv[1:2] == ["run"] else STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup keeps its meaning.
             signal.signal(number, _interrupt)
     cli(prog_name="nvmebench")

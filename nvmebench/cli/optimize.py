@@ -19,7 +19,8 @@ from nvmebench.cli.output import Output
 @click.option("--best", type=PATH, metavar="FILE", help="Start from these aio values. [default: a short sweep]")
 @click.option("--nvme-path", metavar="DIR", help="Where to swap, if the config swaps nothing yet.")
 @click.option("--keep-layout", is_flag=True, help="Try only what keeps existing checkpoints loadable.")
-@click.option("--allow-pipelining", is_flag=True, help="Try pipelining, which can spoil exported weights.")
+@click.option("--allow-pipelining", is_flag=True, help="Try pipelining, which spoils exported weights without `run`.")
+@common.stock_option
 @click.option("--steps", default="3", metavar="N", help="Steps to time in a launch, after two. [default: 3]")
 @common.time_option
 @click.option("--write-budget", metavar="SIZE", help="Hard limit on bytes written.")

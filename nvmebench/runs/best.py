@@ -168,6 +168,11 @@ class JobBest(Best):
     peak_ram_bytes: int | None = None
     # A job that does not train has no checkpoint to resume.
     trains: bool = True
+    # Whether some of its parameters do not train. Where that was not stored, some may be frozen.
+    has_frozen: bool = True
+    # Whether it was tuned for DeepSpeed alone, and whether the config with `changes` needs `nvmebench run`.
+    stock: bool = False
+    requires_run: bool = False
     # The measured job's own values for the keys that are tuned, by dotted key. None where it had none.
     own_values: dict[str, Any] = field(default_factory=dict)
     # Only where `changes` alter the layout of checkpoints.

@@ -11,6 +11,7 @@ from nvmebench.host.gpu import job_gpus
 from nvmebench.units import GIB, counted, format_size
 from nvmebench.zero import unknowns
 from nvmebench.zero.fetching import Fetching
+from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import OPTIMIZER, PARAM, Job
 from nvmebench.zero.layout import Layout, param_pool_bytes
 from nvmebench.zero.memory import Memory, peak_ram_bytes
@@ -21,7 +22,6 @@ from nvmebench.zero.remedies import (
     Changes,
     Remedy,
     buffer_changes,
-    changes_layout,
     fitting_changes,
     in_words,
 )
@@ -143,10 +143,13 @@ def persistence_findings(layout: Layout, *, on_gpu: bool) -> list[Finding]:
 
 
 class Fit:
-    """A job on a node. `fresh` allows repairs after which an existing checkpoint no longer loads."""
+    """A job on a node. `gate` says which repairs an existing checkpoint allows."""
 
-    def __init__(self, layout: Layout, node: Node, *, fresh: bool = False) -> None:
-        self._layout, self._node, self._fresh = layout, node, fresh
+    def __init__(self, layout: Layout, node: Node, gate: Gate) -> None:
+        self._layout, self._node, self._gate = layout, node, gate
+
+    def _is_allowed(self, remedy: Remedy) -> bool:
+        return not self._gate.obstacles(self._layout.job.with_values(remedy.changes))
 
     def _peak(self, layout: Layout) -> int:
         return peak_ram_bytes(layout, self._node.ranks, on_gpu=self._node.on_gpu)
@@ -156,10 +159,10 @@ class Fit:
         """With room for the estimate's error, unless that alone would change the checkpoints."""
         ram = self._node.ram_bytes
         safe = fitting_changes(self._layout, self._peak, int(ram / RAM_TOLERANCE))
-        if safe.cost_bytes <= ram and (self._fresh or not changes_layout(safe.changes)):
+        if safe.cost_bytes <= ram and self._is_allowed(safe):
             return safe
         tight = fitting_changes(self._layout, self._peak, ram)
-        return tight if tight.changes and tight.cost_bytes <= ram and not changes_layout(tight.changes) else safe
+        return tight if tight.changes and tight.cost_bytes <= ram and self._is_allowed(tight) else safe
 
     def _with_remedy(self, finding: Finding) -> Advice:
         remedy = self._remedy
@@ -169,10 +172,9 @@ class Fit:
         if not remedy.changes:
             return Advice(replace(finding, fix="No offload setting saves more. `nvmebench profile` measures the peak."))
         fix = f"Set {in_words(remedy.changes)}, for a peak of about {format_size(remedy.cost_bytes)}."
-        if changes_layout(remedy.changes):
-            fix += " An existing checkpoint then no longer loads, so --fix does that only with --fresh."
-        is_allowed = self._fresh or not changes_layout(remedy.changes)
-        return Advice(replace(finding, fix=fix), remedy.changes if is_allowed else {})
+        if risk := self._gate.if_resumed().risk(self._layout.job.with_values(remedy.changes)):
+            fix += f" That {risk} So --fix does it only with --fresh."
+        return Advice(replace(finding, fix=fix), remedy.changes if self._is_allowed(remedy) else {})
 
     def _ram(self) -> Iterator[Advice]:
         layout, node, job = self._layout, self._node, self._layout.job
@@ -215,9 +217,9 @@ class Fit:
         return [*found, *self._ram(), *map(Advice, persistence_findings(self._layout, on_gpu=self._node.on_gpu))]
 
 
-def job_advice(job: Job, layout: Layout | None, node: Node, *, fresh: bool = False) -> list[Advice]:
+def job_advice(job: Job, layout: Layout | None, node: Node, gate: Gate | None = None) -> list[Advice]:
     if layout:
-        return Fit(layout, node, fresh=fresh).advice()
+        return Fit(layout, node, gate or Gate.of(layout)).advice()
     found, pools = buffer_advice(job, None), node.ranks * param_pool_bytes(job) * (not job.aio.use_gds)
     if pools > node.ram_bytes:
         seen = f"The parameter buffers of {counted(node.ranks, 'rank')} take {format_size(pools)}; there are "

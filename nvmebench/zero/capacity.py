@@ -13,10 +13,11 @@ from nvmebench.host.drives import Drive, describe_drive
 from nvmebench.host.gpu import gpu_findings
 from nvmebench.units import counted, format_size
 from nvmebench.zero.aio import THREADS
+from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import OPTIMIZER, PARAM, Job, is_unresolved
 from nvmebench.zero.layout import Layout, param_pool_bytes
 from nvmebench.zero.paths import misread_path
-from nvmebench.zero.remedies import changes_layout, fitting_changes, in_words
+from nvmebench.zero.remedies import fitting_changes, in_words
 from nvmebench.zero.unknowns import MEMORY_KEYS, SLOT_KEYS, SPACE_KEYS, unless_unknown
 
 
@@ -87,9 +88,10 @@ def _memlock(job: Job, layout: Layout | None) -> Iterator[Finding]:
     about, fix = "an estimated" if layout else "at least", limits.memlock_fix(locked + locked // 10)
     seen = f"Each rank locks {about} {format_size(locked)}; the limit is {format_size(limit)}, so it would abort."
     remedy = fitting_changes(layout, lambda each: each.locked_bytes, limit) if layout and layout.model.exact else None
-    if remedy and remedy.cost_bytes <= limit:
-        caution = ", after which an existing checkpoint no longer loads" if changes_layout(remedy.changes) else ""
-        fix += f" Or set {in_words(remedy.changes)}{caution}."
+    if layout and remedy and remedy.cost_bytes <= limit:
+        fix += f" Or set {in_words(remedy.changes)}."
+        if risk := Gate.of(layout).risk(job.with_values(remedy.changes)):
+            fix += f" That {risk}"
     yield Finding("error", "memlock", seen, fix, code="memlock")
 
 

@@ -1,12 +1,12 @@
 """Changes to a config by dotted key, as best.json holds them. None removes a key."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from nvmebench.config.document import KeyPath, dotted, lookup
 from nvmebench.config.values import DictEditor
-from nvmebench.zero.job import OPTIMIZER, ZERO, Job
+from nvmebench.zero.job import ZERO, Job
 
 # Nothing else bears on offloading.
 TUNED_BLOCKS = (ZERO, "aio")
@@ -53,15 +53,3 @@ def difference(before: Job, after: Job) -> dict[str, Any]:
     """The changes that make the tuned blocks of `before` those of `after`."""
     found = (one for key in TUNED_BLOCKS for one in _differences(before.get(key), after.get(key), (key,)))
     return dotted_values(dict(found))
-
-
-def layout_difference(before: Job, after: Job) -> list[str]:
-    """What differs, of all that a checkpoint of a job that trains depends on."""
-    aspects: dict[str, Callable[[Job], object]] = {
-        "sub_group_size": lambda job: job.sub_group_elements,
-        "the optimizer's device": lambda job: job.get(*OPTIMIZER, "device") if job.offloads(OPTIMIZER) else None,
-    }
-    if before.swaps(OPTIMIZER) and after.swaps(OPTIMIZER):
-        aspects["the swap threshold"] = lambda job: job.aio.swap_threshold_bytes
-        aspects["the parallelism"] = lambda job: job.aio.intra_op_parallelism
-    return [name for name, value in aspects.items() if value(before) != value(after)]

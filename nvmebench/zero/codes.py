@@ -7,6 +7,7 @@ CHECK_CODES = (
     "accelerate-unquoted-no", "aio-cannot-run", "aio-float", "aio-misplaced", "aio-slots", "aio-threads-ignored",
     "aio-unknown-key", "aio-value", "auto-default", "auto-unfilled", "batch-size", "batch-size-missing",
     "best-mismatch", "checkpoint-export-fails", "checkpoint-export-wrong", "checkpoint-resume-loses-state",
+    "checkpoint-parameters-on-nvme", "requires-run",
     "checkpoint-save-crashes", "checkpoint-unproven", "completed-at-run-time", "config-followed",
     "config-path-not-expanded", "conflicting-values", "cufile", "deprecated-offload-key", "drive-cloud-volume",
     "drive-fabric", "drive-in-memory", "drive-life", "drive-loop", "drive-network", "drive-not-found", "drive-not-nvme",

@@ -12,6 +12,7 @@ from nvmebench.config.document import KeyPath, lookup
 from nvmebench.config.placeholders import Placeholder
 from nvmebench.config.values import DictEditor
 from nvmebench.errors import InputError
+from nvmebench.runtime.repairs import MARK, is_marked
 from nvmebench.settings import Setting
 from nvmebench.units import parse_switch
 from nvmebench.zero.aio import effective_setting
@@ -19,6 +20,7 @@ from nvmebench.zero.sources.found import ZERO as ZERO
 
 PARAM: KeyPath = (ZERO, "offload_param")
 OPTIMIZER: KeyPath = (ZERO, "offload_optimizer")
+RUN_MARK: KeyPath = (*OPTIMIZER, MARK)
 STAGE: KeyPath = (ZERO, "stage")
 TOTAL, MICRO, STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 DEFAULT_PARAM_BUFFERS = 5
@@ -125,6 +127,11 @@ class Job:
         """Also where the device is filled in later, or is a word that DeepSpeed does not know."""
         elsewhere = self.get(*block, "device") in (None, "none", "cpu") and not self.is_unknown(*block, "device")
         return self.stage == 3 and not elsewhere
+
+    @property
+    def requires_run(self) -> bool:
+        """Whether the config has the key with which it starts only under `nvmebench run`."""
+        return is_marked(dict(self.config))
 
     def offloads(self, block: KeyPath) -> bool:
         return self.get(*block, "device") in ("cpu", "nvme")

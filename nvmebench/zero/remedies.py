@@ -13,8 +13,6 @@ from nvmebench.zero.layout import Layout
 Changes = dict[KeyPath, Any]
 PARAM_COUNT, PARAM_SIZE, MAX_IN_CPU = (*PARAM, "buffer_count"), (*PARAM, "buffer_size"), (*PARAM, "max_in_cpu")
 OPTIMIZER_COUNT, SUB_GROUP = (*OPTIMIZER, "buffer_count"), (ZERO, "sub_group_size")
-# After a change of one of these, a checkpoint that was saved before no longer loads properly.
-_LAYOUT_KEYS = (SUB_GROUP, (*OPTIMIZER, "device"))
 _REUSE_DISTANCES = (10**9, 10**8, 10**7, 10**6, 0)
 _SUB_GROUP_SIZES = (10**9, 3 * 10**8, 10**8, 3 * 10**7, 10**7)
 _SMALL_BUCKET = 10**7
@@ -30,10 +28,6 @@ def in_words(changes: Mapping[KeyPath, Any]) -> str:
 
     words = [f"{'.'.join(path[1:])} to {spelled(value)}" for path, value in changes.items()]
     return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
-
-
-def changes_layout(changes: Changes) -> bool:
-    return any(path in changes for path in _LAYOUT_KEYS)
 
 
 def count_changes(layout: Layout, pool_elements: int) -> Changes:

@@ -25,7 +25,7 @@ from nvmebench.search.comparison import Comparison
 from nvmebench.search.samples import SEARCH_STAGES
 from nvmebench.search.stats import NOTABLE_RATIO
 from nvmebench.settings import Setting
-from nvmebench.shell import command_line, export_line
+from nvmebench.shell import command_line, run_line
 from nvmebench.units import GIB, few_of, format_duration, format_size, format_speed
 
 _RUNNERS_UP = 5
@@ -154,8 +154,8 @@ class AioReport(TransferReport[A]):
         if best_path is None:
             return self._aio_block()
         config = Path(self.plan.flag("--config") or "ds_config.json")
-        exports = [export_line(name, value) for name, value in self.best.env.items()]
-        return "\n".join([command_line("nvmebench", "apply", best_path, config), *exports])
+        launch = [run_line(best_path)] if self.best.env else []
+        return "\n".join([command_line("nvmebench", "apply", best_path, config), *launch])
 
     def drive_speeds(self) -> list[DriveSpeed]:
         best, places = self.best, self.run.machine.places

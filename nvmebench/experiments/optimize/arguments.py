@@ -34,6 +34,7 @@ class Asked:
     nvme_path: str | None
     keep_layout: bool
     allow_pipelining: bool
+    stock: bool
     steps: int
     run: RunOptions
 
@@ -66,6 +67,7 @@ class Asked:
             "--steps": self.steps,
         }
         switches = {"--keep-layout": self.keep_layout, "--allow-pipelining": self.allow_pipelining}
+        switches["--stock"] = self.stock
         return [
             *([str(self.config)] if self.config else []),
             *flags_given(values),
@@ -100,6 +102,7 @@ def parse_asked(
     nvme_path: object,
     keep_layout: object,
     allow_pipelining: object,
+    stock: object,
     steps: object,
     **of_run: object,
 ) -> Asked:
@@ -114,6 +117,7 @@ def parse_asked(
         nvme_path=optional("--nvme-path", nvme_path, parse_nvme_path),
         keep_layout=argument("--keep-layout", keep_layout, parse_flag),
         allow_pipelining=argument("--allow-pipelining", allow_pipelining, parse_flag),
+        stock=argument("--stock", stock, parse_flag),
         steps=argument("--steps", steps, parse_count),
         run=run_options(**of_run),
     )

@@ -12,6 +12,7 @@ from nvmebench.experiments.profile.launch_samples import PEAK_GPU, PEAK_RAM, UNR
 from nvmebench.findings import Finding
 from nvmebench.runs.best import KeptLayout, Verdict
 from nvmebench.runs.conclusion import Decision
+from nvmebench.runtime.repairs import without_mark
 from nvmebench.search.samples import Sample, median_sample
 from nvmebench.search.stats import WORTHWHILE_RATIO, Gain
 from nvmebench.units import SECONDS_PER_DAY, format_size
@@ -114,8 +115,12 @@ def _findings(standings: Standings, chosen: str, challenger: str | None, gain: G
     else:
         yield from _varying_peak(standings, chosen)
     yield from persistence_findings(tuned.whole, on_gpu=tuned.on_gpu)
-    if tuned.whole.trains:
-        yield from checkpoint_findings(tuned.job)
+    if (
+        tuned.whole.trains
+        and not tunings.gate.requires_run(tuned.job)
+        and (tunings.plan.stock or not tunings.seen.is_repaired)
+    ):
+        yield from checkpoint_findings(replace(tuned.job, config=without_mark(dict(tuned.job.config))))
 
 
 def conclude(tunings: Tunings, samples: Sequence[Sample], decision: Decision) -> OptimizeResult:
@@ -146,6 +151,9 @@ def conclude(tunings: Tunings, samples: Sequence[Sample], decision: Decision) ->
         step_seconds=figures.step_seconds,
         peak_ram_bytes=figures.peak_ram_bytes,
         trains=tuned.whole.trains,
+        has_frozen=tunings.gate.has_frozen,
+        stock=plan.stock,
+        requires_run=tunings.gate.requires_run(tuned.job),
         own_values={name: tunings.own.get(*key_path(name)) for name in keys},
         keeping_layout=alternative,
         before=_figures(standings, BASELINE, confirming),

@@ -2,7 +2,7 @@
 
 from nvmebench.config.values import DictEditor
 from nvmebench.errors import InputError, NvmebenchError
-from nvmebench.experiments.optimize.tuned import scaled_to
+from nvmebench.experiments.optimize.tuned import as_launched, scaled_to
 from nvmebench.experiments.profile.launches import Command, Launched
 from nvmebench.experiments.profile.planning import observed_in
 from nvmebench.experiments.profile.trial import OutOfRam
@@ -12,7 +12,8 @@ from nvmebench.runs.best import Tuning
 from nvmebench.search.budget import NOTHING, Budget
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.buffers import RAM_TOLERANCE, buffer_advice
-from nvmebench.zero.changes import TUNED_BLOCKS, changed, difference, key_path, layout_difference
+from nvmebench.zero.changes import TUNED_BLOCKS, changed, difference, key_path
+from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job
 from nvmebench.zero.layout import Layout
 from nvmebench.zero.memory import peak_ram_bytes
@@ -44,9 +45,11 @@ def _by_rules(job: Job, nvme_path: str | None) -> Job:
 class FirstLaunch:
     """`ram_bytes` is what the machine can hold. `share` is that of the model which is launched."""
 
-    def __init__(self, command: Command, budget: Budget, ram_bytes: int, nvme_path: str | None, share: float) -> None:
+    def __init__(
+        self, command: Command, budget: Budget, ram_bytes: int, nvme_path: str | None, share: float, *, stock: bool
+    ) -> None:
         self._command, self._budget, self._ram_bytes, self._path = command, budget, ram_bytes, nvme_path
-        self._share = share
+        self._share, self._stock = share, stock
         self.launches, self.spent = 0, NOTHING
         self.loads_checkpoint = False
 
@@ -54,7 +57,7 @@ class FirstLaunch:
         self.launches += 1
         self._command.observer.progress(f"Launch {self.launches}, {label}", 0, None)
         tuning = Tuning(difference(own, job) if own and job else {})
-        scaled = scaled_to(self._share, own, tuning) if own else tuning
+        scaled = as_launched(scaled_to(self._share, own, tuning), Gate(own, stock=self._stock)) if own else tuning
         launched = self._command.launch(scaled, self._budget - self.spent)
         self.spent += launched.spent
         self.loads_checkpoint |= launched.watched.loads_checkpoint
@@ -104,15 +107,14 @@ class FirstLaunch:
         job = self._for_model(job, model, ranks, is_too_large=is_too_large)
         if difference(own, job) == failed.tuning.changes:
             raise failed.error()
-        return self._launch_repaired(own, job, keep_layout and not model.flags.inference)
+        return self._launch_repaired(Layout(own, model, ranks), job, keep_layout)
 
-    def _launch_repaired(self, own: Job, job: Job, keep_layout: bool) -> Launched:
-        if (keep_layout or self.loads_checkpoint) and (aspects := layout_difference(own, job)):
+    def _launch_repaired(self, own: Layout, job: Job, keep_layout: bool) -> Launched:
+        if (keep_layout or self.loads_checkpoint) and (risk := Gate.of(own, stock=self._stock).risk(job)):
             raise NvmebenchError(
-                f"The config does not run here, and its repair would change {' and '.join(aspects)}, after which an "
-                "existing checkpoint no longer loads. Use a machine with more RAM, or start afresh."
+                f"The config does not run here, and its repair {risk} Use a machine with more RAM, or start afresh."
             )
-        return self._launch("your config, repaired", own, job)
+        return self._launch("your config, repaired", own.job, job)
 
     def run(self, known: Layout | None, ranks: int, *, keep_layout: bool) -> Launched:
         """`known` is the job by CONFIG and --model. The result's tuning holds the repairs."""
@@ -120,8 +122,8 @@ class FirstLaunch:
         job = known.job if known and model else None
         repaired = self._for_model(job, model, ranks, is_too_large=False) if job and model else None
         is_doomed = known and job and repaired and _is_doomed(known, repaired)
-        if job and repaired and is_doomed:
-            launched = self._launch_repaired(job, repaired, keep_layout)
+        if known and repaired and is_doomed:
+            launched = self._launch_repaired(known, repaired, keep_layout)
         else:
             launched = self._launch("your config", known.job if known else None, None)
         watched = launched.watched

@@ -45,6 +45,7 @@ def with_launch(
         threads=processes[0].threads,
         peak_gpu_bytes=max(process.peak_gpu_bytes or 0 for process in processes),
         whole=as_profiled(whole.model) if whole else None,
+        is_repaired=profile.is_repaired,
     )
     own = Job(watched.config, None)
     own_paths = (own.nvme_path(block) for block in (OPTIMIZER, PARAM) if own.swaps(block))

@@ -57,6 +57,8 @@ class Seen:
     peak_gpu_bytes: int
     # The model that the config is for, where the one that is launched is cut down.
     whole: ProfiledModel | None = None
+    # Whether its launch line or its config brings the repairs of `nvmebench run`.
+    is_repaired: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +81,7 @@ class OptimizePlan(CommandPlan):
     gpu_bytes: int | None
     keep_layout: bool
     allow_pipelining: bool
+    stock: bool = False
     # The file that `apply` is to be given, if it is known.
     config_file: str | None
     offers: Offers

@@ -144,6 +144,7 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
             gpu_bytes=asked.gpu_bytes,
             keep_layout=asked.keep_layout,
             allow_pipelining=asked.allow_pipelining,
+            stock=asked.stock,
             config_file=asked.config_file(),
             offers=Offers(ram_bytes=free),
             stand_in=stand_in,
@@ -152,7 +153,7 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
         if asked.run.dry_run:
             return
         command = self._command(plan)
-        first = FirstLaunch(command, self._left(), free, path, share)
+        first = FirstLaunch(command, self._left(), free, path, share, stock=asked.stock)
         launched = first.run(known, plan.ranks, keep_layout=asked.keep_layout)
         plan = with_launch(plan, command, launched, known if share < 1 else None, path)
         if asked.run.ranks not in (None, plan.ranks):
@@ -195,6 +196,7 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
         refuse_change(folder, "number of steps", plan.steps, unless_default(asked.steps, DEFAULT_STEPS))
         refuse_change(folder, "--keep-layout", plan.keep_layout, asked.keep_layout or None)
         refuse_change(folder, "--allow-pipelining", plan.allow_pipelining, asked.allow_pipelining or None)
+        refuse_change(folder, "--stock", plan.stock, asked.stock or None)
         for flag, value in (("--model", asked.model), ("--best", asked.best), ("--nvme-path", asked.nvme_path)):
             refuse_change(folder, flag, plan.flag(flag), value and str(value))
 
@@ -229,6 +231,7 @@ def optimize_job(
     nvme_path: StrPath | None = None,
     keep_layout: bool = False,
     allow_pipelining: bool = False,
+    stock: bool = False,
     steps: int = DEFAULT_STEPS,
     time_budget: float | None = None,
     write_budget: int | None = None,

@@ -18,7 +18,7 @@ _TUNABLES = {
 }
 _FROM_THE_SWEEP = "Measured as faster on this drive."
 _PERSISTENT = "These parameters stay gathered, and are not read in every pass."
-_PIPELINING = "Pipelining overlaps I/O with Adam, but takes more RAM and can spoil exported weights."
+_PIPELINING = "Pipelining overlaps I/O with Adam, but takes more RAM, and spoils exported weights without `run`."
 # By the key's last part, without `stage3_`.
 _FIXED = {
     "nvme_path": "Where it swaps to.",

@@ -17,7 +17,7 @@ from nvmebench.experiments.profile.steps import PHASES
 from nvmebench.report.canvas import GREY, Section, from_zero, legend, new_panel
 from nvmebench.report.content import Cell, Fact, Listing, Table, number_cell
 from nvmebench.runs.report import RunReport
-from nvmebench.shell import command_line, launch_lines
+from nvmebench.shell import command_line, launch_lines, run_line
 from nvmebench.units import GIB, format_duration, format_size
 
 _COLOURS = {"before": "#D55E00", "after": "#0072B2"}
@@ -126,8 +126,11 @@ class OptimizeReport(RunReport[OptimizePlan, OptimizeResult]):
         lines = [command_line(*words)] if best.changes else []
         if standings and best.key and not standings.tunings.keeps_layout(standings.tuned[best.key].whole):
             lines = [f"{command_line(*words, '--fresh')}  # no existing checkpoint has to be resumed"]
-            return [*lines, f"{command_line(*words)}  # one has to"] if best.keeping_layout else lines
-        return lines or launch_lines(best.env, best.cpus)
+            lines += [f"{command_line(*words)}  # one has to"] if best.keeping_layout else []
+        if best.stock or best.keeping_layout:  # With an alternative, only `apply` knows which environment goes with it.
+            return lines or launch_lines(best.env, best.cpus)
+        is_needed = best.env or best.cpus or best.requires_run
+        return [*lines, *([run_line(best_path)] if is_needed else [])]
 
     def blocks(self) -> list[tuple[str, str]]:
         changes, commands = self._changes(), self._commands(self.run.folder / "best.json")

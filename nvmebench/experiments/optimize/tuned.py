@@ -8,7 +8,8 @@ from packaging.version import Version
 
 from nvmebench.experiments.optimize.plan import OptimizePlan, Seen
 from nvmebench.runs.best import Tuning
-from nvmebench.zero.changes import changed, dotted_values, layout_difference
+from nvmebench.zero.changes import changed, dotted_values
+from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import OPTIMIZER, PARAM, Job
 from nvmebench.zero.layout import Layout
 from nvmebench.zero.memory import Memory, gpu_bytes
@@ -25,6 +26,12 @@ def scaled_to(share: float, job: Job, tuning: Tuning) -> Tuning:
     if kept := job.stage3("model_persistence_threshold", 0):
         scaled[job.stage3_key("model_persistence_threshold")] = int(kept * share)
     return replace(tuning, changes={**tuning.changes, **dotted_values(scaled)})
+
+
+def as_launched(tuning: Tuning, gate: Gate) -> Tuning:
+    """With the mark that `apply` would add, so that the launch gets the repairs that the real job would have."""
+    marks = gate.mark_changes(changed(gate.before, tuning.changes))
+    return replace(tuning, changes={**tuning.changes, **{key: value for key, value in marks.items() if value}})
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,6 +87,7 @@ class Tunings:
         self.own = Job(self.seen.config, Version(self.seen.deepspeed))
         self._model = self.seen.model.as_model(self.seen.observed)
         self._whole = replace(self.seen.whole.as_model(self.seen.observed), observed=None) if self.seen.whole else None
+        self.gate = Gate.of(Layout(self.own, self._model, plan.ranks), stock=plan.stock)
         self._known: dict[str, Tuned] = {}
         self.baseline = self.of(self.seen.repairs)
 
@@ -89,8 +97,10 @@ class Tunings:
             whole = Layout(changed(self.own, tuning.changes), self._whole or self._model, self.plan.ranks)
             launch = scaled_to(self._model.parameters / whole.model.parameters, self.own, tuning)
             launched = Layout(changed(self.own, launch.changes), self._model, whole.ranks) if self._whole else whole
-            self._known[name] = Tuned(tuning, whole, launched, launch, self.seen.observed.on_gpu)
+            self._known[name] = Tuned(
+                tuning, whole, launched, as_launched(launch, self.gate), self.seen.observed.on_gpu
+            )
         return self._known[name]
 
     def keeps_layout(self, layout: Layout) -> bool:
-        return not layout.trains or not layout_difference(self.own, layout.job)
+        return not self.gate.obstacles(layout.job)

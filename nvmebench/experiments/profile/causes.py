@@ -9,7 +9,8 @@ from nvmebench.experiments.profile.messages import Message
 from nvmebench.experiments.profile.steps import WARM_UP_STEPS
 from nvmebench.units import counted, format_duration
 
-_LIBRARY_PLACES = ("/site-packages/", "/dist-packages/", "/lib/python", "/_nvmebench_child/", "<")
+_RUNTIME = "/nvmebench/runtime/"
+_LIBRARY_PLACES = ("/site-packages/", "/dist-packages/", "/lib/python", _RUNTIME, "<")
 _LAUNCHER_PLACES = ("/deepspeed/launcher/", "/torch/distributed/run.py", "/accelerate/commands/")
 _CHECK = "`nvmebench check CONFIG --model MODEL` gives a value that works."
 # By a part of the exception, or of the path and function that raised it.
@@ -58,7 +59,7 @@ class Progress:
 
 def _place(frames: Sequence[Frame]) -> str:
     """The innermost frame, and the user's own line that led there."""
-    frames = [frame for frame in frames if "/_nvmebench_child/" not in frame[0]]
+    frames = [frame for frame in frames if _RUNTIME not in frame[0]]
     own = [frame for frame in frames if not any(part in frame[0] for part in _LIBRARY_PLACES)]
     shown = dict.fromkeys([*frames[:1], *own[:1]])
     return ", called from ".join(f"{file}:{line} ({function})" for file, line, function in shown)

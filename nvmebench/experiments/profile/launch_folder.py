@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from nvmebench.experiments.profile.trial import Trial
+from nvmebench.runtime.environment import HOOK_FOLDER, with_first_on_path
+from nvmebench.runtime.startup import WATCHER_SETTINGS
 
 # What these start runs outside the command's own processes, where it can be neither guarded nor stopped.
 REMOTE_PROGRAMS = ("srun", "sbatch", "qsub", "bsub", "ssh", "pdsh", "docker", "podman", "kubectl")
@@ -20,12 +22,10 @@ Frame = tuple[str, int | None, str]
 class LaunchFolder:
     def __init__(self, path: Path, *, warm_up_steps: int, steps: int, trial: Trial | None) -> None:
         self.trial = trial
-        self.path, self.settings = path, path.resolve() / "settings.json"
-        child = Path(__file__).with_name("child")
-        for name in ("_nvmebench_child", "stacks", "made", "bin"):
+        self.path, self.settings = path, path.resolve() / WATCHER_SETTINGS
+        for name in ("stacks", "made", "bin"):
             (path / name).mkdir()
-        for source in child.glob("*.py"):
-            shutil.copyfile(source, path / ("" if source.stem == "sitecustomize" else "_nvmebench_child") / source.name)
+        (path / "sitecustomize.py").symlink_to(Path(HOOK_FOLDER, "sitecustomize.py"))
         of_trial = trial and {"seed": trial.seed, "changes": trial.changes}
         self.settings.write_text(json.dumps({"warm_up_steps": warm_up_steps, "steps": steps, "trial": of_trial}))
         for name in filter(shutil.which, REMOTE_PROGRAMS):
@@ -35,8 +35,7 @@ class LaunchFolder:
     def environment(self) -> dict[str, str]:
         env = self.trial.env if self.trial else os.environ
         return {
-            **env,
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(self.path), env.get("PYTHONPATH")])),
+            **with_first_on_path(env, str(self.path)),
             "PATH": os.pathsep.join([str(self.path / "bin"), env.get("PATH", os.defpath)]),
         }
 

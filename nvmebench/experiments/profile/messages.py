@@ -1,4 +1,4 @@
-"""What the job's processes tell the parent. `child/parent.py` writes these as plain JSON."""
+"""What the job's processes tell the parent. `runtime/watcher/parent.py` writes these as plain JSON."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -52,6 +52,8 @@ class Profile:
     overflow_steps: int
     evaluation_passes: int
     engines: int
+    # Whether the job had the repairs of `nvmebench run`.
+    is_repaired: bool = False
     # In a trial: of each backward pass. If nothing trains, the last values that each forward pass returns.
     losses: tuple[float, ...]
     outputs: tuple[float, ...]

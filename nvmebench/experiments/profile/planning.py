@@ -4,11 +4,13 @@ import os
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
+from packaging.version import Version
+
 from nvmebench.arguments import StrPath, argument, optional
 from nvmebench.errors import InputError, Interrupted, NvmebenchError
 from nvmebench.experiments.profile.experiment import ProfilePlan, ProfileResult, Profiling, nodes_of
 from nvmebench.experiments.profile.messages import Profile
-from nvmebench.experiments.profile.redaction import Redaction
+from nvmebench.experiments.profile.redaction import HIDDEN, Redaction
 from nvmebench.experiments.profile.steps import JOB, WARM_UP_STEPS, as_sample
 from nvmebench.experiments.profile.watching import Watched, watch_job
 from nvmebench.findings import Finding
@@ -19,8 +21,11 @@ from nvmebench.runs.folder import refuse_unwritable
 from nvmebench.runs.options import RunOptions, run_options
 from nvmebench.runs.plan import CommonFields
 from nvmebench.runs.publish import RunResult
+from nvmebench.shell import run_line
 from nvmebench.units import counted, few_of, parse_count, parse_duration
 from nvmebench.workers.context import Needs, RunContext
+from nvmebench.zero.checkpoints import checkpoint_findings
+from nvmebench.zero.job import Job
 from nvmebench.zero.models.model import Observed
 
 DEFAULT_STEPS = 5
@@ -71,6 +76,15 @@ def job_notes(watched: Watched, profile: Profile, redaction: Redaction) -> list[
     return [Finding("note", "job", redaction.text(seen), code=code) for code, seen in _notes(watched, profile)]
 
 
+def _checkpoint_findings(profile: Profile, redaction: Redaction) -> list[Finding]:
+    """With the user's own launch line, unless a word of it is not stored."""
+    model, words = profile.model.as_model(observed_in(profile, redaction)), redaction.command()
+    if profile.is_repaired or not model.trainable:
+        return []
+    line = run_line() if any(HIDDEN in word for word in words) else run_line(command=shlex.join(words))
+    return checkpoint_findings(Job(profile.config, Version(profile.processes[0].versions["deepspeed"])), line)
+
+
 def observed_in(profile: Profile, redaction: Redaction) -> Observed:
     processes, nodes = profile.processes, nodes_of(profile.processes)
     return Observed(
@@ -104,7 +118,11 @@ class _ProfilePlanner(Planner[ProfilePlan, ProfileResult]):
             **common,
             command=("profile", "--steps", str(len(profile.steps[0])), "--", *redaction.command()),
             baseline=JOB,
-            findings=(*watched.findings, *job_notes(watched, profile, redaction)),
+            findings=(
+                *_checkpoint_findings(profile, redaction),
+                *watched.findings,
+                *job_notes(watched, profile, redaction),
+            ),
             resumable=False,
             model=profile.model,
             observed=observed_in(profile, redaction),

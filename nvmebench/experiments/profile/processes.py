@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from nvmebench.errors import InputError
 from nvmebench.experiments.profile.launch_folder import Frame, LaunchFolder
+from nvmebench.shell import cannot_start
 from nvmebench.signals import uninterrupted
 
 _STANDARD_ERROR = 2
@@ -38,10 +38,7 @@ class JobProcesses:
                 start_new_session=True,
             )
         except OSError as error:
-            fix = "Give the words of your launch line after `--`, as in `nvmebench profile -- deepspeed train.py`."
-            if "=" in command[0]:
-                fix = "Put variables before `nvmebench`, and the launch line after `--` without quotes around it."
-            raise InputError(f"Cannot start {command[0].partition('=')[0]}: {error.strerror}. {fix}") from None
+            raise cannot_start(command, error, "profile") from None
 
     def _belongs(self, process: psutil.Process) -> bool:
         """A daemon has left the session and lost its parent, but still has the environment."""

@@ -144,6 +144,6 @@ class JobPlanner(Planner[J, R]):
         refuse_change(folder, "device", plan.device, self.device)
         if self.sides:
             refuse_change(folder, "model", plan.synthetic, self.synthetic)
-        for key, side in self.sides.items():
-            before = plan.sides.get(key, SidePlan("", {}))
+        for key, before in plan.sides.items() if self.sides else ():
+            side = self.sides.get(key, SidePlan(before.name, {}))
             refuse_change(folder, f"config in {side.name}", (before.config, before.env), (side.config, side.env))

@@ -16,7 +16,7 @@ from nvmebench.config.placeholders import AssignedLater, Placeholder
 from nvmebench.config.values import DictEditor
 from nvmebench.stored import adapter_for
 from nvmebench.zero import aio
-from nvmebench.zero.job import OPTIMIZER, PARAM, STAGE, ZERO, Job, is_unresolved
+from nvmebench.zero.job import OPTIMIZER, PARAM, RUN_MARK, STAGE, ZERO, Job, is_unresolved
 from nvmebench.zero.schema import MODELS, Accepted, accepted_keys, removed_keys
 from nvmebench.zero.validation.problem import Problem, error, shown
 
@@ -144,7 +144,7 @@ def _model_problems(editor: DictEditor, parent: KeyPath, block: dict[str, Any]) 
     accepted = accepted_keys(parent)
     for key, value in block.items() if accepted else ():
         path = (*parent, key)
-        if path == aio.NESTED or value == "auto":  # DeepSpeed drops "auto" before it looks.
+        if path in (aio.NESTED, RUN_MARK) or value == "auto":  # DeepSpeed drops "auto" before it looks.
             continue
         if isinstance(key, Placeholder) or isinstance(value, AssignedLater):
             continue

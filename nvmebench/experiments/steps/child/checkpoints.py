@@ -10,8 +10,8 @@ import torch
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
 from nvmebench.experiments.steps.child.training import TrainingService
-from nvmebench.experiments.steps.child.workarounds import nvme_fp32_state_dict, restore_nvme_optimizer
 from nvmebench.experiments.steps.messages import Export, ReadWeights, Resume, Save, Saved, Weights
+from nvmebench.in_scripts import nvme_fp32_state_dict, restore_nvme_optimizer
 from nvmebench.workers.messages import Message, Nothing
 
 

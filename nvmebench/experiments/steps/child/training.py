@@ -12,6 +12,7 @@ from deepspeed.accelerator import get_accelerator
 
 from nvmebench.experiments.steps.messages import Step, Stepped, TrainingOptions
 from nvmebench.experiments.steps.synthetic import Synthetic
+from nvmebench.runtime import repairs
 from nvmebench.workers.child import cuda
 from nvmebench.workers.child.operator import load_aio
 from nvmebench.workers.child.service import Service
@@ -82,6 +83,8 @@ class TrainingService(Service[TrainingOptions]):
 
     def load(self) -> None:
         config, synthetic = dict(self.options.config), self.options.synthetic
+        if repairs.is_marked(config):
+            repairs.enable()
         on_cpu = get_accelerator().device_name() == "cpu"
         self._join_ranks(on_cpu=on_cpu)
         if on_cpu and config.get("fp16", {}).get("enabled"):  # Few CPUs have fp16; bf16 moves the same bytes.

@@ -8,9 +8,8 @@ from nvmebench.experiments.steps.plan import NEW
 from nvmebench.experiments.steps.proof.plan import (
     CONTROL,
     EXPORT,
-    GATHERED_EXPORT,
-    RESTORE,
     RESUME,
+    RUN,
     SWAP_EXPORT,
     WAYS,
     CheckpointProof,
@@ -29,9 +28,9 @@ from nvmebench.search.budget import UNLIMITED, Budget
 from nvmebench.search.candidates import Candidate
 from nvmebench.search.samples import Request, Sample
 from nvmebench.search.session import Session
+from nvmebench.shell import run_line
 from nvmebench.units import counted, format_size
 from nvmebench.workers.context import RunContext
-from nvmebench.zero.checkpoints import SAFE_16BIT_EXPORT, SAFE_EXPORT, SAFE_RESUME
 
 if TYPE_CHECKING:
     from nvmebench.experiments.steps.proof.report import ProofReport
@@ -58,9 +57,14 @@ def _judged(way: str, config: dict[str, Outcome], control: dict[str, Outcome]) -
     return False if way in config and _passed(control, way) else None
 
 
-def _resume_finding(proof: CheckpointProof) -> Finding:
-    outcome = proof.config[RESUME]
-    fix = f"{SAFE_RESUME}: with that, it resumed exactly here." if _passed(proof.config, RESTORE) else _IN_RAM
+def _fix(way: str, proof: CheckpointProof) -> str:
+    if not _passed(proof.run, way):
+        return _IN_RAM
+    return f"Launch the job as `{run_line()}`, with which that was right here."
+
+
+def _resume_finding(proof: CheckpointProof, outcome: Outcome) -> Finding:
+    fix = _fix(RESUME, proof)
     if outcome.error:
         return Finding("error", "resume", f"Resuming crashes ({outcome.error}).", fix, code="checkpoint-resume-fails")
     seen = (
@@ -72,25 +76,23 @@ def _resume_finding(proof: CheckpointProof) -> Finding:
     return Finding("error", "resume", seen, fix, code="checkpoint-resume-loses-state")
 
 
-def _export_finding(proof: CheckpointProof) -> Finding:
-    outcome = proof.config[EXPORT]
-    advice = {SWAP_EXPORT: SAFE_EXPORT, GATHERED_EXPORT: f"Use {SAFE_16BIT_EXPORT}"}
-    fix = next(
-        (f"{text}, which was right here." for way, text in advice.items() if _passed(proof.config, way)), _IN_RAM
-    )
+def _export_finding(proof: CheckpointProof, outcome: Outcome) -> Finding:
+    fix = _fix(EXPORT, proof)
+    if _passed(proof.config, SWAP_EXPORT):
+        fix += " For a checkpoint that you already have, call `nvmebench.nvme_fp32_state_dict(checkpoint_dir)`."
     if outcome.error:
         return Finding("error", "export", f"zero_to_fp32 fails ({outcome.error}).", fix, code="checkpoint-export-fails")
     seen = f"zero_to_fp32 silently exports wrong weights, in {outcome.wrong_tensors} of {proof.tensors} tensors."
     return Finding("error", "export", seen, fix, code="checkpoint-export-wrong")
 
 
-def _findings(proof: CheckpointProof) -> Iterator[Finding]:
+def _findings(proof: CheckpointProof, judged: dict[str, Outcome]) -> Iterator[Finding]:
     if proof.resume_exact is False:
-        yield _resume_finding(proof)
+        yield _resume_finding(proof, judged[RESUME])
     if proof.export_correct is False:
-        yield _export_finding(proof)
+        yield _export_finding(proof, judged[EXPORT])
     for way in (RESUME, EXPORT):
-        if way in proof.config and way in proof.control and _judged(way, proof.config, proof.control) is None:
+        if way in judged and way in proof.control and _judged(way, judged, proof.control) is None:
             how = proof.control[way].error or f"{proof.control[way].wrong_tensors} of {proof.tensors} tensors differ"
             seen = f"{way} is not right even with nothing on NVMe ({how}), so this test cannot tell what NVMe does."
             fix = "Look for the cause in the rest of the config, or in kernels that are not deterministic."
@@ -127,6 +129,7 @@ class Proof(Experiment[ProofPlan, ProofResult]):
                 f"The test may write {format_size(written)}, and cannot do with less. Raise --write-budget."
             )
         control = " A control does the same with nothing on NVMe." if CONTROL in plan.sides else ""
+        control += " So does the job under `nvmebench run`." if RUN in plan.sides else ""
         return (
             f"{plan.job_words}: {counted(plan.steps, 'step')}, a checkpoint, and {plan.steps} more, both without a "
             f"stop and in a new process.{control} It writes at most {format_size(written)}, in a scratch folder "
@@ -144,13 +147,14 @@ class Proof(Experiment[ProofPlan, ProofResult]):
 
     def result(self, run: Run[ProofPlan], decision: Decision) -> ProofResult:
         samples, model = {sample.request.key: sample for sample in run.samples}, self.plan.synthetic.model
-        config, control = _outcomes(samples.get(NEW)), _outcomes(samples.get(self.plan.baseline))
-        series = samples[NEW].series if NEW in samples else {}
+        judged, control = _outcomes(samples.get(self.plan.judged)), _outcomes(samples.get(self.plan.baseline))
+        series = samples[self.plan.judged].series if judged else {}
         sub_groups, swapped = series.get("sub_groups", (0, 0))
         proof = CheckpointProof(
-            resume_exact=_judged(RESUME, config, control),
-            export_correct=_judged(EXPORT, config, control),
-            config=config,
+            resume_exact=_judged(RESUME, judged, control),
+            export_correct=_judged(EXPORT, judged, control),
+            config=_outcomes(samples.get(NEW)),
+            run=_outcomes(samples.get(RUN)),
             control=control,
             deepspeed=next((place.versions.get("deepspeed", "") for place in run.machine.places), ""),
             tensors=len(model.shapes),
@@ -163,12 +167,13 @@ class Proof(Experiment[ProofPlan, ProofResult]):
         answers = (proof.resume_exact, proof.export_correct)
         verdict: Verdict = "failed" if False in answers else "passed" if all(answers) else "unconfirmed"
         # What the machine's checks say of speeds has no bearing here.
-        findings = (*self.plan.findings, *_findings(proof))
+        findings = (*self.plan.findings, *_findings(proof, judged))
         return ProofResult(
             **{**vars(decision.result), "verdict": verdict, "key": NEW, "findings": findings},
             checkpoint=proof,
             parameters=model.parameters,
             device=self.plan.device,
+            requires_run=self.plan.requires_run,
         )
 
     def report(self, conclusion: Conclusion[ProofPlan, ProofResult]) -> "ProofReport":

@@ -1,12 +1,13 @@
 """The plan and the result of a checkpoint proof."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from nvmebench.experiments.steps.plan import NEW, JobPlan
 from nvmebench.runs.best import Result
 from nvmebench.runs.plan import require
 
-CONTROL = "control"
+# The sides beside the config under DeepSpeed alone: the same with nothing on NVMe, and under `nvmebench run`.
+CONTROL, RUN = "control", "run"
 # The ways to resume and to export, under the names of the functions. The first two are those that users rely on.
 RESUME, EXPORT = "load_checkpoint", "zero_to_fp32"
 RESTORE, SWAP_EXPORT, GATHERED_EXPORT = "restore_nvme_optimizer", "nvme_fp32_state_dict", "save_16bit_model"
@@ -17,9 +18,18 @@ WAYS = (RESUME, RESTORE, EXPORT, SWAP_EXPORT, GATHERED_EXPORT)
 class ProofPlan(JobPlan):
     """`steps` are trained before the checkpoint, and as many after it. A config that is its own control has none."""
 
+    # Whether the user's config starts only under `nvmebench run`, so that the verdict is about that side.
+    requires_run: bool = False
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        require(NEW in self.sides and set(self.sides) == {NEW, self.baseline}, "it lacks its config or its control")
+        require(
+            NEW in self.sides and set(self.sides) - {RUN} == {NEW, self.baseline}, "it lacks its config or its control"
+        )
+
+    @property
+    def judged(self) -> str:
+        return RUN if self.requires_run and RUN in self.sides else NEW
 
 
 @dataclass(frozen=True)
@@ -38,9 +48,10 @@ class CheckpointProof:
     # None if it has not been tried yet, or if the control failed too, so that the config cannot be blamed.
     resume_exact: bool | None = None
     export_correct: bool | None = None
-    # By way, for those that were tried.
+    # By way, for those that were tried. `config` is under DeepSpeed alone, and `run` under `nvmebench run`.
     config: dict[str, Outcome]
     control: dict[str, Outcome]
+    run: dict[str, Outcome] = field(default_factory=dict)
     deepspeed: str
     tensors: int
     sub_groups: int = 0
@@ -57,3 +68,4 @@ class ProofResult(Result):
     checkpoint: CheckpointProof
     parameters: int
     device: str
+    requires_run: bool = False

@@ -9,13 +9,15 @@ from nvmebench.experiments.steps.plan import NEW, SidePlan
 from nvmebench.experiments.steps.planning import DEFAULT_STEPS, JobPlanner, swap_directories
 from nvmebench.experiments.steps.proof.experiment import Proof
 from nvmebench.experiments.steps.proof.job import control_config, proof_config, proof_model
-from nvmebench.experiments.steps.proof.plan import CONTROL, CheckpointProof, ProofPlan, ProofResult
+from nvmebench.experiments.steps.proof.plan import CONTROL, RUN, CheckpointProof, ProofPlan, ProofResult
 from nvmebench.findings import Finding
 from nvmebench.observer import SILENT, Observer
 from nvmebench.runs.execute import execute_alone
 from nvmebench.runs.folder import find_run, kind_of
 from nvmebench.runs.plan import CommonFields
+from nvmebench.runtime.repairs import without_mark
 from nvmebench.workers.context import RunContext
+from nvmebench.zero.job import RUN_MARK, Job
 from nvmebench.zero.reading import read_known_job
 
 
@@ -46,9 +48,13 @@ class ProofPlanner(JobPlanner[ProofPlan, ProofResult]):
         has_frozen = bool(self.flags.lora_rank or (self.model and self.model.frozen))
         self.synthetic = proof_model(job, self.flags, self.ranks, self.parameters or 0, has_frozen=has_frozen)
         scaled, self._findings = proof_config(job, self.synthetic, directories, self.ranks, self.steps)
+        self._requires_run, scaled = job.requires_run, without_mark(scaled)
         self.sides[NEW] = SidePlan(str(config), scaled, self.env)
         if directories:
             self.sides[CONTROL] = SidePlan("the control, in RAM", control_config(scaled), self.env)
+        if directories or job.requires_run:
+            marked = Job(scaled, None).with_values({RUN_MARK: True}).config
+            self.sides[RUN] = SidePlan(f"{config} under nvmebench run", dict(marked), self.env)
         self.options = replace(self.options, directories=tuple(dict.fromkeys(directories.values())) or (Path.cwd(),))
 
     def make_plan(self, context: RunContext, common: CommonFields, observer: Observer) -> ProofPlan:
@@ -60,6 +66,7 @@ class ProofPlanner(JobPlanner[ProofPlan, ProofResult]):
             synthetic=self.synthetic,
             steps=self.steps,
             device=self.device,
+            requires_run=self._requires_run,
             findings=(*self._findings, *self.precision_findings()),
         )
 

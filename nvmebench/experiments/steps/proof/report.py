@@ -11,6 +11,7 @@ from nvmebench.experiments.steps.proof.plan import (
     GATHERED_EXPORT,
     RESTORE,
     RESUME,
+    RUN,
     SWAP_EXPORT,
     Outcome,
     ProofPlan,
@@ -27,6 +28,7 @@ _LABELS = {
     SWAP_EXPORT: "Export: nvme_fp32_state_dict",
     GATHERED_EXPORT: "Export: save_16bit_model",
 }
+_COLUMNS = {NEW: "DeepSpeed alone", RUN: "Under nvmebench run", CONTROL: "The control, in RAM"}
 _VERDICTS = {"passed": "Passed", "failed": "Failed", "unconfirmed": "Unconfirmed"}
 _RESUMES = {True: "resumes exactly", False: "does not resume exactly", None: "may or may not resume exactly"}
 _EXPORTS = {True: "exports its true weights", False: "does not export its true weights", None: "is unproven"}
@@ -39,8 +41,8 @@ class ProofReport(RunReport[ProofPlan, ProofResult]):
     def headline(self) -> str:
         proof = self.best.checkpoint
         return (
-            f"{_VERDICTS[self.best.verdict]}: on DeepSpeed {proof.deepspeed}, a job with {self.name_of(NEW)} "
-            f"{_RESUMES[proof.resume_exact]}, and zero_to_fp32 {_EXPORTS[proof.export_correct]}."
+            f"{_VERDICTS[self.best.verdict]}: on DeepSpeed {proof.deepspeed}, a job with "
+            f"{self.name_of(self.plan.judged)} {_RESUMES[proof.resume_exact]}, and zero_to_fp32 {_EXPORTS[proof.export_correct]}."
         )
 
     def remarks(self) -> list[str]:
@@ -59,10 +61,11 @@ class ProofReport(RunReport[ProofPlan, ProofResult]):
 
     def table(self) -> Table:
         proof = self.best.checkpoint
-        columns = {NEW: proof.config, CONTROL: proof.control} if CONTROL in self.plan.sides else {NEW: proof.config}
+        sides = {NEW: proof.config, RUN: proof.run, CONTROL: proof.control}
+        columns = {key: side for key, side in sides.items() if key in self.plan.sides}
         rows = [(_LABELS[way], *(self._cell(side.get(way)) for side in columns.values())) for way in proof.config]
         caption = "Right means equal in every bit to the weights of the run that never stopped, in its precision."
-        return Table(("", *map(self.name_of, columns)), rows, caption)
+        return Table(("", *map(_COLUMNS.__getitem__, columns)), rows, caption)
 
     def job(self) -> str:
         return f"synthetic: {self.plan.job_words}"

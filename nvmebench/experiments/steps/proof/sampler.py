@@ -10,7 +10,15 @@ from nvmebench.errors import NvmebenchError
 from nvmebench.experiments.steps.launching import Launcher, ask, known_causes, quoted
 from nvmebench.experiments.steps.messages import Export, ReadWeights, Resume, Save, Saved, Step, Stepped, Weights
 from nvmebench.experiments.steps.plan import NEW
-from nvmebench.experiments.steps.proof.plan import EXPORT, GATHERED_EXPORT, RESTORE, RESUME, SWAP_EXPORT, ProofPlan
+from nvmebench.experiments.steps.proof.plan import (
+    CONTROL,
+    EXPORT,
+    GATHERED_EXPORT,
+    RESTORE,
+    RESUME,
+    SWAP_EXPORT,
+    ProofPlan,
+)
 from nvmebench.observer import Observer
 from nvmebench.search.costs import CostModel
 from nvmebench.search.samples import Request, Sample
@@ -123,10 +131,10 @@ class ProofSampler(Sampler):
 
             export(EXPORT, saved)
             job, model = self._plan.sides[key].job, self._plan.synthetic.model
-            if job.swaps(OPTIMIZER) and pool.running:
+            if key == NEW and job.swaps(OPTIMIZER) and pool.running:
                 # Frozen tensors on NVMe are in no checkpoint.
                 export(SWAP_EXPORT, {name: saved[name] for name in model.trainable} if job.swaps(PARAM) else saved)
-            if key == NEW and pool.running:
+            if key != CONTROL and pool.running:
                 export(GATHERED_EXPORT, final)
         return untrained, saved, final
 
@@ -147,7 +155,7 @@ class ProofSampler(Sampler):
         self._launcher.begin_sample(began + left_seconds)
         untrained, saved, final = self._unbroken(key, record)
         record.compare(RESUME, self._resumed(key, RESUME, record, untrained, saved), final)
-        if record.is_wrong(RESUME) and self._plan.sides[key].job.swaps(OPTIMIZER):
+        if key == NEW and record.is_wrong(RESUME) and self._plan.sides[key].job.swaps(OPTIMIZER):
             record.compare(RESTORE, self._resumed(key, RESTORE, record, untrained, saved), final)
         shutil.rmtree(self._folder, ignore_errors=True)
         seconds = time.monotonic() - began - self._launcher.compile_seconds

@@ -12,8 +12,10 @@ import threading
 import time
 from typing import Any, NoReturn
 
-FOLDER = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-SETTINGS = os.path.join(FOLDER, "settings.json")
+from .. import startup
+
+FOLDER = startup.launch_folder
+SETTINGS = os.path.join(FOLDER, startup.WATCHER_SETTINGS)
 
 
 def settings() -> dict[str, Any]:

@@ -1,13 +1,27 @@
-"""Wrapping functions of modules that the job has yet to import."""
+"""Wrapping functions of modules that the job has yet to import, and stopping the job where that fails."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
-from . import parent
+
+def say(text: str) -> None:
+    with contextlib.suppress(OSError, ValueError):
+        print(f"nvmebench: {text}", file=sys.stderr, flush=True)
+
+
+def _exit(reason: str) -> NoReturn:
+    say(reason)
+    os._exit(1)
+
+
+# Ends the job in a way that its script cannot catch. The watcher puts its own function here.
+stop: Callable[[str], NoReturn] = _exit
 
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -51,9 +65,9 @@ class _AfterImport:
             try:
                 action(module)
             except Exception as error:
-                parent.refuse(
-                    f"nvmebench cannot watch this version of {name} ({type(error).__name__}: {error}), so it cannot "
-                    "guard the job. Upgrade nvmebench."
+                stop(
+                    f"This version of {name} lacks something that nvmebench relies on ({type(error).__name__}: "
+                    f"{error}), so the job was stopped. Upgrade nvmebench, or install an earlier {name}."
                 )
 
 

@@ -1,4 +1,4 @@
-"""What every Python process of the job does first, launchers included."""
+"""Installing the watcher and its guards in one Python process of the job."""
 
 from __future__ import annotations
 
@@ -12,8 +12,9 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+from .. import patching, repairs
+from ..patching import after_import, wrap
 from . import files, parent, saves, trials
-from .patching import after_import, wrap
 
 _MAX_STEPS_WITHOUT_DEEPSPEED = 20
 _kept_open: list[object] = []
@@ -34,16 +35,6 @@ def _report_exception(real: Callable[..., None], kind: type, error: BaseExceptio
     frames = [(frame.filename, frame.lineno, frame.name) for frame in traceback.extract_tb(trace)]
     parent.tell("raised", text=f"{kind.__name__}: {error}", frames=frames[::-1])
     real(kind, error, trace)
-
-
-def _stay_first(real: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """The `deepspeed` launcher puts the working directory first, where the user's `sitecustomize` may be."""
-    env = kwargs.get("env")
-    if env is not None and not any(isinstance(name, bytes) for name in env):
-        others = [entry for entry in env.get("PYTHONPATH", "").split(os.pathsep) if entry != parent.FOLDER]
-        path = os.pathsep.join([parent.FOLDER, *others]) if others != [""] else parent.FOLDER
-        kwargs["env"] = {**env, "PYTHONPATH": path}
-    real(*args, **kwargs)
 
 
 def _refuse_other_nodes(*args: Any, **kwargs: Any) -> None:
@@ -76,13 +67,13 @@ def _watch_deepspeed(deepspeed: Any) -> None:
 
 
 def start() -> None:
+    patching.stop, repairs.needs_proof = parent.refuse, False
     _mark_as_watched()
     _dump_stacks_on_request()
     wrap(sys, "excepthook", _report_exception)
     trials.install()
     files.install()
     saves.install()
-    after_import("subprocess", lambda module: wrap(module.Popen, "__init__", _stay_first))
     after_import("torch.optim.optimizer", _watch_optimizers)
     after_import("deepspeed", _watch_deepspeed)
     after_import(

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from . import configs, files, parent, ranks, swapping, trials
+from .. import repairs
+from ..patching import after_import, wrap
+from . import configs, files, parent, ranks, saves, swapping, trials
 from .clock import CLOCK, OTHER, summary
 from .models import CallRecorder, count_tokens, describe_model, first_floats
-from .patching import after_import, wrap
 
 
 def _has_optimizer(engine: Any) -> bool:
@@ -86,6 +87,7 @@ class Watch:
             "overflow_steps": self._overflows,
             "evaluation_passes": self._evaluations,
             "engines": len(_engines),
+            "is_repaired": repairs.is_enabled,
             **trials.results(),
             "timeline": {name: [(round(a, 6), round(b, 6)) for a, b in found] for name, found in spans.items()},
         }
@@ -144,6 +146,7 @@ def _start_engine(real: Callable[..., None], engine: Any, *args: Any, **kwargs: 
     global _watch
     ranks.announce()
     real(engine, *args, **kwargs)
+    saves.skip_engine_saves()
     files.start_training()
     _engines.add(id(engine))
     _ForwardHooks(engine)

@@ -7,8 +7,8 @@ import os
 import random
 from typing import Any
 
+from ..patching import after_import
 from . import parent
-from .patching import after_import
 
 _OUTPUT_ELEMENTS = 32
 _results: dict[str, list[Any]] = {"losses": [], "outputs": []}

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import base64
+import contextlib
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from .. import repairs
+from ..patching import after_import, wrap
 from . import files, parent
-from .patching import after_import, wrap
 
 
 def _redirect(block: Any) -> None:
@@ -60,7 +62,11 @@ def _read_config(real: Callable[..., None], self: Any, config: Any, *args: Any, 
     parent.end_with_parent()
     parent.tell("configured")
     trial = parent.settings()["trial"]
-    real(self, _for_trial(config, trial["changes"]) if trial else config, *args, **kwargs)
+    config = _for_trial(config, trial["changes"]) if trial else config
+    with contextlib.suppress(OSError, ValueError, TypeError):  # DeepSpeed says what is wrong with it.
+        if repairs.is_marked(_as_dict(config)):
+            repairs.enable()
+    real(self, config, *args, **kwargs)
     zero = self.zero_config
     for block in (zero.offload_param, zero.offload_optimizer):
         if block is not None and block.device == "nvme" and zero.stage == 3:

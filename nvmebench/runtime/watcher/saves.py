@@ -7,16 +7,17 @@ import os
 from collections.abc import Callable
 from typing import Any
 
+from ..patching import after_import, wrap
 from . import files, parent
-from .patching import after_import, wrap
 
 _LIGHTNING = {
     "trainer.trainer": ["Trainer.save_checkpoint"],
     "callbacks.model_checkpoint": ["ModelCheckpoint._remove_checkpoint", "ModelCheckpoint._link_checkpoint"],
 }
+_ENGINE_MODULE = "deepspeed.runtime.engine"
 # By module. Versions differ in which of these they have.
 _SKIPPED = {
-    "deepspeed.runtime.engine": ["DeepSpeedEngine.save_checkpoint", "DeepSpeedEngine.save_16bit_model"],
+    _ENGINE_MODULE: ["DeepSpeedEngine.save_checkpoint", "DeepSpeedEngine.save_16bit_model"],
     "transformers.trainer": [
         f"Trainer.{name}" for name in ("_save_checkpoint", "save_model", "save_state", "init_hf_repo", "push_to_hub")
     ],
@@ -94,6 +95,11 @@ def _replace(names: list[str], replacement: Callable[..., Any], module: Any) -> 
 
 def _guard_writer(function: str, argument: str, module: Any) -> None:
     wrap(module, function, functools.partial(_write, argument))
+
+
+def skip_engine_saves() -> None:
+    """Again, since the repairs of `nvmebench run` may have wrapped these functions meanwhile, and write `latest`."""
+    after_import(_ENGINE_MODULE, functools.partial(_replace, _SKIPPED[_ENGINE_MODULE], _skip))
 
 
 def install() -> None:

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from ..patching import after_import, wrap
 from .clock import CLOCK
-from .patching import after_import, wrap
 
 # The most that were held at once.
 BUFFERS_IN_USE = {"param": 0, "optimizer": 0}

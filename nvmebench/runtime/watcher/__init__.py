@@ -1,0 +1,1 @@
+"""Watches and guards a job that `profile`, `optimize` or `verify` has launched for a few steps."""

@@ -1,0 +1,102 @@
+"""The one rule for every config that nvmebench writes: does it need `nvmebench run`, and does a checkpoint resume?"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from nvmebench.config.document import dotted
+from nvmebench.units import format_size
+from nvmebench.zero.aio import THREADS
+from nvmebench.zero.job import OPTIMIZER, PARAM, RUN_MARK, ZERO, Job
+from nvmebench.zero.layout import Layout
+
+_MAX_IN_CPU = (*PARAM, "max_in_cpu")
+
+
+def _device(job: Job) -> object:
+    return job.get(*OPTIMIZER, "device") or "none"
+
+
+def _may_differ(before: Job, after: Job, *path: str) -> bool:
+    """A value that overwrites a placeholder may be another than the one that was filled in."""
+    return before.is_unknown(*path) and not after.is_unknown(*path)
+
+
+@dataclass(frozen=True)
+class Gate:
+    """Judges changes to `before`, the job that may have saved checkpoints. What is not known is taken to be so."""
+
+    before: Job
+    trains: bool = True
+    has_frozen: bool = True
+    # No existing checkpoint has to be resumed.
+    fresh: bool = False
+    # The config is for DeepSpeed alone.
+    stock: bool = False
+
+    @staticmethod
+    def of(layout: Layout, *, fresh: bool = False, stock: bool = False) -> "Gate":
+        return Gate(layout.job, layout.trains, bool(layout.model.frozen), fresh, stock)
+
+    def requires_run(self, after: Job) -> bool:
+        """A job that its owner put on NVMe is not marked, since that would stop a launch line which works today."""
+        before = self.before
+        if self.stock:
+            return False
+        if before.requires_run:
+            return not self.fresh or any(map(after.may_swap, (PARAM, OPTIMIZER)))
+        is_moved = after.swaps(OPTIMIZER) or (after.swaps(PARAM) and not before.may_swap(PARAM))
+        return self.trains and is_moved and not before.may_swap(OPTIMIZER)
+
+    def mark_changes(self, after: Job) -> dict[str, Any]:
+        """By dotted key, what makes `after` say whether it needs `nvmebench run`."""
+        if self.requires_run(after) == after.requires_run:
+            return {}
+        if not after.requires_run:
+            return {dotted(RUN_MARK): True}
+        return {dotted(OPTIMIZER if len(after.get(*OPTIMIZER)) == 1 else RUN_MARK): None}
+
+    def _for_stock_deepspeed(self, after: Job) -> Iterator[str]:
+        before, now, then = self.before, after.aio, self.before.aio
+        if before.requires_run and after.swapping:
+            yield f"drops {RUN_MARK[-1]}"
+        if _device(before) != _device(after):
+            yield f"moves the optimizer from {_device(before)} to {_device(after)}"
+        swaps_optimizer = before.may_swap(OPTIMIZER) and after.may_swap(OPTIMIZER)
+        swaps_frozen = self.has_frozen and before.may_swap(PARAM) and after.may_swap(PARAM)
+        if swaps_optimizer or swaps_frozen:
+            if _may_differ(before, after, "aio", "block_size"):
+                yield "may move the swap threshold"
+            elif now.swap_threshold_bytes != then.swap_threshold_bytes:
+                sizes = (format_size(each.swap_threshold_bytes) for each in (then, now))
+                yield "moves the swap threshold from {} to {}".format(*sizes)
+        if swaps_optimizer and _may_differ(before, after, "aio", THREADS):
+            yield "may change the parallelism"
+        elif swaps_optimizer and now.intra_op_parallelism != then.intra_op_parallelism:
+            yield f"changes the parallelism from {then.intra_op_parallelism} to {now.intra_op_parallelism}"
+        # Frozen parameters on NVMe are in no checkpoint, and no checkpoint's are loaded there.
+        if self.has_frozen and before.may_swap(PARAM) != after.may_swap(PARAM):
+            yield f"moves any frozen parameters {'to' if after.may_swap(PARAM) else 'off'} NVMe"
+        # With the optimizer elsewhere, loading crashes on trained parameters beyond max_in_cpu.
+        elif after.swaps(PARAM) and not after.may_swap(OPTIMIZER):
+            is_lowered = after.count(10**9, *_MAX_IN_CPU) < before.count(10**9, *_MAX_IN_CPU)
+            if is_lowered or not before.may_swap(PARAM):
+                yield "moves trained parameters to NVMe"
+
+    def obstacles(self, after: Job) -> list[str]:
+        """Each change that could spoil or stop the resume of an existing checkpoint, as a clause without a subject."""
+        if self.fresh or not self.trains or self.before.stage != 3:
+            return []
+        found = [] if self.requires_run(after) else list(self._for_stock_deepspeed(after))
+        is_regrouped = after.sub_group_elements != self.before.sub_group_elements
+        if is_regrouped or _may_differ(self.before, after, ZERO, "sub_group_size"):
+            found.insert(0, "changes sub_group_size")
+        return found
+
+    def risk(self, after: Job) -> str | None:
+        """The same as the rest of a sentence that begins with whatever makes the change."""
+        obstacles = " and ".join(self.obstacles(after))
+        return f"{obstacles}, which can spoil or stop the resume of an existing checkpoint." if obstacles else None
+
+    def if_resumed(self) -> "Gate":
+        return replace(self, fresh=False)
