@@ -101,6 +101,8 @@ def recommendation_in(data: dict[str, Any], path: str, *, for_speeds: bool = Fal
     if not all(re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII) for name in names):
         raise InputError(f"{path} is damaged: env holds something that is no variable name. Measure again.")
     if isinstance(best, JobBest):
+        if best.cpus and not re.fullmatch(r"\d{1,6}(,\d{1,6})*", best.cpus, re.ASCII):
+            raise InputError(f"{path} is damaged: cpus is no list of CPU numbers, such as 0,1,2. Measure again.")
         keys = [*best.changes, *(best.keeping_layout.changes if best.keeping_layout else ())]
         if other := [key for key in keys if not key.startswith(tuple(f"{block}." for block in TUNED_BLOCKS))]:
             raise InputError(f"{path} is damaged: `optimize` never changes {other[0]!r}. Measure again.")

@@ -42,7 +42,8 @@ class ProofReport(RunReport[ProofPlan, ProofResult]):
         proof = self.best.checkpoint
         return (
             f"{_VERDICTS[self.best.verdict]}: on DeepSpeed {proof.deepspeed}, a job with "
-            f"{self.name_of(self.plan.judged)} {_RESUMES[proof.resume_exact]}, and zero_to_fp32 {_EXPORTS[proof.export_correct]}."
+            f"{self.name_of(self.plan.judged)} {_RESUMES[proof.resume_exact]}, "
+            f"and zero_to_fp32 {_EXPORTS[proof.export_correct]}."
         )
 
     def remarks(self) -> list[str]:
