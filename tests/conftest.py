@@ -1,3 +1,4 @@
+import compileall
 import itertools
 import os
 import subprocess
@@ -8,6 +9,9 @@ from hypothesis import HealthCheck, settings
 
 from nvmebench.host.gpu import visible_gpus
 from tests.support import cli
+from tests.support.rig import PROJECT
+
+pytest_plugins = ["tests.support.side_by_side"]
 
 settings.register_profile(
     "quick", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -21,14 +25,17 @@ def pytest_addoption(parser):
     parser.addoption("--without-gpu", action="store_true", help="run the tests marked gpu on the CPU and the stand-in")
 
 
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        # Where PYTHONDONTWRITEBYTECODE is set, every command that a test starts would compile nvmebench again.
+        compileall.compile_dir(PROJECT / "nvmebench", quiet=2)
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if "_operator" in item.fixturenames:
             item.add_marker("slow")
-        # Side by side, a file's tests stay together, and so do all that claim the drive.
-        claims_drive = item.path.parent.name in ("steps", "optimize")
-        item.add_marker(pytest.mark.xdist_group("drive" if claims_drive else item.path.stem))
 
 
 @pytest.fixture(autouse=True)
@@ -36,8 +43,8 @@ def _own_directory_and_device(request, tmp_path, monkeypatch):
     """Each test works in its own directory, and on the CPU unless it is marked `gpu`."""
     monkeypatch.chdir(tmp_path)
     if request.node.get_closest_marker("gpu") is None or request.config.getoption("--without-gpu"):
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-        monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+        for name, value in cli.ON_CPU.items():
+            monkeypatch.setenv(name, value)
     elif not _HAS_GPU:
         pytest.skip("no GPU")
     yield
@@ -48,9 +55,25 @@ def _own_directory_and_device(request, tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def _operator():
+def _cpuinfo_without_sleep(tmp_path_factory):
+    """Gives later processes py-cpuinfo's real answer at once.
+
+    DeepSpeed asks for it when it loads an operator and for each CPU optimizer, and py-cpuinfo sleeps for a second
+    each time. Tests that replace PYTHONPATH still go through py-cpuinfo itself.
+    """
+    from cpuinfo import get_cpu_info
+
+    folder = tmp_path_factory.mktemp("cpuinfo")
+    (folder / "cpuinfo.py").write_text(f"def get_cpu_info():\n    return {get_cpu_info()!r}\n")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
+        yield
+
+
+@pytest.fixture(scope="session")
+def _operator(_cpuinfo_without_sleep):
     """Compile once, before any test that waits for a worker with a deadline."""
-    cli.run("doctor", env={"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"})
+    cli.run("doctor", env=cli.ON_CPU)
 
 
 @pytest.fixture

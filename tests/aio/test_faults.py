@@ -172,6 +172,7 @@ def test_a_small_memlock_limit_shrinks_transfers_or_says_what_to_raise(drive):
     assert int(re.search(r"ulimit -l (\d+)", refusal)[1]) >= 64 * 1024
 
 
+@pytest.mark.alone
 def test_with_few_free_aio_slots_deep_settings_are_left_out_and_handles_are_recycled(drive):
     code = (
         "import ctypes,sys; print(ctypes.CDLL('libaio.so').io_setup(int(sys.argv[1]), (ctypes.c_void_p*1)())); input()"

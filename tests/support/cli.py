@@ -15,6 +15,7 @@ import psutil
 from nvmebench.host.toolchain import child_environment
 
 NVMEBENCH = [sys.executable, "-m", "nvmebench"]
+ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"}
 # Other programs may be using the disk that the tests run on.
 GENTLE = ["--no-huge-pages", "--allow-busy"]
 TWO_SETTINGS = ["--block-size", "256K,1M", "--queue-depth", "4", "--parallelism", "2", "--single-submit", "false"]
