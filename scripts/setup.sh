@@ -37,7 +37,7 @@ obtain() {
     command -v apt-get >/dev/null || { say "install your distribution's equivalent of $*, and run this again"; exit 1; }
     if [ "$(id -u)" = 0 ]; then
         say "installing $* with apt-get"
-        apt-get -qq update && DEBIAN_FRONTEND=noninteractive apt-get -qq install --yes "$@" >/dev/null
+        apt-get -qq update && DEBIAN_FRONTEND=noninteractive apt-get -qq install --yes -o DPkg::Lock::Timeout=600 "$@" >/dev/null
     else
         unpack "$@"
     fi

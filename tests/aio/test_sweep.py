@@ -92,7 +92,7 @@ def test_a_best_json_that_is_not_ours_is_left_alone(drive):
     assert re.search(r"nvmebench apply nvmebench-runs/\S+/best.json", done.stdout)
 
 
-@pytest.mark.slow  # Some claim the drive, so they cannot run side by side.
+@pytest.mark.slow  # Some claim the drive.
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -12,7 +12,7 @@ from tests.support import cli
 from tests.support.cli import TINY
 from tests.support.jobs import write_json, write_model, zero3
 
-pytestmark = pytest.mark.slow  # They claim the drive, so they cannot run side by side.
+pytestmark = pytest.mark.slow  # They claim the drive.
 
 
 class Listener(Observer):

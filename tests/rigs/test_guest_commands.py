@@ -8,7 +8,7 @@ import pytest
 from tests.support import cli
 from tests.support.guest_drives import LIMITED_BYTES_PER_SECOND
 
-pytestmark = [pytest.mark.rig, pytest.mark.slow_rig]
+pytestmark = [pytest.mark.qemu, pytest.mark.slow_rig]
 
 
 def sweep(guest, name, *flags):

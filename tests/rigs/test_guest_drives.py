@@ -10,7 +10,7 @@ import pytest
 from tests.support.guest_drives import DRIVES, LIMITED_BYTES_PER_SECOND
 from tests.support.guest_probe import READ_BYTES, WRITTEN_BYTES
 
-pytestmark = pytest.mark.rig
+pytestmark = pytest.mark.qemu
 PROBE = "python -m tests.support.guest_probe"
 WITHOUT_COUNTERS = ("btrfs-raid1", "uncounted")
 

@@ -12,7 +12,7 @@ from tests.support import cli
 from tests.support.rig import PROJECT, RigUnavailable
 from tests.support.slurm import NODES, slurm_cluster
 
-pytestmark = pytest.mark.rig
+pytestmark = pytest.mark.slurm
 
 
 def assert_one_run_on_both_nodes(drive):

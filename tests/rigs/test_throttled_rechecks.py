@@ -12,7 +12,7 @@ from tests.support import cli, drives
 from tests.support.released import copy_run
 from tests.support.runs import place, store_run
 
-pytestmark = pytest.mark.rig
+pytestmark = pytest.mark.slow
 SETTING = Setting(MIB, 4, 2)
 
 
@@ -23,6 +23,7 @@ def reference_at(bytes_per_second, path):
     return store_run(Path("sweep"), outcome, [SETTING], places=[place(path=str(path))], baseline=SETTING.key)
 
 
+@pytest.mark.slurm
 def test_under_srun_the_host_whose_limit_was_halved_is_slower_and_lags(throttled, request, _operator):
     """The other host is not held up by it, and so does not run on credit."""
     good, bad = (throttled(size="256M", bytes_per_second=limit * MIB) for limit in (125, 60))

@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from nvmebench.host.sysfs import read_value
 from nvmebench.units import MIB
 from tests.support import cli
 from tests.support.rig import RigUnavailable
 from tests.support.throttled import throttled_drive
 
-pytestmark = pytest.mark.rig
+pytestmark = pytest.mark.slow
 
 
 def seconds_to(drive, op, block, count):
@@ -48,11 +49,13 @@ def test_a_failure_leaves_no_process_cgroup_mount_or_loop_device(tmp_path):
     assert writer.wait(timeout=10) < 0
     assert not drive.cgroup.exists()
     assert list(tmp_path.iterdir()) == []
+    # Other tests' loop devices come and go meanwhile, and `read_value` takes a file that is gone for an empty one.
     cli.wait_until(
-        lambda: not any(str(tmp_path) in file.read_text() for file in Path("/sys/block").glob("*/loop/back*"))
+        lambda: not any(str(tmp_path) in read_value(file) for file in Path("/sys/block").glob("*/loop/back*"))
     )
 
 
+@pytest.mark.qemu
 @pytest.mark.slow_rig
 def test_the_same_holds_under_cgroup_v2(guest_with):
     """The guest has v2, whichever version this machine has."""

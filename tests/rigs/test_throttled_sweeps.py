@@ -8,7 +8,7 @@ from nvmebench.units import KIB, MIB
 from tests.support import cli
 from tests.support.jobs import write_json, zero3
 
-pytestmark = pytest.mark.rig
+pytestmark = pytest.mark.slow
 
 
 def is_held_to(limit, *figures):

@@ -46,4 +46,7 @@ def forget_unused_objects():
 if __name__ == "__main__":
     CACHE.mkdir(parents=True, exist_ok=True)
     forget_unused_objects()
-    sys.exit(build_operators())
+    began = time.monotonic()
+    if status := build_operators():
+        sys.exit(status)
+    print(f"DeepSpeed's operators were ready after {time.monotonic() - began:.0f} s.")
