@@ -1,6 +1,7 @@
 import compileall
 import itertools
 import os
+import shutil
 import subprocess
 from contextlib import ExitStack
 
@@ -54,24 +55,26 @@ def _own_directory_and_device(request, tmp_path, monkeypatch):
         process.wait()
 
 
-@pytest.fixture(scope="session")
-def _cpuinfo_without_sleep(tmp_path_factory):
-    """Gives later processes py-cpuinfo's real answer at once.
+@pytest.fixture(scope="session", autouse=True)
+def _quick_start(request, tmp_path_factory):
+    """Makes the processes that tests start cheaper. A test that replaces PYTHONPATH gets them as users do.
 
-    DeepSpeed asks for it when it loads an operator and for each CPU optimizer, and py-cpuinfo sleeps for a second
-    each time. Tests that replace PYTHONPATH still go through py-cpuinfo itself.
+    DeepSpeed asks py-cpuinfo when it loads an operator and for each CPU optimizer, and that sleeps for a second each
+    time. So it is asked once, and a module of the same name repeats its answer.
     """
-    from cpuinfo import get_cpu_info
+    folder = tmp_path_factory.mktemp("quick-start")
+    shutil.copy(PROJECT / "tests/support/quick_start/sitecustomize.py", folder)
+    if any(item.get_closest_marker("slow") for item in request.session.items):
+        from cpuinfo import get_cpu_info
 
-    folder = tmp_path_factory.mktemp("cpuinfo")
-    (folder / "cpuinfo.py").write_text(f"def get_cpu_info():\n    return {get_cpu_info()!r}\n")
+        (folder / "cpuinfo.py").write_text(f"def get_cpu_info():\n    return {get_cpu_info()!r}\n")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(folder), prepend=os.pathsep)
         yield
 
 
 @pytest.fixture(scope="session")
-def _operator(_cpuinfo_without_sleep):
+def _operator():
     """Compile once, before any test that waits for a worker with a deadline."""
     cli.run("doctor", env=cli.ON_CPU)
 
