@@ -13,11 +13,15 @@ from nvmebench.host.toolchain import child_environment
 
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nvmebench-tests/objects")
 _KEPT_SECONDS = 30 * 24 * 3600
+# async_io takes longest, and has a step that uses only one core. The others give way to it, and fill that gap.
 _BUILD = """
-import multiprocessing
+import multiprocessing, os
 from deepspeed.ops import op_builder
-builders = [getattr(op_builder, name)() for name in ("AsyncIOBuilder", "CPUAdamBuilder", "ShareMemCommBuilder")]
-builds = [multiprocessing.get_context("fork").Process(target=one.load, args=[False]) for one in builders]
+def load(name, niceness):
+    os.nice(niceness)
+    getattr(op_builder, name)().load(verbose=False)
+wanted = {"AsyncIOBuilder": 0, "CPUAdamBuilder": 19, "ShareMemCommBuilder": 19}
+builds = [multiprocessing.get_context("fork").Process(target=load, args=one) for one in wanted.items()]
 for build in builds:
     build.start()
 for build in builds:
