@@ -1,22 +1,32 @@
-"""A program written against the release keeps working."""
+"""A program that follows the release's docs keeps working. What those docs do not show may change freely."""
 
+import inspect
 import json
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 import nvmebench
-from nvmebench.observer import Observer
+from nvmebench import observer
+from nvmebench.experiments.stored import conclude_stored
+from nvmebench.runs.best import DriveLimit
+from nvmebench.stored import to_document
 from tests.support import cli
 from tests.support.interface import (
+    best_shape,
     command_interface,
-    missing_attributes,
+    differences,
+    documented_part,
     missing_fields,
-    python_interface,
     released,
 )
-from tests.support.jobs import needs_memlock, write_json, zero3
-from tests.support.released import copy_run
+from tests.support.jobs import write_json, zero3
+from tests.support.released import copy_run, edit_json, move_to, read_json
+
+HEALTH = {"percent_used": 20, "written_bytes": 10**14, "temperature_celsius": 41, "throttle_count": 3}
+HEALTH |= {"hot_minutes": 5, "media_errors": 2, "critical_warning": 0}
 
 
 @pytest.mark.parametrize("name", released("commands"))
@@ -26,83 +36,164 @@ def test_a_command_takes_every_flag_and_argument_that_it_took(name):
     for (count, required), (count_now, required_now) in zip(before["arguments"], now["arguments"], strict=False):
         assert count == count_now and required >= required_now
     assert len(now["arguments"]) >= len(before["arguments"])
+    assert not any(required for _, required in now["arguments"][len(before["arguments"]) :])
 
 
 @pytest.mark.parametrize("name", released("python"))
-def test_a_function_or_class_takes_every_argument_that_it_took(name):
-    before, now = released("python")[name], python_interface()[name]
-    positional = [parameter[0] for parameter in before if parameter[1] == "POSITIONAL_OR_KEYWORD"]
-    assert [name for name, kind, _ in now if kind == "POSITIONAL_OR_KEYWORD"][: len(positional)] == positional
-    defaults, defaults_now = ({name: default for name, _, default in each} for each in (before, now))
-    assert defaults.keys() <= defaults_now.keys()
-    assert {item for item in defaults.items() if item[1] != "required"} <= defaults_now.items()
-    assert all(defaults.get(name) == "required" for name, default in defaults_now.items() if default == "required")
+def test_a_function_or_class_takes_the_arguments_that_the_docs_show(name):
+    before = released("python")[name]
+    signature = inspect.signature(attrgetter(name)(observer if name.startswith("Observer.") else nvmebench))
+    shortest = signature.bind(*before["positional"][: before["required"]])
+    fullest = signature.bind(*before["positional"], **dict.fromkeys(before["keywords"]))
+    # A positional argument is null where the docs do not name it.
+    assert all(shown in (None, now) for shown, now in zip(before["positional"], fullest.arguments, strict=False))
+    shortest.apply_defaults()
+    plain = {keyword: default for keyword, default in before["keywords"].items() if default != "given"}
+    assert {keyword: repr(shortest.arguments[keyword]) for keyword in plain} == plain
 
 
-def test_errors_keep_their_family_and_exit_codes():
+def test_errors_keep_their_family():
     assert issubclass(nvmebench.InputError, nvmebench.NvmebenchError)
-    assert (nvmebench.NvmebenchError.exit_code, nvmebench.InputError.exit_code) == (1, 2)
+    with pytest.raises(nvmebench.InputError):
+        nvmebench.load_run("missing")
 
 
 def test_the_comparison_notices_a_field_that_is_gone_or_has_changed():
-    wanted = [".a:dict", ".a.b:number", ".c[].d:str", ".e:bool"]
-    assert missing_fields({"a": {"b": 1.5}, "c": [], "e": None}, wanted) == []
-    assert missing_fields({"a": {"b": "1"}, "c": [{}]}, wanted) == wanted[1:]
-    assert missing_attributes(Path("x"), [".name", ".parent.gone"]) == [".parent.gone"]
+    shape = {"a": {"*": "number"}, "c": [{"d": "text", "why": "prose"}], "e": "bool"}
+    assert missing_fields({"a": {"b": 1.5}, "c": [], "e": None, "more": 1}, shape) == []
+    assert missing_fields({"a": {"b": True}, "c": [{"why": ""}]}, shape) == [".a.b", ".c[].d", ".e"]
+    assert missing_fields({"a": [], "c": {}, "e": 1}, shape) == [".a", ".c", ".e"]
+    document = {"a": {"b": 1.5}, "c": [{"d": "x", "why": "words", "more": 1}], "more": 1}
+    assert documented_part(document, shape) == {"a": {"b": 1.5}, "c": [{"d": "x"}]}
+    assert differences({"a": {"b": 1.5}, "c": [1]}, {"a": {"b": 1.5, "more": 1}, "c": [1]}) == []
+    found = differences({"a": {"b": 1.5}, "c": [1], "e": None}, {"a": {"b": 1.6}, "c": [1, 2]})
+    assert [path for path, _, _ in found] == [".a.b", ".c", ".e"]
 
 
 @pytest.fixture
 def config(tmp_path):
-    copy_run("sweep")
     return write_json("c.json", zero3(tmp_path, aio={"block_size": 16384, "queue_depth": 1}))
 
 
-def write_logs():
+@pytest.fixture
+def sweep():
+    """The stored runs were made on drives without a health log, so this copy is given one."""
+    run, log = copy_run("6b7a4b0/sweep"), {"disk": "nvme0n1", "serial": "S1", **HEALTH}
+    edit_json(run / "machine.json", lambda machine: machine["places"][0].update(health=[log]))
+    edit_json(run / "best.json", lambda best: best.update(health=[log]))
+    return run
+
+
+def printed_by(*arguments, exit_codes=(0,)):
+    process = cli.start(*arguments, "--json")
+    stdout, stderr = process.communicate()
+    assert process.returncode in exit_codes, stderr
+    return json.loads(stdout)
+
+
+@pytest.mark.slow
+def test_apply_prints_the_fields_that_the_docs_show(sweep, config):
+    printed = printed_by("apply", sweep, config, "--fresh", "--output", "-")
+    assert missing_fields(printed, released("json")["apply"]) == []
+    assert json.loads(printed["text"])["aio"] == read_json(sweep / "best.json")["aio"]
+
+
+@pytest.mark.slow
+def test_check_takes_every_released_code_and_prints_the_fields_that_the_docs_show(sweep):
+    config = write_json("c.json", zero3("/absent/nvme", zero={"no_such_key": 1}))
+    ignored = [word for code in released("codes") if code != "zero-unknown-key" for word in ("--ignore", code)]
+    printed = printed_by("check", config, "--model", "1B", "--best", sweep, *ignored, exit_codes=[1])
+    assert missing_fields(printed, released("json")["check"]) == []
+    assert (printed["verdict"], printed["will_run"]) == ("fails", False)
+    assert "zero-unknown-key" in [finding["code"] for finding in printed["findings"]]
+    assert "model-guessed" in [finding["code"] for finding in printed["ignored"]]
+    least, most = printed["estimates"]["drive_life_days"]
+    assert 0 < least < most
+
+
+@pytest.mark.slow
+def test_init_prints_the_fields_that_the_docs_show(tmp_path):
+    # It exits with 1 where this machine would stop the job, as with a low memlock limit.
+    printed = printed_by("init", "--model", "125M", "--nvme-path", tmp_path, "--ram", "200G", exit_codes=[0, 1])
+    assert missing_fields(printed, released("json")["init"]) == []
+    assert printed["config"]["zero_optimization"]["stage"] == 3
+
+
+@pytest.mark.slow
+def test_report_prints_each_run_under_the_names_of_best_json(sweep):
+    printed, shape = printed_by("report", sweep, "--format", "csv"), released("json")["report"]
+    assert missing_fields(printed, shape) == []
+    stored = documented_part(read_json(sweep / "best.json"), shape["runs"][0] | {"findings": "prose"})
+    assert differences([stored], printed["runs"]) == []
+    assert {"samples.csv", "settings.csv", "ranks.csv"} <= {file.name for file in sweep.iterdir()}
+
+
+@pytest.mark.slow
+def test_a_failure_prints_its_error_and_exit_code():
+    printed = printed_by("report", "missing", exit_codes=[2])
+    assert missing_fields(printed, released("json")["error"]) == []
+    assert printed["exit_code"] == 2
+
+
+@pytest.mark.slow
+def test_import_prints_the_fields_that_the_docs_show():
     Path("logs").mkdir()
     for op, threads in ((op, threads) for op in ("read", "write") for threads in (1, 2)):
         text = f"E2E {op.title()} Speed = {threads} GB/sec\n"
         Path(f"logs/{op}_block_overlap_ftd1_d32_bs1M_p{threads}.txt").write_text(text)
-    return Path("logs")
+    printed = printed_by("import", "logs")
+    assert missing_fields(printed, best_shape("import") | released("json")["a run"]) == []
+    assert (printed["key"], printed["verdict"]) == ("1M-d32-p2-block-overlap", "unconfirmed")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "arguments"),
-    [
-        ("apply", "apply sweep c.json"),
-        ("check", "check c.json --model 1B --best sweep"),
-        ("check-fix", "check c.json --model 125M --fix"),
-        ("import", "import logs"),
-        ("report", "report sweep --format md"),
-        ("error", "report missing"),
-    ],
-)
-def test_json_keeps_its_fields(config, name, arguments):
-    write_logs()
-    printed = cli.start(*arguments.split(), "--json").communicate()[0]
-    assert missing_fields(json.loads(printed), released("json")[name]) == []
+def test_doctor_prints_its_findings_and_a_dry_run_stores_nothing(drive):
+    printed = cli.run_json("doctor", drive)
+    assert printed["findings"] and missing_fields(printed, released("json")["doctor"]) == []
+    assert cli.run_json("sweep", drive, "--dry-run")
+    assert not Path("nvmebench-runs").exists()
 
 
-def test_results_keep_their_attributes_and_tables_their_columns(config):
-    results = {
-        "apply_settings": nvmebench.apply_settings(Path("sweep"), config, dry_run=True),
-        "check_config": nvmebench.check_config(config, model="125M", fix=True),
-        "import_logs": nvmebench.import_logs(write_logs()),
-        "write_report": nvmebench.write_report([Path("sweep")], formats=["csv"]),
-    }
-    for name, result in results.items():
-        assert missing_attributes(result, released("results")[name]) == [], name
-    for name, columns in released("columns").items():
-        assert Path("sweep", name).read_text().splitlines()[0].split(",")[: len(columns)] == columns
+def test_best_json_keeps_the_fields_that_no_stored_run_fills_in(sweep):
+    assert differences([HEALTH], json.loads(json.dumps(to_document(conclude_stored(sweep).best)))["health"]) == []
+    assert missing_fields(to_document(DriveLimit()), best_shape("sweep")["drive_limit"]) == []
 
 
-def test_doctor_and_a_dry_run_keep_their_fields(drive):
-    assert missing_fields(cli.run_json("doctor", drive), released("json")["doctor"]) == []
-    assert missing_fields(cli.run_json("sweep", drive, "--dry-run"), released("json")["dry-run"]) == []
-    assert missing_attributes(nvmebench.diagnose(drive), released("results")["diagnose"]) == []
+def test_prometheus_keeps_its_metrics_and_labels(sweep):
+    runs = [sweep, copy_run("6b7a4b0/recheck"), copy_run("6b7a4b0/profile")]
+    nvmebench.write_report(runs, out="metrics", formats=["prom"])
+    families = text_string_to_metric_families(Path("metrics/nvmebench.prom").read_text())
+    labels = {family.name: set(family.samples[0].labels) for family in families if family.type == "gauge"}
+    wanted = {"speed_bytes_per_second": {"op"}, "verdict": {"verdict"}}
+    for name in ("used_ratio", "temperature_celsius", "throttle_events", "media_errors"):
+        wanted[f"disk_{name}"] = {"disk"}
+    # `lagging` is left out, since only a recheck of several drives has it.
+    plain = ["slower", "speed_ratio", "speed_ratio_low", "speed_ratio_high", "run_timestamp_seconds"]
+    for name in (*plain, "warnings", "step_seconds", "peak_ram_bytes"):
+        wanted[name] = set()
+    for name, own_labels in wanted.items():
+        assert labels.get(f"nvmebench_{name}") == {"kind", "host", "path", *own_labels}, name
 
 
-class Recorder(Observer):
+def test_the_docs_examples_for_configs_work(sweep, config, tmp_path):
+    given, aio = read_json(config), read_json(sweep / "best.json")["aio"]
+    with pytest.warns(UserWarning, match="/mnt/nvme"):  # The sweep measured that drive, and the config names another.
+        assert nvmebench.tuned_config(given, str(sweep / "best.json"), fresh=True) == {**given, "aio": aio}
+    repaired = nvmebench.check_config({**given, "aio": {"num_threads": 2}}, model="7B", fix=True).fixed_config
+    assert repaired["aio"]["intra_op_parallelism"] == 2
+    assert nvmebench.init_config("125M", str(tmp_path), ram="200G").config["zero_optimization"]["stage"] == 3
+
+
+def test_the_docs_example_for_samples_works(sweep):
+    samples = nvmebench.load_run(str(sweep))
+    speeds = samples[samples.stage == "confirm"].groupby(["side", "op"]).bytes_per_second.median()
+    best = read_json(sweep / "best.json")
+    for side, op in ((side, op) for side in ("baseline", "challenger") for op in ("read", "write")):
+        assert speeds[side, op] == pytest.approx(best[side][f"{op}_bytes_per_second"])
+    rows = sum(len(sample["ranks"]) for sample in cli.samples_in(sweep))
+    assert len(nvmebench.load_run(str(sweep), per_rank=True)) == rows
+
+
+class Recorder(observer.Observer):
     def __init__(self):
         self.said, self.warned, self.stages = [], [], {}
 
@@ -116,38 +207,25 @@ class Recorder(Observer):
         self.stages[label] = (done, total)
 
 
-def test_a_sweep_keeps_its_result_and_tells_its_observer(mount):
-    observer = Recorder()
+def test_a_sweep_tells_its_observer_and_its_result_is_applied(mount, config):
+    recorder = Recorder()
     options = nvmebench.SweepOptions(
-        [256 << 10], range(4, 5), (2,), [False], [True], 4 << 20, directories=[mount("64M")], huge_pages=False,
-        write_budget=100 << 20, allow_busy=True,
+        directories=[str(mount("64M"))], preset="quick", block_size=["256K"], queue_depth=[4], parallelism=[2],
+        io_size="4M", write_budget="100M", huge_pages=False, allow_busy=True,
     )  # fmt: skip
-    result = nvmebench.run_sweep(options, observer)
-    assert missing_attributes(result, released("results")["run_sweep"]) == []
-    assert result.plan.settings == ("256K-d4-p2-block-overlap",)
-    assert result.conclusion.confirmation.speeds("challenger")["read"] == result.best.challenger.read_bytes_per_second
-    assert any("Baseline  1 MiB × depth 8 × 1 thread" in text for text in observer.said)
-    assert any("no drive is being measured" in finding.seen for finding in observer.warned)
-    assert observer.stages["Confirming"] == (4 * result.best.pairs,) * 2
+    result = nvmebench.run_sweep(options, recorder)
+    best = read_json(Path(result.best_path))
+    assert missing_fields(best, best_shape("sweep")) == []
+    assert any("1 MiB × depth 8 × 1 thread" in text for text in recorder.said)
+    assert "drive-in-memory" in [finding.code for finding in recorder.warned]
+    assert (4 * best["pairs"],) * 2 in recorder.stages.values()
+    nvmebench.apply_settings(result.best_path, str(config), force=True)
+    assert read_json(config)["aio"] == best["aio"]
 
 
-def test_checkpoints_keep_their_result(drive):
-    result = nvmebench.time_checkpoints(drive, size_bytes=2 << 20, write_budget_bytes=60 << 20, allow_busy=True)
-    assert missing_attributes(result, released("results")["time_checkpoints"]) == []
-    assert (result.plan.checkpoint_bytes, result.best.aio) == (2 << 20, None)
-
-
-def test_tune_keeps_its_result(drive):
-    grid = write_json("grid.json", {"block_size": ["256K"], "io_parallel": [2]})
-    result = nvmebench.run_tune(nvmebench.TuneOptions([drive], grid, 4 << 20, no_write=True, allow_busy=True))
-    assert missing_attributes(result, released("results")["run_tune"]) == []
-    # ds_nvme_tune's own summary crashes when it has only reads.
-    assert (result.best.challenger.key, result.best.write_bytes_per_second) == ("256K-d32-p2-block-overlap", None)
-
-
-@needs_memlock
-def test_verify_keeps_its_result(drive):
-    config = write_json("c.json", zero3(drive))
-    result = nvmebench.verify_config(config, steps=1, pairs=2, parameters=4 << 20, allow_busy=True)
-    assert missing_attributes(result, released("results")["verify_config"]) == []
-    assert (result.config.name, len(result.against.step_seconds), result.losses_agree) == ("c.json", 2, True)
+def test_a_recheck_of_a_stored_sweep_returns_the_fields_of_its_best_json(drive):
+    run = move_to(copy_run("6b7a4b0/sweep"), drive)
+    best = nvmebench.recheck_run(run, [drive], tolerance=15, allow_busy=True).best
+    assert [name for name in best_shape("recheck") if name != "schema" and not hasattr(best, name)] == []
+    assert (best.key, best.tolerance_percent) == (read_json(run / "best.json")["key"], 15)
+    assert [each.path for each in best.by_host] == [str(drive)]

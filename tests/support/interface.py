@@ -1,21 +1,36 @@
-"""The interface as programs see it, in a form that can be stored and compared with a release's."""
+"""The interface that the release's docs show, and ways to compare today's with it.
 
-import dataclasses
-import inspect
+A shape describes the documented part of a JSON document. It is a mapping from field names to shapes, where `*` stands
+for any name; or a list with the shape of its items; or the name of a type. The type `prose` is text that may be
+reworded, and `any` is a value whose form the docs leave open. Null is allowed everywhere.
+"""
+
 import json
 from pathlib import Path
 
-import nvmebench
+import pytest
+
 from nvmebench.cli.main import cli
-from nvmebench.observer import Observer
 
 RELEASED = Path(__file__).parents[1] / "fixtures/released"
-# Mappings whose keys are data, not field names.
-_OPEN_MAPPINGS = ("env", "left_out", "notes")
+_TYPES = {
+    "number": (int, float),
+    "bool": (bool,),
+    "text": (str,),
+    "prose": (str,),
+    "mapping": (dict,),
+    "any": (int, float, bool, str, dict, list),
+}
 
 
 def released(part):
     return json.loads((RELEASED / "interface.json").read_text())[part]
+
+
+def best_shape(kind):
+    """The documented fields of best.json for a kind of run, as plan.json names it."""
+    fields = released("best.json")
+    return {name: shape for group in released("kinds")[kind] for name, shape in fields[group].items()}
 
 
 def command_interface():
@@ -33,67 +48,41 @@ def command_interface():
     return found
 
 
-def parameters_of(function):
-    """[name, kind, default]. Defaults that are not plain values are only marked as present."""
-
-    def default(value):
-        if value is inspect.Parameter.empty:
-            return "required"
-        return repr(value) if isinstance(value, bool | int | float | str | tuple | None) else "given"
-
-    return [[p.name, p.kind.name, default(p.default)] for p in inspect.signature(function).parameters.values()]
+def _named_shapes(document, shape):
+    return dict.fromkeys(document, shape["*"]) if "*" in shape else shape
 
 
-def python_interface():
-    public = {name: getattr(nvmebench, name) for name in dir(nvmebench) if not name.endswith("Error")}
-    public |= {f"Observer.{name}": getattr(Observer, name) for name in ("say", "warn", "progress")}
-    return {name: parameters_of(value) for name, value in public.items()}
+def missing_fields(document, shape, path=""):
+    """The paths of the shape's fields that the document lacks, or holds with another type."""
+    if document is None:
+        return []
+    if isinstance(shape, str):
+        return [] if type(document) in _TYPES[shape] else [path]
+    if type(document) is not type(shape):
+        return [path]
+    if isinstance(shape, list):
+        return [found for item in document for found in missing_fields(item, shape[0], f"{path}[]")]
+    missing = []
+    for name, inner in _named_shapes(document, shape).items():
+        missing += missing_fields(document[name], inner, f"{path}.{name}") if name in document else [f"{path}.{name}"]
+    return missing
 
 
-def json_fields(value, path=""):
-    """Every dotted path in a JSON document, with the type of its value."""
-    fields = {f"{path}:{'number' if type(value) in (int, float) else type(value).__name__}"}
-    if isinstance(value, dict) and path.rpartition(".")[2] not in _OPEN_MAPPINGS:
-        fields = fields.union(*(json_fields(item, f"{path}.{key}") for key, item in value.items()))
-    elif isinstance(value, list):
-        fields = fields.union(*(json_fields(item, f"{path}[]") for item in value))
-    return fields
+def documented_part(document, shape):
+    """The document without its prose, and without the fields that the shape does not name."""
+    if isinstance(document, dict) and isinstance(shape, dict):
+        shapes = _named_shapes(document, shape)
+        names = [name for name in document if shapes.get(name, "prose") != "prose"]
+        return {name: documented_part(document[name], shapes[name]) for name in names}
+    if isinstance(document, list) and isinstance(shape, list):
+        return [documented_part(item, shape[0]) for item in document]
+    return document
 
 
-def missing_fields(document, wanted):
-    """Those of `wanted` that the document lacks. An empty list or a null says nothing about what it may hold."""
-    found = dict(sorted((field.split(":") for field in json_fields(document)), key=lambda pair: pair[1] != "NoneType"))
-
-    def is_there(path, kind):
-        if path in found:
-            return found[path] == kind or "NoneType" in (found[path], kind)
-        parent = path[:-2] if path.endswith("[]") else path.rpartition(".")[0]
-        return found[parent] in ("list", "NoneType") if parent in found else is_there(parent, "NoneType")
-
-    return [field for field in wanted if not is_there(*field.split(":"))]
-
-
-def attributes_of(value, path=""):
-    """Every dotted path through a result's dataclasses."""
-    if isinstance(value, list | tuple):
-        return attributes_of(value[0], f"{path}.0") if value else set()
-    if not dataclasses.is_dataclass(value):
-        return set()
-    names = [field.name for field in dataclasses.fields(value)]
-    names += [name for name, member in inspect.getmembers(type(value)) if isinstance(member, property)]
-    paths = {f"{path}.{name}" for name in names}
-    return paths.union(*(attributes_of(getattr(value, name), f"{path}.{name}") for name in names))
-
-
-def missing_attributes(value, wanted):
-    def is_there(path):
-        current = value
-        for name in path.split(".")[1:]:
-            if current is None or (name == "0" and not current):
-                return True
-            if name != "0" and not hasattr(current, name):
-                return False
-            current = current[0] if name == "0" else getattr(current, name)
-        return True
-
-    return [path for path in wanted if not is_there(path)]
+def differences(before, now, path=""):
+    """Where `now` lacks or changes a value of `before`. It may have further fields."""
+    if isinstance(before, dict) and isinstance(now, dict):
+        return [found for key in before for found in differences(before[key], now.get(key, ...), f"{path}.{key}")]
+    if isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        return [found for pair in zip(before, now, strict=True) for found in differences(*pair, f"{path}[]")]
+    return [] if now == (pytest.approx(before) if isinstance(before, float) else before) else [(path, before, now)]
