@@ -178,7 +178,8 @@ def test_the_docs_examples_for_configs_work(sweep, config, tmp_path):
     given, aio = read_json(config), read_json(sweep / "best.json")["aio"]
     with pytest.warns(UserWarning, match="/mnt/nvme"):  # The sweep measured that drive, and the config names another.
         assert nvmebench.tuned_config(given, str(sweep / "best.json"), fresh=True) == {**given, "aio": aio}
-    repaired = nvmebench.check_config({**given, "aio": {"num_threads": 2}}, model="7B", fix=True).fixed_config
+    faulty = zero3(tmp_path, optimizer=None, aio={"num_threads": 2})
+    repaired = nvmebench.check_config(faulty, model="7B", fix=True).fixed_config
     assert repaired["aio"]["intra_op_parallelism"] == 2
     assert nvmebench.init_config("125M", str(tmp_path), ram="200G").config["zero_optimization"]["stage"] == 3
 
