@@ -11,7 +11,7 @@ WITH_OLDEST := PYTHONPATH="$$PWD/$(OLDEST)" TORCH_EXTENSIONS_DIR="$$PWD/$(OLDEST
 ON_ALL_CORES := --numprocesses auto --maxprocesses 8 --dist loadgroup --no-loadscope-reorder
 SUITE := $(BIN)/python scripts/suites.py test
 
-.PHONY: sweep test test-fast test-oldest test-qemu test-slurm test-rigs gpu-kit test-gpu fuzz
+.PHONY: sweep test test-fast test-resumes test-oldest test-qemu test-slurm test-rigs gpu-kit test-gpu fuzz
 .PHONY: setup dev lint operators oldest
 
 sweep: setup
@@ -37,6 +37,10 @@ operators: setup
 # Run after `make test`: the tests that start no DeepSpeed, with nothing installed first.
 test-fast:
 	$(BIN)/pytest $(ON_ALL_CORES) -m 'not slow and not qemu and not slurm'
+
+# Run after `make test`, which takes only some of these: kills and resumes each framework on one and two ranks.
+test-resumes: operators
+	$(BIN)/pytest $(ON_ALL_CORES) -m 'slow' tests/runtime/test_frameworks.py
 
 # The oldest supported DeepSpeed, with its operators in a cache of their own.
 oldest: setup

@@ -33,7 +33,7 @@ _NEEDED_NAMES = {
         "_swappable_optimizer_subgroup _set_fp32_optimizer_param_groups _clear_fp32_optimizer_param_groups "
         "_reassign_or_swap_out_partitioned_parameters"
     ),
-    "deepspeed.runtime.zero.partition_parameters": "_no_gather_coalesced",
+    "deepspeed.runtime.zero.partition_parameters:Init": "_all_gather",
     "deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine:TorchCheckpointEngine": "save load",
     "deepspeed.runtime.swap_tensor.optimizer_utils:OptimizerSwapper": "_create_param_swap_info _io_aligned_numel",
     "deepspeed.runtime.swap_tensor.optimizer_utils:OptimizerStateSwapInfo": "add_state_tensors",
@@ -115,17 +115,14 @@ def _if_repairable(repair: Callable[..., Any], real: Callable[..., Any], engine:
     return repair(real, engine, *args, **kwargs) if is_repairable(engine) else real(engine, *args, **kwargs)
 
 
-def _gather_on_one_rank(real: Callable[[Any], Any], params: Any) -> Any:
-    """Without a GPU, a gathered parameter is its swap buffer, which another one is later read into.
-
-    That spoils whatever still refers to it, such as an exported tensor or one that autograd saved.
-    """
-    handle = real(params)
-    for parameter in params:
+def _gather(real: Callable[..., Any], init: Any, param_list: Any, *args: Any, **kwargs: Any) -> Any:
+    """On one rank without a GPU, a gathered parameter is its swap buffer, which the next one is then read into."""
+    handles = real(init, param_list, *args, **kwargs)
+    for parameter in param_list:
         partition = parameter.ds_tensor
         if partition.final_location == "nvme" and parameter.data_ptr() == partition.data_ptr():
             parameter.data = parameter.data.clone()
-    return handle
+    return handles
 
 
 def _repair_deepspeed(deepspeed: Any) -> None:
@@ -138,7 +135,7 @@ def _repair_deepspeed(deepspeed: Any) -> None:
     wrap(engine, "__init__", _start_engine)
     wrap(engine, "save_checkpoint", functools.partial(_if_repairable, saving.save_checkpoint))
     wrap(engine, "load_checkpoint", functools.partial(_if_repairable, loading.load_checkpoint))
-    wrap(_holder("deepspeed.runtime.zero.partition_parameters"), "_no_gather_coalesced", _gather_on_one_rank)
+    wrap(_holder("deepspeed.runtime.zero.partition_parameters:Init"), "_all_gather", _gather)
 
 
 def _last_whole_checkpoint(real: Callable[[Any], Any], folder: Any) -> Any:

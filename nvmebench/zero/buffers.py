@@ -133,7 +133,7 @@ def buffer_advice(job: Job, layout: Layout | None) -> list[Advice]:
 def persistence_findings(layout: Layout, *, on_gpu: bool) -> list[Finding]:
     """On one rank without a GPU, a gathered parameter is its swap buffer, which a persistent one gives up at once."""
     exposed = layout.persistent & layout.swapped_params.keys() if layout.ranks == 1 and not on_gpu else ()
-    if not exposed or layout.job.requires_run:  # Under `nvmebench run`, a gathered parameter is a copy.
+    if not exposed:
         return []
     key = layout.job.stage3_key("param_persistence_threshold")
     seen = f"This keeps {counted(len(exposed), 'swapped parameter')} gathered. On one rank without a GPU, DeepSpeed "

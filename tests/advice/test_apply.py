@@ -52,11 +52,11 @@ def test_mode_link_and_backups_survive_and_a_second_apply_changes_nothing():
     real.chmod(0o640)
     original = real.read_bytes()
     Path("link.json").symlink_to(real)
-    printed = cli.run("apply", best(env={"A": "b"}), "link.json").stdout
+    printed = cli.run("apply", best(env={"A": "b"}), "link.json", "--fresh", "--stock").stdout
     assert '+  "aio": {' in printed and "export A=" in printed
     first = real.read_bytes()
     assert "needs no change" in cli.run("apply", best(), "link.json").stdout
-    apply_settings(best(SAME_LAYOUT), "link.json")
+    apply_settings(best(SAME_LAYOUT), "link.json", fresh=True)
     assert Path("link.json").is_symlink()
     assert real.stat().st_mode & 0o777 == Path("real.json.bak").stat().st_mode & 0o777 == 0o640
     assert (Path("real.json.bak").read_bytes(), Path("real.json.bak.1").read_bytes()) == (original, first)
@@ -65,8 +65,8 @@ def test_mode_link_and_backups_survive_and_a_second_apply_changes_nothing():
 
 def test_dry_run_and_output_leave_the_config_alone():
     config = write_json("c.json", zero3("/mnt/nvme"))
-    assert "queue_depth" in cli.run_json("apply", best(), config, "--dry-run")["diff"]
-    cli.run("apply", best(), config, "--output", "new.json")
+    assert "queue_depth" in cli.run_json("apply", best(), config, "--dry-run", "--fresh")["diff"]
+    cli.run("apply", best(), config, "--output", "new.json", "--fresh")
     assert json.loads(config.read_text()) == zero3("/mnt/nvme")
     assert json.loads(Path("new.json").read_text())["aio"] == WINNER.as_dict()
 
@@ -169,16 +169,17 @@ def test_without_nvme_offload_aio_is_written_with_a_warning_and_offload_needs_st
         apply({"zero_optimization": {"stage": 2}}, offload=["optimizer"])
     config, said = apply({"zero_optimization": {"stage": 3, "cpu_offload": True}}, offload=["optimizer", "param"])
     on_nvme = {"device": "nvme", "nvme_path": "/mnt/nvme"}
-    assert config["zero_optimization"] == {"stage": 3, "offload_optimizer": on_nvme, "offload_param": on_nvme}
-    assert said == ""
+    marked = {**on_nvme, "requires_nvmebench_run": True}
+    assert config["zero_optimization"] == {"stage": 3, "offload_optimizer": marked, "offload_param": on_nvme}
+    assert said.endswith("Launch the job as `nvmebench run -- COMMAND`.") and said.startswith("This config starts only")
 
 
 def test_an_existing_path_changes_only_when_asked_and_another_drive_is_warned_of(tmp_path):
     result = best(nvme_path=str(tmp_path))
-    config, said = apply(zero3("/proc/swap"), result)
+    config, said = apply(zero3("/proc/swap"), result, fresh=True)
     assert config["zero_optimization"]["offload_param"]["nvme_path"] == "/proc/swap"
     assert "not on the drive that was measured" in said
-    config, said = apply(zero3("/proc/swap"), result, nvme_path=Path("sub"))
+    config, said = apply(zero3("/proc/swap"), result, nvme_path=Path("sub"), fresh=True)
     assert config["zero_optimization"]["offload_optimizer"]["nvme_path"] == str(tmp_path / "sub")
     assert "not on the drive" not in said
 
@@ -198,20 +199,21 @@ def test_use_gds_changes_only_if_both_paths_were_measured():
     assert apply(config, best(gds={"mode": "unknown", "evidence": ""}))[0]["aio"]["use_gds"] is False
 
 
-def test_with_the_optimizer_on_nvme_the_swap_threshold_stays():
+def test_with_the_optimizer_on_nvme_the_swap_threshold_and_the_parallelism_stay():
     result = best(LARGE, alternatives=[Setting(4 * MIB), WINNER, SAME_LAYOUT])
     config, said = apply(zero3("/mnt/nvme"), result)
-    assert config["aio"] == WINNER.as_dict()
+    assert config["aio"] == SAME_LAYOUT.as_dict()
     assert "--fresh would add an estimated 25%" in said
-    assert "--keep-layout" in said
     assert apply(config, result)[0] == config
-    assert apply(zero3("/mnt/nvme"), result, keep_layout=True)[0]["aio"] == SAME_LAYOUT.as_dict()
+    marked = zero3("/mnt/nvme", optimizer={"requires_nvmebench_run": True})
+    assert apply(marked, result)[0]["aio"] == LARGE.as_dict()
+    assert apply(marked, result, keep_layout=True)[0]["aio"] == SAME_LAYOUT.as_dict()
     assert apply(zero3("/mnt/nvme"), result, force=True)[0]["aio"] == LARGE.as_dict()
-    assert apply(zero3("/mnt/nvme", optimizer=None), result)[0]["aio"] == LARGE.as_dict()
+    assert apply(zero3("/mnt/nvme", None, None), result)[0]["aio"] == LARGE.as_dict()
 
 
 def test_fresh_is_not_said_to_add_speed_where_the_alternative_is_as_fast():
-    result = best(LARGE, alternatives=[WINNER], gain={"ratio": 1.204, "low": 1.1, "high": 1.3})
+    result = best(LARGE, alternatives=[SAME_LAYOUT], gain={"ratio": 1.204, "low": 1.1, "high": 1.3})
     assert "--fresh is estimated to add no speed" in apply(zero3("/mnt/nvme"), result)[1]
 
 
@@ -234,7 +236,7 @@ def test_no_gain_keeps_the_thread_count_that_an_old_deepspeed_reads():
 def test_a_setting_that_returned_wrong_data_is_not_written_and_not_kept():
     config = zero3("/mnt/nvme", aio=SAME_LAYOUT.as_dict())
     with pytest.raises(NvmebenchError, match="came back wrong"):
-        apply(config, best(disqualified=[WINNER.key]))
+        apply(config, best(disqualified=[WINNER.key]), fresh=True)
     assert apply(config, best(DEFAULTS, "no-gain", disqualified=[SAME_LAYOUT.key]))[0]["aio"] == DEFAULTS.as_dict()
 
 
@@ -250,14 +252,14 @@ def test_without_such_an_alternative_it_exits_1_and_explains():
 
 
 @needs_memlock
-def test_keep_layout_resumes_a_real_checkpoint_that_force_would_break(drive):
+def test_a_plain_apply_resumes_a_real_checkpoint_that_force_would_break(drive):
     widths = (1001, 1003, 1001, 1003)
     config = write_json("c.json", zero3(drive, param=None, zero={"sub_group_size": 500_000}))
     train(config, widths, "--save", "saved")
     unchanged = train(config, widths, "--load", "saved")["losses"]
     result = best(Setting(MIB, 32, 8), alternatives=[SAME_LAYOUT])
     cli.run("apply", result, config, "--force", "--output", "forced.json")
-    cli.run("apply", result, config, "--keep-layout")
+    cli.run("apply", result, config)
     resumed = train(config, widths, "--load", "saved")
     assert (resumed["losses"], resumed["handles"][0]["queue_depth"]) == (unchanged, 64)
     forced, output = try_training("forced.json", widths, "--load", "saved")
@@ -278,7 +280,7 @@ def test_the_export_line_adds_to_an_existing_value(present):
 def test_on_a_full_disk_the_config_is_unchanged(mount):
     point = mount("8K")
     config = write_json(point / "c.json", zero3("/mnt/nvme"))
-    assert "No space left" in cli.run("apply", best(), config, expect=1).stderr
+    assert "No space left" in cli.run("apply", best(), config, "--fresh", expect=1).stderr
     assert json.loads(config.read_text()) == zero3("/mnt/nvme")
     assert os.listdir(point) == ["c.json"]
 
@@ -297,10 +299,10 @@ def hook(event, arguments):
         os.kill(os.getpid(), 9)
 apply = nvmebench.apply_settings
 sys.addaudithook(hook)
-apply(pathlib.Path("{best()}"), pathlib.Path("c.json"))"""
+apply(pathlib.Path("{best()}"), pathlib.Path("c.json"), fresh=True)"""
     assert cli.python("-c", code).returncode == -9
     assert json.loads(config.read_text()) in (zero3("/mnt/nvme"), zero3("/mnt/nvme", aio=WINNER.as_dict()))
-    apply_settings("best.json", config)
+    apply_settings("best.json", config, fresh=True)
     assert list(Path().glob(".nvmebench*")) == []
 
 

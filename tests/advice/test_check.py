@@ -118,7 +118,7 @@ def test_paths_and_gds_are_checked_against_this_machine(tmp_path):
     assert "not a directory" in problems(zero3(tmp_path / "file/swap"))["zero_optimization.offload_param.nvme_path"]
     assert (
         "does not exist"
-        in cli.run_json("check", write_json("c.json", zero3(tmp_path / "new", param=None)))["findings"][0]["seen"]
+        in cli.run_json("check", write_json("c.json", zero3(tmp_path / "new", param=None)))["findings"][1]["seen"]
     )
     assert "aio.use_gds" in problems(zero3(tmp_path, aio={"use_gds": True}))
     assert "Only stage 3" in problems(zero3(tmp_path, zero={"stage": 2}), "warning")["zero_optimization.stage"]

@@ -59,8 +59,8 @@ def test_objects_in_the_dict_are_kept_and_no_dict_is_shared():
 
 def test_a_gain_that_needs_a_variable_is_warned_of(monkeypatch):
     monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
-    with pytest.warns(UserWarning, match="export GLIBC_TUNABLES"):
-        tuned_config(zero3("/mnt/nvme", optimizer=None), copy_run("sweep"))
+    with pytest.warns(UserWarning, match="needs GLIBC_TUNABLES.* nvmebench run --best sweep -- COMMAND"):
+        tuned_config(zero3("/mnt/nvme", None, {"device": "cpu"}), copy_run("sweep"))
 
 
 @pytest.mark.parametrize(

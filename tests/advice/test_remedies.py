@@ -176,10 +176,12 @@ def test_fix_keeps_the_swap_threshold_unless_fresh(changes):
     assert json.loads(path.read_text())["aio"]["block_size"] == 8 * MIB
 
 
-def test_fix_warns_when_it_changes_the_parallelism():
-    result = check(zero3(Path.cwd(), aio={"num_threads": 4}), fix=True)
-    assert result.fixed_config["aio"]["intra_op_parallelism"] == 4
-    assert "abort a resume" in by_code(result)["parallelism-changes"].seen
+def test_fix_changes_the_parallelism_only_if_no_checkpoint_has_to_be_resumed():
+    config = zero3(Path.cwd(), aio={"num_threads": 4})
+    kept = check(config, fix=True)
+    assert kept.fixed_config == config
+    assert "changes the parallelism from 1 to 4" in by_code(kept)["aio-threads-ignored"].fix
+    assert check(config, fix=True, fresh=True).fixed_config["aio"] == {"intra_op_parallelism": 4}
 
 
 def test_apply_fresh_moves_the_threshold_without_a_warning():
@@ -187,7 +189,7 @@ def test_apply_fresh_moves_the_threshold_without_a_warning():
     assert "--fresh" in cli.run("apply", best, config, expect=1).stderr
     result = apply_settings(best, config, fresh=True)
     assert result.aio.block_size == 8 * MIB
-    assert not [finding for finding in result.findings if "resume" in finding.seen]
+    assert not [finding for finding in result.findings if "existing checkpoint" in finding.seen]
 
 
 def test_ignore_and_strict_decide_the_exit_code():

@@ -74,7 +74,7 @@ EDITABLE = [
 @pytest.mark.parametrize(("name", "text"), EDITABLE)
 def test_the_config_is_found_edited_and_checked(name, text):
     path = write(name, text)
-    assert apply_settings("best.json", path).edit.written
+    assert apply_settings("best.json", path, fresh=True).edit.written
     job = read_job(path)
     assert (job.aio, job.stage, job.get("zero_optimization", "offload_optimizer", "device")) == (TUNED, 3, "nvme")
     assert not apply_settings("best.json", path).edit.written
@@ -87,7 +87,7 @@ def test_a_script_keeps_its_encoding_and_line_ends(name, text, encoding, newline
     write(f"clean-{name}", f"# größe\n{text}")
     Path(name).write_bytes(f"# größe\n{text}".replace("\n", newline).encode(encoding))
     for path in (name, f"clean-{name}"):
-        apply_settings("best.json", path)
+        apply_settings("best.json", path, fresh=True)
     assert Path(name).read_bytes() == Path(f"clean-{name}").read_text().replace("\n", newline).encode(encoding)
 
 
@@ -117,7 +117,7 @@ def test_several_configs_are_listed_and_one_can_be_chosen(name, text, choices):
         with pytest.raises(InputError, match=problem) as refusal:
             apply_settings("best.json", given)
         assert re.findall(rf"(?m)^  {name}:(\S+)", str(refusal.value)) == choices
-    apply_settings("best.json", f"{name}:{choices[1]}")
+    apply_settings("best.json", f"{name}:{choices[1]}", fresh=True)
     assert [read_job(Path(f"{name}:{choice}")).aio for choice in choices] == [DEFAULTS, TUNED]
 
 
@@ -177,7 +177,7 @@ def test_what_cannot_be_edited_gets_a_true_message_and_is_untouched(name, text, 
 def test_a_script_leads_to_the_file_that_it_names(name, text):
     write("a.yaml", f"{ACCELERATE}  deepspeed_config_file: ds.json")
     write("ds.json", CONFIG)
-    assert apply_settings("best.json", write(name, text)).edit.path == Path("ds.json")
+    assert apply_settings("best.json", write(name, text), fresh=True).edit.path == Path("ds.json")
     assert (read_job(Path("ds.json")).aio, Path(name).read_text()) == (TUNED, text)
 
 
@@ -202,10 +202,10 @@ LARGE_BLOCKS = '"aio": {"block_size": 2097152}'
 )
 def test_an_unknown_value_leaves_the_resume_guard_on(name, zero):
     path = write(name, f'{"c = " if name == "t.py" else ""}{{{LARGE_BLOCKS}, "zero_optimization": {zero}}}')
-    with pytest.raises(NvmebenchError, match="move the swap threshold from 2 MiB"):
+    with pytest.raises(NvmebenchError, match="moves the swap threshold from 2 MiB"):
         apply_settings("best.json", path)
     result = apply_settings("best.json", path, force=True)
-    assert "swap threshold changes" in said(result)
+    assert "moves the swap threshold" in said(result)
     assert not re.search("stage 0|no effect", said(result))
 
 
@@ -213,7 +213,7 @@ def test_a_placeholder_in_aio_is_overwritten_only_by_force_and_then_with_a_warni
     path = write("j.sh", f'cat <<E\n{CONFIG[:-1]}, "aio": {{"block_size": $BS}}}}\nE\n')
     with pytest.raises(NvmebenchError, match=r"aio.block_size is \$BS.*spoil a resume"):
         apply_settings("best.json", path)
-    assert "threshold may change" in said(apply_settings("best.json", path, force=True))
+    assert "may move the swap threshold" in said(apply_settings("best.json", path, force=True))
 
 
 def test_no_error_or_repair_rests_on_a_placeholder(tmp_path):
@@ -329,7 +329,7 @@ def test_a_form_that_cannot_carry_the_settings_is_written_out_with_the_lines_to_
     for output in (None, name):
         with pytest.raises(InputError, match=r"--output ds_config\.json"):
             apply_settings("best.json", write(name, text), output=output)
-    result = apply_settings("best.json", name, output="ds.json", offload=["param"], nvme_path=tmp_path)
+    result = apply_settings("best.json", name, output="ds.json", offload=["param"], nvme_path=tmp_path, fresh=True)
     assert step in "\n".join(result.steps)
     job = read_job(Path("ds.json"))
     assert (job.aio, job.swaps(PARAM), job.nvme_path(PARAM)) == (TUNED, True, str(tmp_path))
@@ -392,9 +392,9 @@ def test_of_sruns_mixed_lines_one_result_is_read_and_several_are_refused():
 
 def test_a_dash_reads_standard_input_and_apply_then_prints_the_config_alone():
     with write("t.py", f"c = {CONFIG}\r\n").open() as stream:
-        printed = cli.run("apply", "best.json", "-", stdin=stream)
+        printed = cli.run("apply", "best.json", "-", "--fresh", stdin=stream)
     with Path("best.json").open() as stream:
-        cli.run("apply", "-", "t.py", stdin=stream)
+        cli.run("apply", "-", "t.py", "--fresh", stdin=stream)
     assert printed.stdout == Path("t.py").read_text() and "resume" in printed.stderr
     with write("c.json", CONFIG.replace("stage", "stag")).open() as stream:
         assert "A job with <stdin> would fail" in cli.run("check", "-", stdin=stream, expect=1).stdout

@@ -14,6 +14,7 @@ from tests.support.cli import TINY
 from tests.support.jobs import write_json, zero3
 
 COMMANDS = ["sweep", "apply", "check", "verify", "report", "tune", "import", "doctor", "checkpoint", "profile", "init"]
+COMMANDS += ["run"]
 PROJECT = Path(__file__).parents[2]
 
 

@@ -16,7 +16,7 @@ from nvmebench.host.cpus import cpus_beside
 from nvmebench.host.disks import Disk
 from nvmebench.host.drives import Drive
 from nvmebench.units import GIB, MIB
-from nvmebench.zero.changes import changed, layout_difference
+from nvmebench.zero.changes import changed
 from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job
 from nvmebench.zero.memory import gpu_bytes
 from tests.support.jobs import needs_memlock, write_json
@@ -45,6 +45,13 @@ def optimize(monkeypatch):
         return optimize_job(command=["python", "train.py", "--deepspeed=c.json"], best=aio, allow_busy=True, **options)
 
     return run
+
+
+def layout_of(job):
+    """What a checkpoint of stock DeepSpeed depends on, with the optimizer on NVMe and nothing frozen."""
+    aio = job.get("aio") or {}
+    sizes = job.get(ZERO, "sub_group_size"), max(MIB, aio.get("block_size", 0)), aio.get("intra_op_parallelism", 1)
+    return job.get(*OPTIMIZER, "device"), *sizes
 
 
 def test_within_a_limit_it_is_faster_and_apply_guards_the_layout(optimize, config):
@@ -84,7 +91,7 @@ def test_a_job_that_fits_without_nvme_leaves_it_and_a_resuming_one_gets_the_alte
     Path("c.json").write_text(text)
     kept = apply_settings("run", "c.json")
     now = Job(json.loads(Path("c.json").read_text()), None)
-    assert not layout_difference(own, now) and not now.swaps(PARAM) and now.get("gradient_clipping") == "auto"
+    assert layout_of(own) == layout_of(now) and not now.swaps(PARAM) and now.get("gradient_clipping") == "auto"
     assert any("--fresh would add an estimated" in finding.fix for finding in kept.findings)
     assert "--offload" not in repr(apply_settings("run", "c.json", fresh=True))
     Path("a.yaml").write_text("distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: 3\n")
@@ -134,7 +141,22 @@ def test_a_peak_that_varies_near_the_limit_is_warned_of(optimize, config):
 def test_a_job_that_loads_a_checkpoint_keeps_its_layout_in_every_launch(optimize, config):
     job = SimulatedJob(config, loads_checkpoint=True)
     assert optimize(job).best.verdict == "improved"
-    assert not any(layout_difference(Job(config, None), launched) for launched, _, _ in job.launched)
+    assert {layout_of(launched) for launched, _, _ in job.launched} == {layout_of(Job(config, None))}
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_job_that_it_moves_to_nvme_is_launched_and_applied_with_the_mark(optimize, config, tmp_path, stock):
+    config[ZERO] |= {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}}
+    job = SimulatedJob(config)
+    result = optimize(job, ram=LIMIT, nvme_path=tmp_path, stock=stock)
+    on_nvme = [launched for launched, _, _ in job.launched if launched.swapping]
+    assert on_nvme and {launched.get(*OPTIMIZER, "requires_nvmebench_run") for launched in on_nvme} == {
+        not stock or None
+    }
+    assert result.best.requires_run != stock
+    assert any("nvmebench run" in finding.fix for finding in result.best.findings) == stock
+    assert apply_settings("best.json", "c.json", fresh=True).requires_run != stock
+    assert ("requires_nvmebench_run" in Path("c.json").read_text()) != stock
 
 
 @pytest.mark.parametrize("fault", ["crashes", "loss", "more_ram"])

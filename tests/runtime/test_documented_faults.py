@@ -13,7 +13,7 @@ from tests.support.rig import PROJECT
 
 COMMON, *FAULTS = re.findall(r"```python\n(.*?)```", (PROJECT / "docs/deepspeed-faults.md").read_text(), re.DOTALL)
 WRONG = r"AssertionError: \d+ of 10 tensors are wrong"
-ERRORS = [WRONG, "consumed .* numels", "FileExistsError", WRONG, WRONG, "has no attribute 'data'", *[WRONG] * 4]
+ERRORS = [WRONG, "consumed .* numels", "FileExistsError", WRONG, WRONG, "has no attribute 'data'", *[WRONG] * 3]
 # One process takes all of them in turn, each in an empty folder.
 ALL_FAULTS = f"""{COMMON}
 import json
@@ -40,10 +40,10 @@ def outcomes(*prefix):
 @pytest.mark.usefixtures("_operator")
 def test_each_script_shows_its_fault_with_deepspeed_alone():
     found = outcomes()
-    assert [bool(re.search(error, str(one))) for error, one in zip(ERRORS, found, strict=True)] == [True] * 10, found
+    assert [bool(re.search(error, str(one))) for error, one in zip(ERRORS, found, strict=True)] == [True] * 9, found
 
 
 @needs_memlock
 @pytest.mark.usefixtures("_operator")
 def test_each_script_passes_under_run():
-    assert outcomes("-m", "nvmebench", "run", "--", sys.executable) == [None] * 10
+    assert outcomes("-m", "nvmebench", "run", "--", sys.executable) == [None] * 9

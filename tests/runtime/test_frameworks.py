@@ -78,7 +78,8 @@ def launch(framework, ranks, config, out, *, prefix=(), is_killed=""):
 def test_a_killed_job_ends_with_the_weights_of_a_stock_job_in_ram_that_never_stopped(drive, framework, ranks):
     name = framework.partition("-")[0]
     common = {"zero": {"sub_group_size": 100_000}, "gradient_clipping": 1.0}
-    in_ram = zero3(drive, {"device": "cpu"}, {"device": "cpu"}, **common)
+    # peft's adapters are fp32, and become bf16 only within max_in_cpu. So that job's truth needs the same placement.
+    in_ram = zero3(drive, {} if framework == "trainer-lora" else {"device": "cpu"}, {"device": "cpu"}, **common)
     on_nvme = zero3(drive, optimizer={"requires_nvmebench_run": True}, **common)
     for config in (in_ram, on_nvme):
         config["optimizer"]["params"] |= {"weight_decay": 0.01}
