@@ -34,6 +34,7 @@ def test_ranks_are_spread_over_the_directories_and_the_slowest_sets_the_score(dr
     assert set(nvmebench.load_run(RUN, per_rank=True)["rank"]) == {0, 1, 2}
 
 
+@pytest.mark.alone  # With fewer free cores, one rank can be both the first to start and the last to end.
 def test_more_ranks_than_cores_are_timed_from_the_first_start_to_the_last_end(mount):
     best = cli.run_json("sweep", mount("300M", 512), "--ranks", 6, "--out", RUN, *TINY, "--write-budget", "600M")
     assert {"counters", "other traffic"}.isdisjoint(finding["key"] for finding in best["findings"])
