@@ -32,14 +32,12 @@ SUITES = {
             "constraints.txt",
             "nvmebench/runtime/**/*.py",
             "nvmebench/experiments/aio/child/*.py",
-            "nvmebench/experiments/profile/child/*.py",
             "nvmebench/experiments/steps/child/*.py",
             "nvmebench/host/toolchain.py",
             "nvmebench/settings.py",
             "nvmebench/workers/child/cuda.py",
             "nvmebench/workers/child/operator.py",
             "nvmebench/zero/aio.py",
-            "tests/runtime/**/*.py",
         ),
     ),
     # The code that reads what Linux's drivers say about a drive.
@@ -62,6 +60,7 @@ SUITES = {
         (
             "docs/clusters.md",
             "nvmebench/experiments/aio/recheck/measuring.py",
+            "nvmebench/runtime/environment.py",
             "nvmebench/workers/child/group.py",
             "nvmebench/workers/context.py",
             "nvmebench/workers/launchers.py",

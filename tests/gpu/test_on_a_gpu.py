@@ -72,6 +72,14 @@ def test_optimize(run, drive):
     assert best["losses_agree"] is not False and best["before"]["step_seconds"] > 0
 
 
+@needs_memlock
+def test_run(drive):
+    """The job exits with 1 unless it resumes and exports with every bit right."""
+    devices = '{"offload_optimizer": "nvme", "offload_param": "nvme"}'
+    job = (sys.executable, "-c", "from _nvmebench_runtime.tiny_job import main; main()", drive, devices)
+    assert "with nvmebench's repairs" in cli.run("run", "--", *job, env=child_environment()).stderr
+
+
 def test_gds_sweep(run, drive, env, on_gpu):
     if on_gpu and not cufile_library():
         pytest.skip("no cuFile")

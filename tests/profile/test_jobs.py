@@ -223,3 +223,15 @@ def test_the_job_ends_with_nvmebench(drive, number):
 def test_a_job_that_cannot_be_watched_is_stopped(script, cause):
     assert cause in profile("sh", "-c", script, expect=2 if "PYTHONPATH" in cause else 1)["error"]
     assert not running_here()
+
+
+@pytest.mark.parametrize("prefix", [[], [*cli.NVMEBENCH, "run", "--"]], ids=["by its config", "by its launch line"])
+def test_a_job_that_needs_run_is_profiled_with_the_repairs_and_still_saves_nothing(drive, prefix):
+    """DeepSpeed alone could not load this checkpoint, since the parameters are on NVMe."""
+    job = (sys.executable, *torchrun(1), Path(__file__).parents[1] / "runtime/jobs/resumable.py", "deepspeed")
+    write_json("c.json", zero3(drive, optimizer={"device": "cpu", "requires_nvmebench_run": None if prefix else True}))
+    cli.run("run", "--", *job, "c.json", "out", env=environment(IS_KILLED="yes"), expect=1)
+    before = files_in("out"), files_in(drive)
+    result = profile(*prefix, *job, "c.json", "out", STEPS="99")
+    assert Path("out.rank0.step6").exists() and (files_in("out"), files_in(drive)) == before
+    assert not [finding for finding in result["findings"] if finding["code"].startswith("checkpoint")]

@@ -3,12 +3,14 @@
 import json
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.support import cli
+from tests.support.jobs import write_json, wrong_tensors, zero3
 from tests.support.rig import PROJECT, RigUnavailable
 from tests.support.slurm import NODES, slurm_cluster
 
@@ -67,3 +69,22 @@ def test_srun_starts_one_run_across_its_tasks(drive, slurm):
     assert done.returncode == 0, done.stderr
     assert_one_run_on_both_nodes(drive)
     assert json.loads(done.stdout)["ranks"] == 2  # Only one task prints.
+
+
+def test_a_job_under_run_is_killed_and_resumed_on_two_nodes(drive, slurm):
+    script = PROJECT / "tests/runtime/jobs/resumable.py"
+    write_json("ram.json", zero3(drive, None, {"device": "cpu"}))
+    write_json("nvme.json", zero3(drive, optimizer={"requires_nvmebench_run": True}))
+    place = "RANK=$SLURM_PROCID LOCAL_RANK=0 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500 GLOO_SOCKET_IFNAME=lo"
+    job = f"sh -c '{place} {sys.executable} {script} deepspeed $0 $1'"
+    run = shlex.join([*cli.NVMEBENCH, "run", "--"])
+    lines = [
+        "#!/bin/sh -e",
+        f"srun {job} ram.json unbroken",
+        f"IS_KILLED=yes srun {run} {job} nvme.json out || rm out.rank*",
+        f"{run} srun {job} nvme.json out",
+    ]
+    Path("job.sh").write_text("\n".join(lines))
+    assert slurm.batch("--nodes=2", "--ntasks=2", "job.sh").count("with nvmebench's repairs") == 2
+    assert sorted(path.suffix for path in Path().glob("out.rank1.*")) == [".step2", ".step3", ".step4", ".step5"]
+    assert wrong_tensors("unbroken", "out") == []

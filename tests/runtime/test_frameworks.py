@@ -9,7 +9,7 @@ import pytest
 
 from nvmebench.host.toolchain import child_environment
 from tests.support import cli
-from tests.support.jobs import free_port, needs_memlock, torchrun, write_json, zero3
+from tests.support.jobs import free_port, needs_memlock, torchrun, write_json, wrong_tensors, zero3
 
 SCRIPT = Path(__file__).with_name("jobs") / "resumable.py"
 LAST_CHECKPOINT = {"deepspeed": "", "accelerate": "", "lightning": "last.ckpt", "trainer": "checkpoint-6"}
@@ -29,12 +29,6 @@ for node in 0 1; do
 done
 for node in $nodes; do wait $node || status=1; done
 exit $status
-"""
-COMPARE = """
-import sys
-from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as export
-true, found = map(export, sys.argv[1:])
-print("COMPARED", len(true), true.keys() == found.keys(), [name for name in true if not true[name].equal(found[name])])
 """
 
 
@@ -91,7 +85,5 @@ def test_a_killed_job_ends_with_the_weights_of_a_stock_job_in_ram_that_never_sto
     assert launch(framework, ranks, "nvme.json", "out", prefix=run, is_killed="yes")[:3] == [0, 1, 2]
     assert launch(framework, ranks, "nvme.json", "out", prefix=run) == [2, 3, 4, 5]
 
-    done = cli.python("-c", COMPARE, *(Path(out, LAST_CHECKPOINT[name]) for out in ("unbroken", "out")))
-    tensors, outcome = done.stdout.rpartition("COMPARED ")[2].partition(" ")[::2]
-    assert outcome == "True []\n" and int(tensors) >= 4, done.stdout[-2000:] + done.stderr[-2000:]
+    assert wrong_tensors(*(Path(out, LAST_CHECKPOINT[name]) for out in ("unbroken", "out"))) == []
     assert not list(Path("out").rglob("*.nvmebench-saving")) and not list(Path("out").rglob("offloaded_tensors"))

@@ -23,11 +23,12 @@ SCHEDULE = {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto", "warm
 RIGHT = {"correct": True, "wrong_tensors": 0, "error": None}
 
 
-def assert_check_warns_of_what_was_found(config, result):
-    predicted = {finding.code for finding in checkpoint_findings(Job(config, target_version()))}
-    if predicted == {"checkpoint-unproven"}:
-        pytest.skip("no fault is claimed for this DeepSpeed")
-    assert {finding["code"] for finding in result["findings"] if finding["severity"] == "error"} == predicted
+def assert_check_warns_of_what_was_found(config, result, export_code, export_words):
+    (warning,) = checkpoint_findings(Job(config, target_version()))
+    errors = [finding for finding in result["findings"] if finding["severity"] == "error"]
+    assert [finding["code"] for finding in errors] == [warning.code, export_code] and export_words in warning.seen
+    assert all("`nvmebench run -- COMMAND`" in finding["fix"] for finding in errors)
+    assert result["checkpoint"]["run"] == dict.fromkeys(("load_checkpoint", "zero_to_fp32", "save_16bit_model"), RIGHT)
 
 
 @needs_memlock
@@ -51,11 +52,18 @@ def test_it_shows_the_lost_state_against_a_control_and_goes_on_after_an_interrup
     assert "does not resume exactly" in Path(result["report"]).read_text()
     assert live.read_text() == "a running job's"
     assert os.listdir(drive) == ["zero_stage_3"]
-    assert_check_warns_of_what_was_found(config, result)
+    assert_check_warns_of_what_was_found(config, result, "checkpoint-export-fails", "zero_to_fp32 fails")
 
-    # The same samples, had the control failed too.
+    # The same samples, had the config required `run`, and had the control failed too.
     conclusion = conclude_stored("run")
-    of_config, of_control = conclusion.run.samples
+    marked = replace(conclusion.run.plan, requires_run=True)
+    best = type(conclusion.experiment)(marked).conclude(replace(conclusion.run, plan=marked)).best
+    assert (best.verdict, best.requires_run, best.checkpoint.config["load_checkpoint"].correct) == (
+        "passed",
+        True,
+        False,
+    )
+    of_config, of_control, _ = conclusion.run.samples
     both_fail = replace(conclusion.run, samples=[of_config, replace(of_control, series=of_config.series)])
     best = conclusion.experiment.conclude(both_fail).best
     assert (best.verdict, best.checkpoint.resume_exact, best.checkpoint.export_correct) == ("unconfirmed", None, None)
@@ -75,7 +83,7 @@ def test_it_shows_a_pipelined_jobs_wrong_export_on_two_ranks_with_recomputed_lay
     assert proof["config"]["save_16bit_model"] == RIGHT
     assert "proof-buffers-raised" in {finding["code"] for finding in result["findings"]}
     assert os.listdir(drive) == []
-    assert_check_warns_of_what_was_found(config, result)
+    assert_check_warns_of_what_was_found(config, result, "checkpoint-export-wrong", "exports wrong weights")
 
 
 @needs_memlock

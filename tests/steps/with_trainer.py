@@ -1,13 +1,12 @@
-"""Four steps of a small tied Llama under Trainer. With an argument, it resumes after the second, as the docs say."""
+"""Four steps of a small tied Llama under Trainer. With an argument, it resumes after the second, without `run`."""
 
-import re
 import sys
 from pathlib import Path
 
 import deepspeed
 import torch
 from deepspeed.utils import safe_get_full_fp32_param
-from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments, set_seed
+from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainerCallback, TrainingArguments, set_seed
 
 import nvmebench
 
@@ -34,8 +33,13 @@ model = AutoModelForCausalLM.from_config(LlamaConfig(num_hidden_layers=2, tie_wo
 rows = [{"input_ids": ids, "labels": ids} for ids in (list(range(n, n + 8)) for n in range(16))]
 trainer = Trainer(model, args, train_dataset=rows)
 if checkpoint:
-    page = (Path(__file__).parents[2] / "docs/verify.md").read_text()
-    exec(next(block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "TrainerCallback" in block))
+
+    class RestoreOptimizer(TrainerCallback):
+        def on_train_begin(self, args, state, control, **kwargs):
+            nvmebench.restore_nvme_optimizer(trainer.deepspeed, checkpoint)
+
+    trainer.add_callback(RestoreOptimizer())
+    trainer.train(resume_from_checkpoint=checkpoint)
 else:
     trainer.train()
 weights = {name: safe_get_full_fp32_param(parameter).clone() for name, parameter in model.named_parameters()}
@@ -54,6 +58,7 @@ if checkpoint:
         (nvmebench.nvme_fp32_state_dict, ()),
         (nvmebench.restore_nvme_optimizer, (trainer.deepspeed,)),
     ):
+        trainer.deepspeed.global_steps = 2  # As just after loading that checkpoint.
         try:
             call(*arguments, checkpoint)
         except nvmebench.InputError as error:

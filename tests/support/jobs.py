@@ -76,3 +76,16 @@ def train(*arguments, **options):
     result, output = try_training(*arguments, **options)
     assert result, output
     return result
+
+
+def wrong_tensors(true_checkpoint, checkpoint):
+    """Those in which DeepSpeed's own exports of the two differ."""
+    code = """
+import json, sys
+from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint as export
+true, found = map(export, sys.argv[1:])
+assert len(true) >= 4 and true.keys() == found.keys()
+print("WRONG", json.dumps([name for name in true if not true[name].equal(found[name])]))"""
+    done = python("-c", code, true_checkpoint, checkpoint)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return json.loads(done.stdout.rpartition("WRONG")[2])

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 framework, config, out = [word for word in sys.argv[1:] if not word.startswith("--")]
-STEPS, WIDTH, RANK = 6, 1024, int(os.environ.get("RANK", "0"))
+STEPS, WIDTH, RANK = int(os.environ.get("STEPS", "6")), 1024, int(os.environ.get("RANK", "0"))
 
 
 def die_if(condition):
