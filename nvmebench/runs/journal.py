@@ -11,6 +11,7 @@ from nvmebench.errors import InputError
 from nvmebench.runs.migrations import upgrade_sample
 from nvmebench.search.samples import Sample
 from nvmebench.search.stats import CONFIDENCE
+from nvmebench.signals import uninterrupted
 from nvmebench.stored import from_document, parse_json, to_document
 
 PENDING = "pending.txt"
@@ -77,6 +78,7 @@ class Journal:
         with suppress(OSError):
             self._pending.unlink()
 
+    @uninterrupted()  # Otherwise Ctrl-C could leave a sample that is counted but not stored.
     def append(self, sample: Sample) -> None:
         self.samples.append(sample)
         if self.failure is None:
