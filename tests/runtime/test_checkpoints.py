@@ -31,6 +31,15 @@ OTHER_AIO = {
     "large blocks": {"aio": {"block_size": 16 * MIB}},
 }
 
+# At this loss scale the first steps overflow, and it goes on changing after the checkpoint.
+OTHER_TRAINING = {
+    "fp16": {
+        "bf16": {"enabled": False},
+        "fp16": {"enabled": True, "initial_scale_power": 26, "loss_scale_window": 2, "hysteresis": 1},
+    },
+    "fp32 with accumulation": {"bf16": {"enabled": False}, "gradient_accumulation_steps": 2},
+}
+
 
 def config(zero=(), **changes):
     zero = {"sub_group_size": 500_000, **dict(zero)}
@@ -66,6 +75,8 @@ def by_stock_deepspeed():
     torch_adam = {"optimizer": None, "param": None}
     of_torch = job(torch_adam, ["train", 2], ["save", "of torch"], ["state", "end"])
     of_torch["config"]["optimizer"]["params"]["torch_adam"] = True
+    for name, changes in OTHER_TRAINING.items():
+        saves[name] = job({**PLACES["in RAM"], **changes}, ["train", LAST], ["state", "end"])
     return saves | {
         "two tags": older,
         "torch's Adam": of_torch,
@@ -84,6 +95,9 @@ def under_run(ranks):
         seed = int(name in ("pipelined", "in RAM"))
         jobs[f"from stock {name}"] = resuming(f"stock {name}", OTHER_AIO["other parallelism"], seed=seed)
         jobs[f"from stock {name} into RAM"] = resuming(f"stock {name}", PLACES["in RAM"], seed=seed)
+    for name, changes in OTHER_TRAINING.items():
+        jobs[f"saves {name}"] = job(changes, ["train", SAVED], ["save", name])
+        jobs[name] = resuming(name, changes)
     jobs["from pipelined"] = resuming("run pipelined", PLACES["pipelined"])
     jobs["back in time"] = job({}, ["train", 1], ["load", "run pipelined", {}], ["train", LAST], ["state", "end"])
     for name in ("load_module_only", "load_optimizer_states"):
@@ -141,6 +155,12 @@ def test_it_resumes_bit_for_bit_wherever_the_states_were_and_are_now(launched):
     wrong = {name: launched["run"][name] for name in names if launched["run"][name].get("end") != truth(launched)}
     assert wrong == {}
     assert "left 1 of the frozen tensors out of this checkpoint, such as layers.0.weight" in launched["run"]["output"]
+
+
+@pytest.mark.parametrize("name", OTHER_TRAINING)
+def test_it_resumes_bit_for_bit_in_other_precisions(launched, name):
+    assert launched["run"][name].get("end") == launched["stock"][name]["end"], launched["run"][name]
+    assert (0 < launched["run"][name]["overflows"] < SAVED) == (name == "fp16")
 
 
 @pytest.mark.parametrize("name", PLACES)

@@ -108,7 +108,7 @@ def run(job, report):
             report["gathered"] = {f"16 bits of {name}": digest(tensor) for name, tensor in gathered.items()}
         else:
             report[values[0]] = state_of(engine, with_moments=action == "state")
-    report["steps"] = engine.global_steps
+    report["steps"], report["overflows"] = engine.global_steps, engine.skipped_steps
     engine.destroy()
 
 

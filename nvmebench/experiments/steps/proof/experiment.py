@@ -128,8 +128,8 @@ class Proof(Experiment[ProofPlan, ProofResult]):
             raise InputError(
                 f"The test may write {format_size(written)}, and cannot do with less. Raise --write-budget."
             )
-        control = " A control does the same with nothing on NVMe." if CONTROL in plan.sides else ""
-        control += " So does the job under `nvmebench run`." if RUN in plan.sides else ""
+        control = " The same is done under `nvmebench run`." if RUN in plan.sides else ""
+        control += " A control does it with nothing on NVMe." if CONTROL in plan.sides else ""
         return (
             f"{plan.job_words}: {counted(plan.steps, 'step')}, a checkpoint, and {plan.steps} more, both without a "
             f"stop and in a new process.{control} It writes at most {format_size(written)}, in a scratch folder "
