@@ -27,7 +27,7 @@ from nvmebench.zero.capacity import capacity_findings
 from nvmebench.zero.checkpoints import checkpoint_findings, trainer_save_findings
 from nvmebench.zero.codes import CHECK_CODES
 from nvmebench.zero.facts import INFERENCE_ASSUMED, Facts, gather_facts
-from nvmebench.zero.gate import Gate
+from nvmebench.zero.gate import Gate, may_have_frozen
 from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job
 from nvmebench.zero.layout import Layout
 from nvmebench.zero.models.flags import job_flags
@@ -185,7 +185,8 @@ def check_config(
     before = Job(editor.data, target_version(), launch.element_bytes, launch.accumulation)
     facts = gather_facts(before, launch, model, flags, training=training, ranks=ranks, nodes=nodes)
     node = Node(ranks=facts.ranks or 1, ram_bytes=node_ram or ram_bytes(), on_gpu=facts.on_gpu)
-    gate = Gate(before, not facts.flags.inference, not facts.model or bool(facts.model.frozen), fresh, stock)
+    is_assumed = any(finding.code == INFERENCE_ASSUMED for finding in facts.findings)
+    gate = Gate(before, None if is_assumed else not facts.flags.inference, may_have_frozen(facts.model), fresh, stock)
     if fix and (risk := gate.risk(before)):
         raise NvmebenchError(f"--stock {risk} The config is unchanged. Give --fresh if there is none to resume.")
 

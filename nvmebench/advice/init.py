@@ -34,6 +34,7 @@ from nvmebench.zero.models.flags import job_flags
 from nvmebench.zero.models.model import Model
 from nvmebench.zero.paths import parse_nvme_path
 from nvmebench.zero.placement import Placement, Room, leanest, placements, variants
+from nvmebench.zero.reading import read_job
 from nvmebench.zero.sources.found import Launch
 
 # Saving less RAM than this is not worth more offload.
@@ -149,6 +150,22 @@ def _findings(layout: Layout, room: Room, nvme_path: str | None) -> list[Finding
     return [*(checkpoint_findings(layout.job) if is_exposed else ()), *findings]
 
 
+def _in_place_of(output: Path | None, layout: Layout, *, fresh: bool, stock: bool) -> Layout:
+    """The config that is about to be replaced may have checkpoints, as one that `apply` edits may."""
+    if not output or not output.is_file():
+        return layout
+    try:
+        gate = replace(Gate.of(layout, fresh=fresh, stock=stock), before=read_job(output))
+    except InputError:  # It is no config, so no job has run with it.
+        return layout
+    if risk := gate.risk(layout.job):
+        raise NvmebenchError(
+            f"{output} holds a config already, and the new one {risk} Nothing was written. Give --fresh if the job "
+            "starts afresh, or another --output."
+        )
+    return replace(layout, job=changed(layout.job, gate.mark_changes(layout.job)))
+
+
 def init_config(
     model: StrPath,
     nvme_path: StrPath | None = None,
@@ -165,6 +182,7 @@ def init_config(
     lora: int | None = None,
     dtype: str | None = None,
     stock: bool = False,
+    fresh: bool = False,
 ) -> InitResult:
     """A ZeRO-3 config that offloads no further than it must. `ranks` and `ram` are those of each node."""
     name, path = argument("--model", model, parse_name), optional("--nvme-path", nvme_path, parse_nvme_path)
@@ -186,6 +204,7 @@ def init_config(
     layout, tried = _place(Layout(job, facts.model, room.ranks * facts.nodes), room, path or os.sep)
     gate = Gate(job, layout.trains, fresh=True, stock=stock)
     layout = replace(layout, job=changed(layout.job, gate.mark_changes(layout.job)))
+    layout = _in_place_of(output, layout, fresh=argument("--fresh", fresh, parse_flag), stock=stock)
     config = dict(layout.job.config)
     if not layout.job.swapping:
         config.pop("aio", None)

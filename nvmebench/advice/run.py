@@ -20,8 +20,8 @@ def _variables_of(best: StrPath | None) -> dict[str, str]:
 
     result = read_recommendation(path).best
     variables = {name: added_to(name, value) for name, value in (result.env if result else {}).items()}
-    cpus = {environment.CPUS: result.cpus} if isinstance(result, JobBest) and result.cpus else {}
-    return {**variables, **cpus, environment.FROM_BEST: ",".join(variables)}
+    cpus = {environment.CPUS: result.cpus.replace(",", ":")} if isinstance(result, JobBest) and result.cpus else {}
+    return {**variables, **cpus, environment.FROM_BEST: ":".join(variables)}
 
 
 def become_job(command: Sequence[str], best: StrPath | None) -> NoReturn:

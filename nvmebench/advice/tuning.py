@@ -222,7 +222,8 @@ def _write_changes(editor: DictEditor, job: Job, changes: Mapping[str, Any], req
 def _gate(before: Job, best: Best | None, request: Request) -> Gate:
     if isinstance(best, JobBest):
         return Gate(before, best.trains, best.has_frozen, request.fresh, request.stock or best.stock)
-    return Gate(before, before.shows_training or "optimizer" in request.offload, True, request.fresh, request.stock)
+    trains = before.shows_training or "optimizer" in request.offload or None
+    return Gate(before, trains, True, request.fresh, request.stock)
 
 
 def tune(

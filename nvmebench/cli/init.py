@@ -20,6 +20,7 @@ from nvmebench.errors import InputError
 @click.option("--best", metavar="FILE", help="A sweep's result, for the aio values.")
 @click.option("--plain", is_flag=True, help='For a bare deepspeed.initialize: no "auto" values.')
 @common.stock_option
+@click.option("--fresh", is_flag=True, help="No checkpoint of the config that --output replaces has to be resumed.")
 @click.option("--output", "target", metavar="FILE", help="Write here. [default: standard output]")
 def command(output: Output, model: str | None, target: str | None, **arguments: Any) -> int:
     """Write a config that fits a model and this machine.

@@ -9,7 +9,7 @@ from typing import Any
 from .patching import after_import, wrap
 
 HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "on_path")
-# Both hold a list with commas: the CPUs of `--best`, and the names of the variables that `--best` has set.
+# Both hold a list with colons, since srun splits exports at commas: the CPUs of `--best`, and the names of the variables that `--best` has set.
 CPUS, FROM_BEST = "NVMEBENCH_CPUS", "NVMEBENCH_FROM_BEST"
 # A process that has lost our PYTHONPATH entry would train without the repairs, and nothing of ours could notice.
 # Importing DeepSpeed converts this variable to a number, so a sentence in it stops such a process and is shown in the
@@ -40,7 +40,7 @@ def with_repairs(env: Mapping[str, str]) -> dict[str, str]:
 
 def bind_to_cpus(env: Mapping[str, str]) -> None:
     """Within the CPUs that this process may use. If it may use none of them, its launcher has bound it elsewhere."""
-    wanted = {int(cpu) for cpu in env.get(CPUS, "").split(",") if cpu} & os.sched_getaffinity(0)
+    wanted = {int(cpu) for cpu in env.get(CPUS, "").split(":") if cpu} & os.sched_getaffinity(0)
     if wanted:
         os.sched_setaffinity(0, wanted)
 
@@ -61,7 +61,7 @@ def _export_to_other_nodes(real: Callable[[Any, str, str], None], runner: Any, n
     """The `deepspeed` launcher hands only a few variables to other nodes, and always PYTHONPATH."""
     exports = {name: value}
     if name == "PYTHONPATH":
-        names = [CPUS, FROM_BEST, _ALARM_VARIABLE, *os.environ.get(FROM_BEST, "").split(",")]
+        names = [CPUS, FROM_BEST, _ALARM_VARIABLE, *os.environ.get(FROM_BEST, "").split(":")]
         exports = with_repairs({**{each: os.environ[each] for each in names if each in os.environ}, **exports})
     for each, text in exports.items():
         real(runner, each, text)

@@ -15,10 +15,12 @@ import torch
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 
-from . import Refusal, patching, stored_shards, swap_files
+from . import Refusal, patching, saving, stored_shards, swap_files
 from .mapped_files import MappedFiles
 from .stored_shards import FROZEN, MASTERS, OPTIMIZER
 
+# Any other checkpoint engine, such as DataStates, has a format of its own.
+_WRITE_TORCH_FILES = ("TorchCheckpointEngine", "FastCheckpointEngine", "DecoupledCheckpointEngine")
 _SAME_SUB_GROUPS = "Resume with the model, the ranks and the sub_group_size that it was saved with."
 
 
@@ -31,8 +33,8 @@ class _Reader(TorchCheckpointEngine):  # type: ignore[misc]
 
     def load(self, path: str, map_location: Any = None) -> dict[str, Any]:
         saved = self._files.load(path)
-        large = (FROZEN, OPTIMIZER)
-        copied = copy.deepcopy({key: value for key, value in saved.items() if key not in large})
+        large = OPTIMIZER if stored_shards.is_optimizer_shard(path) else FROZEN
+        copied = copy.deepcopy({key: value for key, value in saved.items() if key != large})
         return {**saved, **copied}
 
 
@@ -61,7 +63,7 @@ def _load_module(engine: Any, files: MappedFiles, real: Callable[..., Any], chec
     return real(checkpoint={**checkpoint, FROZEN: fragments} if fragments else checkpoint, **kwargs)
 
 
-def _require_same_sub_groups(engine: Any, saved: dict[str, Any], folder: str) -> None:
+def _require_same_job(engine: Any, saved: dict[str, Any], folder: str) -> None:
     def shapes(sub_groups: Any) -> list[list[tuple[int, ...]]]:
         return [[tuple(shape) for shape in sub_group.values()] for sub_group in sub_groups or ()]
 
@@ -72,6 +74,18 @@ def _require_same_sub_groups(engine: Any, saved: dict[str, Any], folder: str) ->
         raise Refusal(f"{ranks}. {_SAME_SUB_GROUPS}")
     if shapes(saved["param_shapes"]) != shapes(engine._get_zero_param_shapes()):
         raise Refusal(f"The sub-groups of {folder} hold other tensors than those of this job. {_SAME_SUB_GROUPS}")
+    # Weights are loaded by their position. A script may have renamed its modules, but must not reorder them.
+    now = [name for sub_group in engine._get_zero_param_shapes() for name in sub_group]
+    then = [name for sub_group in saved["param_shapes"] for name in sub_group]
+    moved = sorted(set(then) & {name for position, name in enumerate(now) if name != then[position]})
+    if moved:
+        raise Refusal(
+            f"The optimizer has {moved[0]} at another position than in {folder}, so it would get another tensor's "
+            "weights. Give the optimizer its parameters in the same order in every launch."
+        )
+    steps = saved["global_steps"]
+    if swap_files.highest_of_ranks(engine, steps) != -swap_files.highest_of_ranks(engine, -steps):
+        raise Refusal(f"The ranks' files in {folder} are of different steps. Resume from an earlier checkpoint.")
 
 
 def _states_for_torch(optimizer: Any, saved: dict[str, Any], files: MappedFiles) -> dict[str, Any]:
@@ -138,7 +152,7 @@ def _load_shard(
 ) -> None:
     """In place of DeepSpeed's `_rigid_load_state_dict`, which is right only if nothing is on NVMe."""
     optimizer, positions = engine.optimizer, swap_files.state_positions(engine.optimizer)
-    rank = engine.local_rank if engine.use_node_local_storage() else engine.global_rank
+    rank = swap_files.rank_on_storage(engine)
     offloaded, sizes = stored_shards.offloaded_folder(folder, rank), optimizer.fp16_partitioned_groups_flat_numel
     shard = stored_shards.as_ordinary(shard, offloaded, sizes, positions, files)
     loaded = {**shard, "loss_scaler": copy.deepcopy(shard["loss_scaler"])}
@@ -186,12 +200,13 @@ def read_model_states(engine: Any, folder: str) -> dict[str, Any]:
 def restore_optimizer(engine: Any, folder: str, *, with_states: bool = True) -> None:
     """Load the fp32 weights and the optimizer's state from a tag's folder, and derive the model's weights."""
     optimizer, files = engine.optimizer, MappedFiles()
-    _require_same_sub_groups(engine, read_model_states(engine, folder), folder)
+    _require_same_job(engine, read_model_states(engine, folder), folder)
     swap_files.finish_transfers(engine)
     load_shard = functools.partial(_load_shard, engine, folder, files, optimizer._rigid_load_state_dict)
     with ExitStack() as stack:
         stack.enter_context(swap_files.ordinary_checkpoints(engine, _Reader(files)))
         stack.enter_context(mock.patch.object(optimizer, "_rigid_load_state_dict", load_shard))
+        # Older releases return False, where newer ones raise.
         if not engine._load_zero_checkpoint(*os.path.split(folder), load_optimizer_states=with_states):
             raise Refusal(f"{folder} lacks the *_optim_states.pt of some ranks. Resume from an earlier checkpoint.")
     if with_states:
@@ -208,8 +223,11 @@ def load_checkpoint(real: Callable[..., Any], engine: Any, *args: Any, **kwargs:
                 "offload to cpu, save an ordinary checkpoint, and resume from that."
             )
         return real(engine, *args, **kwargs)
+    if type(engine.checkpoint_engine).__name__ not in _WRITE_TORCH_FILES and not swap_files.swaps_anything(engine):
+        return real(engine, *args, **kwargs)
     call = inspect.signature(real).bind(engine, *args, **kwargs)
     call.apply_defaults()
+    saving.put_back_replaced(os.path.realpath(call.arguments["load_dir"]))
     files = MappedFiles()
     load_module = functools.partial(_load_module, engine, files, engine.load_module_state_dict)
     swap_files.finish_transfers(engine)
@@ -217,11 +235,13 @@ def load_checkpoint(real: Callable[..., Any], engine: Any, *args: Any, **kwargs:
         stack.enter_context(swap_files.ordinary_checkpoints(engine, _Reader(files)))
         stack.enter_context(mock.patch.object(engine, "load_module_state_dict", load_module))
         stack.enter_context(mock.patch.object(engine, "_load_zero_checkpoint", lambda *args, **kwargs: True))
+        # When only the weights are loaded, this would first overwrite the fp32 ones with those from before the load.
         stack.enter_context(mock.patch.object(engine.optimizer, "_restore_from_bit16_weights", lambda: None))
         path, client_state = real(engine, *args, **kwargs)
     if path is None:
         engine.optimizer.checkpoint_event_epilogue()
     else:
+        client_state.pop(FROZEN, None)  # DeepSpeed hands these back too, and they would keep the file mapped.
         with_states = call.arguments["load_optimizer_states"] and not call.arguments["load_module_only"]
         restore_optimizer(engine, os.path.dirname(path), with_states=with_states)
     return path, client_state

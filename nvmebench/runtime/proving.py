@@ -1,4 +1,4 @@
-"""On a DeepSpeed that nvmebench's tests have not covered, the repairs first prove themselves on a tiny job."""
+"""On a DeepSpeed or a device that nvmebench's tests have not covered, the repairs first prove themselves on a tiny job."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from deepspeed.accelerator import get_accelerator
 
 from . import NAME_IN_JOBS, Refusal, environment, patching
 
-TESTED_RELEASES = ("0.20.4",)
+TESTED_RELEASE, TESTED_DEVICE = "0.20.4", "cpu"
 _QUOTED_LINES = 15
 _proven: set[str] = set()
 
@@ -46,8 +46,8 @@ def _prove(zero: Any, placement: str) -> None:
     blocks = (zero.offload_optimizer, zero.offload_param)
     drive = next((block.nvme_path for block in blocks if block and block.device == "nvme"), None)
     patching.say(
-        f"The repairs have not been tested with DeepSpeed {deepspeed.__version__}, so a tiny job first saves, resumes "
-        "and exports a checkpoint. That is done once."
+        f"The repairs have not been tested with DeepSpeed {deepspeed.__version__} on {get_accelerator().device_name()}, "
+        "so a tiny job first saves, resumes and exports a checkpoint. That is done once."
     )
     if drive:
         os.makedirs(drive, exist_ok=True)
@@ -61,7 +61,8 @@ def _prove(zero: Any, placement: str) -> None:
         output = "\n".join(done.stdout.decode(errors="replace").splitlines()[-_QUOTED_LINES:])
         raise Refusal(
             f"The tiny job failed, so checkpoints cannot be trusted with DeepSpeed {deepspeed.__version__} here, and "
-            f"the job was stopped. Install deepspeed=={TESTED_RELEASES[-1]}, or upgrade nvmebench. "
+            f"the job was stopped. Unless its output shows another cause, use deepspeed=={TESTED_RELEASE} or "
+            "upgrade nvmebench. "
             f"The tiny job's output ends with:\n{output}"
         )
 
@@ -69,7 +70,8 @@ def _prove(zero: Any, placement: str) -> None:
 def require_proof(zero: Any) -> None:
     """One rank proves it while the others that share its cache wait."""
     placement = json.dumps(_placement(zero), sort_keys=True)
-    if deepspeed.__version__ in TESTED_RELEASES or placement in _proven:
+    is_tested = deepspeed.__version__ == TESTED_RELEASE and get_accelerator().device_name() == TESTED_DEVICE
+    if is_tested or placement in _proven:
         return
     record = _record(placement)
     with ExitStack() as stack:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -138,6 +139,15 @@ def _repair_deepspeed(deepspeed: Any) -> None:
     wrap(_holder("deepspeed.runtime.zero.partition_parameters:Init"), "_all_gather", _gather)
 
 
+def _is_whole_json(path: str) -> bool:
+    try:
+        with open(path, "rb") as stream:
+            json.load(stream)
+    except (FileNotFoundError, ValueError):
+        return False
+    return True
+
+
 def _last_whole_checkpoint(real: Callable[[Any], Any], folder: Any) -> Any:
     """Trainer resumes from the highest number, even if that save was killed before its last file, trainer_state.json.
 
@@ -149,7 +159,7 @@ def _last_whole_checkpoint(real: Callable[[Any], Any], folder: Any) -> Any:
     numbers = {name: name.partition("checkpoint-")[2] for name in os.listdir(folder) if name.startswith("checkpoint-")}
     names = sorted((name for name in numbers if numbers[name].isdigit()), key=lambda name: int(numbers[name]))
     paths = [os.path.join(folder, name) for name in names]
-    whole = [path for path in paths if os.path.isfile(os.path.join(path, "trainer_state.json"))]
+    whole = [path for path in paths if _is_whole_json(os.path.join(path, "trainer_state.json"))]
     if last in whole or not (whole or os.path.isfile(os.path.join(last, "training_args.bin"))):
         return last
     patching.say(f"{last} is not resumed, because its save did not finish.")

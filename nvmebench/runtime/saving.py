@@ -10,16 +10,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import torch
 from deepspeed import comm
 from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchCheckpointEngine
 
 from . import swap_files
 from .mapped_files import MappedFiles, write_through
-from .stored_shards import FROZEN, MASTERS, OFFLOADED, OPTIMIZER
+from .stored_shards import FROZEN, MASTERS, OFFLOADED, OPTIMIZER, is_optimizer_shard
 
-# The folders within the one in which a checkpoint's replacement is put together.
-_NEW, _OLD = "new", "old"
+# How the name ends of the hidden folder in which a tag's replacement is put together, and the folders within that.
+_STAGING, _NEW, _OLD = ".nvmebench-saving", "new", "old"
 
 
 class _Writer(TorchCheckpointEngine):  # type: ignore[misc]
@@ -56,7 +55,7 @@ class _Writer(TorchCheckpointEngine):  # type: ignore[misc]
         files = MappedFiles()
         if state_dict.get(FROZEN):
             state_dict = {**state_dict, FROZEN: self._with_frozen(state_dict[FROZEN], files)}
-        if "zero_pp_rank_" in os.path.basename(path) and path.endswith("_optim_states.pt"):
+        if is_optimizer_shard(path):
             state_dict = {**state_dict, OPTIMIZER: self._with_sub_groups(state_dict[OPTIMIZER], files)}
         files.save(state_dict, path)
         _sync_folder(os.path.dirname(path))
@@ -69,17 +68,19 @@ def _sync_folder(path: str) -> None:
     os.close(descriptor)
 
 
-def _on_any_rank(engine: Any, condition: bool) -> bool:
-    found = torch.tensor([int(condition)], device=engine.device)
-    comm.all_reduce(found, op=comm.ReduceOp.MAX)
-    return bool(found.item())
+def put_back_replaced(save_dir: str) -> None:
+    """A kill between the two renames of a replacement leaves the old tag hidden, and none in its place."""
+    for old in glob.glob(os.path.join(glob.escape(save_dir), f".*{_STAGING}", _OLD)):
+        folder = os.path.join(save_dir, os.path.basename(os.path.dirname(old))[1 : -len(_STAGING)])
+        if not os.path.exists(folder):
+            with suppress(FileNotFoundError):  # Another rank was quicker.
+                os.rename(old, folder)
 
 
 def _clear_staging(staging: str, folder: str) -> None:
     """Also after a replacement that was killed. Files that the user's script put into the old folder are kept."""
     old = os.path.join(staging, _OLD)
-    if os.path.exists(old) and not os.path.exists(folder):
-        os.rename(old, folder)
+    put_back_replaced(os.path.dirname(folder))
     for name in os.listdir(old) if os.path.exists(old) else ():
         is_of_checkpoint = name == OFFLOADED or name.endswith(("_model_states.pt", "_optim_states.pt"))
         if not is_of_checkpoint and not os.path.lexists(os.path.join(folder, name)):
@@ -120,8 +121,7 @@ def save_checkpoint(real: Callable[..., Any], engine: Any, *args: Any, **kwargs:
         return real(engine, *args, **kwargs)
     tag = f"global_step{engine.global_steps}" if tag is None else str(tag)
     folder = os.path.realpath(os.path.join(save_dir, tag))
-    staging = os.path.join(os.path.dirname(folder), f".{os.path.basename(folder)}.nvmebench-saving")
-    is_first_on_storage = (engine.local_rank if engine.use_node_local_storage() else engine.global_rank) == 0
+    staging = os.path.join(os.path.dirname(folder), f".{os.path.basename(folder)}{_STAGING}")
 
     swap_files.finish_transfers(engine)
     # Rank 0 goes first. The other nodes then find something left only if they do not share its file system.
@@ -129,7 +129,7 @@ def save_checkpoint(real: Callable[..., Any], engine: Any, *args: Any, **kwargs:
         if has_turn:
             _clear_staging(staging, folder)
         comm.barrier()
-    replaces = _on_any_rank(engine, bool(glob.glob(os.path.join(glob.escape(folder), "*_states.pt"))))
+    replaces = swap_files.highest_of_ranks(engine, len(glob.glob(os.path.join(glob.escape(folder), "*_states.pt"))))
     call.arguments.update({"save_dir": staging, "tag": _NEW} if replaces else {}, save_latest=False)
     with swap_files.ordinary_checkpoints(engine, _Writer(engine)):
         result = real(*call.args, **call.kwargs)
@@ -139,7 +139,7 @@ def save_checkpoint(real: Callable[..., Any], engine: Any, *args: Any, **kwargs:
         comm.barrier()
         if engine.global_rank == 0:
             engine._copy_recovery_script(save_dir)
-    if is_latest and is_first_on_storage:
+    if is_latest and swap_files.rank_on_storage(engine) == 0:
         _write_latest(os.fspath(save_dir), tag)
     comm.barrier()
     return result

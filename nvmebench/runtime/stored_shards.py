@@ -23,6 +23,10 @@ OFFLOADED = "offloaded_tensors"
 COPY_ALL = f"Copy the whole checkpoint, with the {OFFLOADED} of every node."
 
 
+def is_optimizer_shard(path: str) -> bool:
+    return "zero_pp_rank_" in os.path.basename(path) and path.endswith("optim_states.pt")
+
+
 def is_lost(fragment: torch.Tensor) -> bool:
     """Stock DeepSpeed saves the scalar 1 in place of a frozen parameter that is on NVMe."""
     return not fragment.dim()

@@ -9,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from deepspeed import comm
 
 from . import Refusal
 from .mapped_files import MappedFiles, write_through
@@ -22,6 +23,17 @@ def swapped_parameters(engine: Any) -> dict[str, Any]:
 
 def swaps_anything(engine: Any) -> bool:
     return bool(engine.optimizer.swap_optimizer or swapped_parameters(engine))
+
+
+def rank_on_storage(engine: Any) -> int:
+    """Among the ranks that save into one folder."""
+    return int(engine.local_rank if engine.use_node_local_storage() else engine.global_rank)
+
+
+def highest_of_ranks(engine: Any, number: int) -> int:
+    found = torch.tensor([number], device=engine.device)
+    comm.all_reduce(found, op=comm.ReduceOp.MAX)
+    return int(found.item())
 
 
 def require_supported(engine: Any) -> None:

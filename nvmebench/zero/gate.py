@@ -9,6 +9,7 @@ from nvmebench.units import format_size
 from nvmebench.zero.aio import THREADS
 from nvmebench.zero.job import OPTIMIZER, PARAM, RUN_MARK, ZERO, Job
 from nvmebench.zero.layout import Layout
+from nvmebench.zero.models.model import Model
 
 _MAX_IN_CPU = (*PARAM, "max_in_cpu")
 
@@ -22,12 +23,18 @@ def _may_differ(before: Job, after: Job, *path: str) -> bool:
     return before.is_unknown(*path) and not after.is_unknown(*path)
 
 
+def may_have_frozen(model: Model | None) -> bool:
+    """A script can freeze layers or add adapters, so only a job that was watched is known to have none."""
+    return not model or not model.observed or bool(model.frozen)
+
+
 @dataclass(frozen=True)
 class Gate:
     """Judges changes to `before`, the job that may have saved checkpoints. What is not known is taken to be so."""
 
     before: Job
-    trains: bool = True
+    # None if nothing shows whether it does. Its checkpoints are then guarded, but it is not made to depend on `run`.
+    trains: bool | None = True
     has_frozen: bool = True
     # No existing checkpoint has to be resumed.
     fresh: bool = False
@@ -36,7 +43,7 @@ class Gate:
 
     @staticmethod
     def of(layout: Layout, *, fresh: bool = False, stock: bool = False) -> "Gate":
-        return Gate(layout.job, layout.trains, bool(layout.model.frozen), fresh, stock)
+        return Gate(layout.job, layout.trains, may_have_frozen(layout.model), fresh, stock)
 
     def requires_run(self, after: Job) -> bool:
         """A job that its owner put on NVMe is not marked, since that would stop a launch line which works today."""
@@ -45,8 +52,8 @@ class Gate:
             return False
         if before.requires_run:
             return not self.fresh or any(map(after.may_swap, (PARAM, OPTIMIZER)))
-        is_moved = after.swaps(OPTIMIZER) or (after.swaps(PARAM) and not before.may_swap(PARAM))
-        return self.trains and is_moved and not before.may_swap(OPTIMIZER)
+        is_moved = after.swaps(OPTIMIZER) or (after.swaps(PARAM) and not before.swaps(PARAM))
+        return after.requires_run or (bool(self.trains) and is_moved and not before.swaps(OPTIMIZER))
 
     def mark_changes(self, after: Job) -> dict[str, Any]:
         """By dotted key, what makes `after` say whether it needs `nvmebench run`."""
@@ -85,7 +92,7 @@ class Gate:
 
     def obstacles(self, after: Job) -> list[str]:
         """Each change that could spoil or stop the resume of an existing checkpoint, as a clause without a subject."""
-        if self.fresh or not self.trains or self.before.stage != 3:
+        if self.fresh or self.trains is False or self.before.stage != 3:
             return []
         found = [] if self.requires_run(after) else list(self._for_stock_deepspeed(after))
         is_regrouped = after.sub_group_elements != self.before.sub_group_elements

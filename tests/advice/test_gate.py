@@ -10,7 +10,7 @@ import pytest
 from nvmebench import InputError, NvmebenchError, apply_settings, check_config, init_config, tuned_config
 from nvmebench.units import MIB
 from tests.support import cli
-from tests.support.jobs import write_json, zero3
+from tests.support.jobs import write_json, write_model, zero3
 
 MARK = "requires_nvmebench_run"
 CPU, MARKED = {"device": "cpu"}, {MARK: True}
@@ -116,8 +116,30 @@ def test_offload_marks_a_job_that_trains_and_stock_says_what_it_costs(part):
     assert (outcome(config, sweep, **options), outcome(config, sweep, stock=True, **options)) == ("marked", "refused")
     printed = cli.run("apply", "best.json", "c.json", "--offload", part, "--nvme-path", ".", "--stock", "--fresh")
     assert "silently" in printed.stderr.splitlines()[0] and MARK not in Path("c.json").read_text()
-    inference = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
-    assert outcome(inference, sweep, offload=["param"], nvme_path=".") == "written"
+
+
+def test_a_config_that_shows_no_training_is_guarded_but_not_marked():
+    config, sweep = (
+        {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}},
+        {"aio": {"queue_depth": 32}},
+    )
+    assert outcome(config, sweep, offload=["param"], nvme_path=".") == "refused"
+    assert outcome(config, sweep, offload=["param"], nvme_path=".", fresh=True) == "written"
+    assert outcome(json.loads(Path("c.json").read_text()), {"aio": {"block_size": 8 * MIB}}) == "refused"
+
+
+def test_a_models_files_do_not_show_that_the_script_freezes_nothing():
+    config = zero3(Path.cwd(), optimizer=CPU, zero={"aio": {"block_size": 16 * MIB}})
+    assert "aio" not in check_config(config, model=write_model("model.safetensors"), fix=True).fixed_config
+
+
+def test_init_replaces_a_config_only_by_one_that_resumes_its_checkpoints():
+    path = write_json("c.json", CONFIGS["both"])
+    with pytest.raises(NvmebenchError, match=r"c\.json holds a config already.* from nvme to cpu.*--fresh"):
+        init_config("125M", ram="1T", output=path)
+    assert json.loads(path.read_text()) == CONFIGS["both"]
+    assert init_config("125M", ram="1T", output=path, fresh=True).edit.written
+    assert not init_config("125M", ram="1T", output=path).edit.written
 
 
 @pytest.mark.parametrize("config", ["optimizer", "parameters"])

@@ -108,6 +108,10 @@ def under_run(ranks):
         PLACES["pipelined"], ["train", 1], ["set"], ["save", "set"], ["weights", "end"], ["export", "set"]
     )
     jobs["other sub-groups"] = resuming("run pipelined", {"zero": {"sub_group_size": 2_000_000}})
+    jobs["another order"] = resuming("run pipelined", {}) | {"reversed": True}
+    # What a kill between the two renames of a replacement leaves.
+    hide = ["rename", "set/global_step1", "set/.global_step1.nvmebench-saving/old"]
+    jobs["hidden"] = job({}, hide, ["load", "set", {}], ["weights", "end"], seed=1)
     jobs["nothing to load"] = job({}, ["load", "absent", {}], ["train", 1])
     if ranks == 1:
         large = {"param": None}
@@ -198,6 +202,7 @@ def test_a_write_that_is_still_in_flight_reaches_the_checkpoint(launched):
 
 def test_other_sub_groups_are_refused_and_a_missing_checkpoint_starts_afresh(launched):
     assert "the sub_group_size that it was saved with" in launched["run"]["other sub-groups"]["error"]
+    assert "in the same order in every launch" in launched["run"]["another order"]["error"]
     assert launched["run"]["nothing to load"]["steps"] == 1
 
 
@@ -205,6 +210,7 @@ def test_a_killed_save_of_the_same_tag_leaves_the_earlier_one_and_the_scripts_ow
     assert "error" not in launched["run"]["saved again"] and "killed" not in launched["run"]
     assert launched["later"]["after the kill"]["exported"] == without_16_bits(truth(launched, "saved"))
     assert (launched["folder"] / "again/tag/notes.txt").read_text() == "the script's own"
+    assert launched["run"]["hidden"]["end"] == launched["run"]["set"]["end"]
 
 
 def test_the_states_pass_through_ram_without_staying_in_it(launched):

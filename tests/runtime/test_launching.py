@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from nvmebench.host.toolchain import OLDEST_DEEPSPEED, child_environment
+from nvmebench.runtime import repairs
 from nvmebench.zero.aio import target_version
 from tests.support import cli
 from tests.support.jobs import needs_memlock, write_json, zero3
@@ -191,3 +192,20 @@ def test_on_an_untested_release_it_proves_itself_once_and_stops_the_job_if_that_
     assert (first.returncode, second.returncode) == (0, 0), first.stderr[-3000:]
     assert "a tiny job first saves" in first.stderr and "tiny job" not in second.stderr
     assert not list(drive.glob(".nvmebench*"))
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"checkpoint-2/trainer_state.json": "{}", "checkpoint-10/trainer_state.json": "{}"}, "./checkpoint-10"),
+        ({"checkpoint-2/trainer_state.json": "{}", "checkpoint-10/trainer_state.json": ""}, "./checkpoint-2"),
+        ({"checkpoint-2/training_args.bin": ""}, None),
+        ({"checkpoint-2/own.pt": "", "checkpoint-10/own.pt": ""}, "./checkpoint-10"),
+    ],
+)
+def test_trainer_passes_over_a_save_that_did_not_finish(files, expected):
+    for name, text in files.items():
+        Path(name).parent.mkdir()
+        Path(name).write_text(text)
+    highest = f"./{max((name.partition('/')[0] for name in files), key=len)}"
+    assert repairs._last_whole_checkpoint(lambda _: highest, ".") == expected

@@ -87,7 +87,9 @@ class Tunings:
         self.own = Job(self.seen.config, Version(self.seen.deepspeed))
         self._model = self.seen.model.as_model(self.seen.observed)
         self._whole = replace(self.seen.whole.as_model(self.seen.observed), observed=None) if self.seen.whole else None
-        self.gate = Gate.of(Layout(self.own, self._model, plan.ranks), stock=plan.stock)
+        # A model that stands in for the user's script does not show what that script freezes.
+        watched = replace(self._model, observed=None) if plan.stand_in else self._model
+        self.gate = Gate.of(Layout(self.own, watched, plan.ranks), stock=plan.stock)
         self._known: dict[str, Tuned] = {}
         self.baseline = self.of(self.seen.repairs)
 

@@ -13,9 +13,12 @@ from pathlib import Path
 
 import deepspeed
 import torch
+from deepspeed.accelerator import get_accelerator
 from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state, safe_set_full_fp32_param
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
+# DeepSpeed allows fp16 only on CPUs that have instructions for it, but torch computes it on any.
+get_accelerator().is_fp16_supported = lambda: True
 if "RANK" in os.environ:
     torch.distributed.init_process_group("gloo")
 else:
@@ -83,6 +86,7 @@ def run(job, report):
     torch.manual_seed(job.get("seed", 0))
     model = Stack(job.get("layers", 4))
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    trained = trained[::-1] if job.get("reversed") else trained
     groups = [{"params": [each for each in trained if each.dim() == dimensions]} for dimensions in (2, 1)]
     engine = deepspeed.initialize(model=model, model_parameters=groups, config=job["config"])[0]
     for action, *values in job["do"]:
@@ -98,6 +102,10 @@ def run(job, report):
             import nvmebench
 
             nvmebench.restore_nvme_optimizer(engine, *values)
+        elif action == "rename":
+            if RANK == 0:
+                os.renames(*values)
+            torch.distributed.barrier()
         elif action == "set":
             safe_set_full_fp32_param(trained[0], torch.full(trained[0].ds_shape, 0.25))
         elif action == "export":
