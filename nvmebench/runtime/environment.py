@@ -9,7 +9,7 @@ from typing import Any
 from .patching import after_import, wrap
 
 HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "on_path")
-# Both hold a list with colons, since srun splits exports at commas: the CPUs of `--best`, and the names of the variables that `--best` has set.
+# The CPUs of `--best`, and the names of the variables that it has set. Colons part them: srun splits at commas.
 CPUS, FROM_BEST = "NVMEBENCH_CPUS", "NVMEBENCH_FROM_BEST"
 # A process that has lost our PYTHONPATH entry would train without the repairs, and nothing of ours could notice.
 # Importing DeepSpeed converts this variable to a number, so a sentence in it stops such a process and is shown in the

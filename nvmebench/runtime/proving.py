@@ -1,4 +1,4 @@
-"""On a DeepSpeed or a device that nvmebench's tests have not covered, the repairs first prove themselves on a tiny job."""
+"""On a DeepSpeed or a device that the tests have not covered, the repairs first prove themselves on a tiny job."""
 
 from __future__ import annotations
 
@@ -46,8 +46,8 @@ def _prove(zero: Any, placement: str) -> None:
     blocks = (zero.offload_optimizer, zero.offload_param)
     drive = next((block.nvme_path for block in blocks if block and block.device == "nvme"), None)
     patching.say(
-        f"The repairs have not been tested with DeepSpeed {deepspeed.__version__} on {get_accelerator().device_name()}, "
-        "so a tiny job first saves, resumes and exports a checkpoint. That is done once."
+        f"The repairs have not been tested with DeepSpeed {deepspeed.__version__} on "
+        f"{get_accelerator().device_name()}, so a tiny job first saves, resumes and exports a checkpoint, once."
     )
     if drive:
         os.makedirs(drive, exist_ok=True)

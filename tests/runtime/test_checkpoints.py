@@ -35,7 +35,7 @@ OTHER_AIO = {
 OTHER_TRAINING = {
     "fp16": {
         "bf16": {"enabled": False},
-        "fp16": {"enabled": True, "initial_scale_power": 26, "loss_scale_window": 2, "hysteresis": 1},
+        "fp16": {"enabled": True, "initial_scale_power": 22, "loss_scale_window": 2, "hysteresis": 1},
     },
     "fp32 with accumulation": {"bf16": {"enabled": False}, "gradient_accumulation_steps": 2},
 }
