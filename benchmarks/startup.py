@@ -14,7 +14,7 @@ def main() -> None:
         commands = {
             "import torch": (sys.executable, "-c", "import torch"),
             "--help": (*NVMEBENCH, "--help"),
-            "apply": (*NVMEBENCH, "apply", "best.json", "config.json"),
+            "apply": (*NVMEBENCH, "apply", "best.json", "config.json", "--fresh"),
         }
         times: dict[str, list[float]] = {name: [] for name in commands}
         for _ in range(11):

@@ -54,7 +54,7 @@ def main() -> None:
         write_config(folder, "poor.json", aio={"block_size": 32768, "queue_depth": 1})
         theirs = nvmebench(folder, "apply", folder.parent / "ds_nvme_tune.txt", "theirs.json", "--force")[1]
         best = nvmebench(folder, "sweep", ".")[1]
-        ours = nvmebench(folder, "apply", "best.json", "ours.json")[1]
+        ours = nvmebench(folder, "apply", "best.json", "ours.json", "--fresh")[1]
         print(f"ds_nvme_tune's pick: {theirs['aio']}\nours ({best['verdict']}): {ours['aio']}, {best['env']}")
         compare(folder, "defaults against 32 KiB × depth 1", "defaults.json", "--against", "poor.json")
         compare(folder, "defaults against themselves", "defaults.json", "--against", "defaults.json")

@@ -62,7 +62,7 @@ with open('made.json', 'w') as stream:
 sys.argv = ['train', 'made.json', '1024', '1024']
 runpy.run_path({str(TRAIN)!r})
 """)
-    cli.run("apply", "best.json", "job.py")
+    cli.run("apply", "best.json", "job.py", "--fresh")
     assert result_of(cli.python("job.py", drive))["handles"] == [AIO]
 
 
@@ -87,7 +87,7 @@ fi
 {shlex.join([sys.executable, str(TRAIN)])} "$CONFIG" 1024 1024
 """)
     swap = drive / "a $b \\ `c`"
-    cli.run("apply", "best.json", "job.slurm", "--nvme-path", swap)
+    cli.run("apply", "best.json", "job.slurm", "--nvme-path", swap, "--fresh")
     environment = child_environment({"GLOO_SOCKET_IFNAME": "lo"})
     done = subprocess.run(["bash", "job.slurm"], env=environment, capture_output=True, text=True)
     assert result_of(done)["handles"] == [AIO]
@@ -145,7 +145,7 @@ def test_flat_options_swap_into_the_wrong_folder_until_the_lines_that_apply_name
     assert launch("a.yaml")["stage"] == 3
     assert list(Path("none").rglob("*.swp")) and not list(drive.iterdir())
 
-    for step in apply_settings("best.json", "a.yaml", output="ds.json").steps:
+    for step in apply_settings("best.json", "a.yaml", output="ds.json", fresh=True).steps:
         number, added = re.fullmatch(r"a.yaml, line (\d+): (?:remove \w+|under \w+, add `(.*)`)", step).groups()
         lines[int(number) - 1] = f"{lines[int(number) - 1]}\n  {added}" if added else ""
     Path("a.yaml").write_text("\n".join(lines))

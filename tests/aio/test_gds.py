@@ -136,7 +136,7 @@ def test_what_cannot_help_a_gpu_job_is_not_tried(drive, gpu):
     assert ("swap buffers come from CUDA" in cli.run("sweep", drive, "--dry-run", env=env).stdout) == is_old
     best = {"schema": 1, "verdict": "no-gain", "aio": {"queue_depth": 8}, "env": {"GLIBC_TUNABLES": "x"}}
     applied = cli.run("apply", write_json("best.json", best), write_json("c.json", zero3(drive)), env=env)
-    assert ("export GLIBC" in applied.stdout, "not advised" in applied.stderr) == (not is_old, is_old)
+    assert ("run --best best.json" in applied.stderr, "not advised" in applied.stderr) == (not is_old, is_old)
 
 
 def test_the_bounce_path_times_the_copy_and_the_synchronisation(drive, gpu):

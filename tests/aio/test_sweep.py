@@ -26,7 +26,8 @@ def test_sweep_then_apply_gives_an_engine_whose_handles_have_the_chosen_values(d
 
     printed = shlex.split(swept.stdout.splitlines()[-1])
     assert printed == ["nvmebench", "apply", "best.json", "ds_config.json"]
-    assert '+    "intra_op_parallelism": 2' in cli.run(*printed[1:]).stdout
+    assert "changes the parallelism from 1 to 2" in cli.run(*printed[1:], "--dry-run").stderr
+    assert '+    "intra_op_parallelism": 2' in cli.run(*printed[1:], "--fresh").stdout
     result = train(config)
     assert result["losses"][-1] < result["losses"][0]
     assert result["handles"] == [{key: value for key, value in best["aio"].items() if key != "use_gds"}] * 3

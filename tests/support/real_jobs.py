@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nvmebench.host.toolchain import child_environment
+from tests.support.cli import NVMEBENCH
 from tests.support.jobs import free_port
 
 SCRIPT = Path(__file__).with_name("trainer_job.py")
@@ -31,14 +32,15 @@ def launcher_variables(ranks):
 
 
 def run_job(folder, config, model, flags=(), ranks=1, variables=None):
-    """`config` and `model` are files."""
+    """`config` and `model` are files. A config that requires `nvmebench run` gets it."""
     shared = launcher_variables(ranks) | (variables or {})
     shared |= {"OMP_NUM_THREADS": 1} if ranks > 1 else {}  # As torchrun does.
-    processes = []
+    is_marked = "requires_nvmebench_run" in Path(folder, config).read_text()
+    prefix, processes = [*NVMEBENCH, "run", "--"] if is_marked else [], []
     for rank in range(ranks):
         env = {name: str(value) for name, value in {**shared, "RANK": rank, "LOCAL_RANK": rank}.items()}
         with Path(folder, f"rank{rank}.log").open("w") as log:
-            command = [sys.executable, SCRIPT, config, model, *flags]
+            command = [*prefix, sys.executable, SCRIPT, config, model, *flags]
             processes.append(subprocess.Popen(command, cwd=folder, env=child_environment(env), stdout=log, stderr=log))
     try:
         codes = [process.wait(600) for process in processes]

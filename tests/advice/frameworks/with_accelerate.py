@@ -14,7 +14,7 @@ PartialState(cpu=True, backend="gloo")
 if sys.argv[1:] == ["plugin"]:
     ds_config = json.loads(Path("c.json").read_text())
 
-    ds_config = nvmebench.tuned_config(ds_config, "best.json")
+    ds_config = nvmebench.tuned_config(ds_config, "best.json", fresh=True)
     accelerator = Accelerator(deepspeed_plugin=DeepSpeedPlugin(hf_ds_config=ds_config))
 else:
     accelerator = Accelerator()

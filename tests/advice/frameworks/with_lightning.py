@@ -21,7 +21,7 @@ def fit(strategy):
 
 ds_config = json.loads(Path("c.json").read_text())
 
-ds_config = nvmebench.tuned_config(ds_config, "best.json")
+ds_config = nvmebench.tuned_config(ds_config, "best.json", fresh=True)
 strategy = DeepSpeedStrategy(config=ds_config, process_group_backend="gloo")
 
 fit(strategy)

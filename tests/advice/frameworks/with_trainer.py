@@ -8,7 +8,7 @@ import nvmebench
 
 ds_config = json.loads(Path("c.json").read_text())
 
-ds_config = nvmebench.tuned_config(ds_config, "best.json")
+ds_config = nvmebench.tuned_config(ds_config, "best.json", fresh=True)
 args = TrainingArguments("out", deepspeed=ds_config, use_cpu=True, bf16=True, max_steps=2, save_strategy="no")
 
 shape = LlamaConfig(vocab_size=512, hidden_size=256, intermediate_size=512, num_hidden_layers=1, num_attention_heads=4)
