@@ -1,4 +1,4 @@
-"""Saving and loading under `run`. The truth is always that of stock DeepSpeed, with nothing on NVMe and no stop."""
+"""Saving and loading under `run`. The truth is that of stock DeepSpeed, with its optimizer in RAM and no stop."""
 
 import json
 import os
@@ -18,8 +18,8 @@ SCRIPT = Path(__file__).with_name("jobs") / "scenarios.py"
 PIPELINED = {"pipeline_read": True, "pipeline_write": True, "buffer_count": 12}
 IN_RAM = {"device": "cpu"}
 SCHEDULE = {"type": "WarmupLR", "params": {"warmup_min_lr": 5e-4, "warmup_max_lr": 1e-3, "warmup_num_steps": 20}}
-# By this step, CPU Adam's running product of its betas differs from what pow() gives.
-SAVED, LAST = 6, 8
+# At step 6, the first after the resume, CPU Adam's running product of its betas differs from what pow() gives.
+SAVED, LAST = 5, 7
 PLACES = {
     "both on NVMe": {},
     "pipelined": {"optimizer": PIPELINED, "param": None},
@@ -75,8 +75,9 @@ def by_stock_deepspeed():
     torch_adam = {"optimizer": None, "param": None}
     of_torch = job(torch_adam, ["train", 2], ["save", "of torch"], ["state", "end"])
     of_torch["config"]["optimizer"]["params"]["torch_adam"] = True
+    # A CPU's fp32 kernels round by the alignment of the weights, so these keep them where the resumed jobs do.
     for name, changes in OTHER_TRAINING.items():
-        saves[name] = job({**PLACES["in RAM"], **changes}, ["train", LAST], ["state", "end"])
+        saves[name] = job({**PLACES["parameters on NVMe"], **changes}, ["train", LAST], ["state", "end"])
     return saves | {
         "two tags": older,
         "torch's Adam": of_torch,
@@ -210,7 +211,8 @@ def test_a_killed_save_of_the_same_tag_leaves_the_earlier_one_and_the_scripts_ow
     assert "error" not in launched["run"]["saved again"] and "killed" not in launched["run"]
     assert launched["later"]["after the kill"]["exported"] == without_16_bits(truth(launched, "saved"))
     assert (launched["folder"] / "again/tag/notes.txt").read_text() == "the script's own"
-    assert launched["run"]["hidden"]["end"] == launched["run"]["set"]["end"]
+    # `safe_set_*` reaches the 16 bits only at the next step or load.
+    assert without_16_bits(launched["run"]["hidden"]["end"]) == without_16_bits(launched["run"]["set"]["end"])
 
 
 def test_the_states_pass_through_ram_without_staying_in_it(launched):

@@ -9,18 +9,21 @@ import json
 import os
 import signal
 import sys
+import traceback
+from datetime import timedelta
 from pathlib import Path
 
 import deepspeed
 import torch
 from deepspeed.accelerator import get_accelerator
-from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state, safe_set_full_fp32_param
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_optimizer_state, safe_set_local_fp32_param
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
 # DeepSpeed allows fp16 only on CPUs that have instructions for it, but torch computes it on any.
 get_accelerator().is_fp16_supported = lambda: True
 if "RANK" in os.environ:
-    torch.distributed.init_process_group("gloo")
+    # An error on one rank leaves the other waiting.
+    torch.distributed.init_process_group("gloo", timeout=timedelta(minutes=2))
 else:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
@@ -78,8 +81,9 @@ def state_of(engine, with_moments):
 def train(engine, until):
     while engine.global_steps < until:
         generator = torch.Generator().manual_seed(2 * engine.global_steps + RANK)
-        engine.backward(engine(torch.randn(1, 1101, generator=generator).to(next(engine.parameters()).dtype)))
-        engine.step()
+        for _ in range(engine.gradient_accumulation_steps()):
+            engine.backward(engine(torch.randn(1, 1101, generator=generator).to(next(engine.parameters()).dtype)))
+            engine.step()
 
 
 def run(job, report):
@@ -107,7 +111,7 @@ def run(job, report):
                 os.renames(*values)
             torch.distributed.barrier()
         elif action == "set":
-            safe_set_full_fp32_param(trained[0], torch.full(trained[0].ds_shape, 0.25))
+            safe_set_local_fp32_param(trained[0], torch.full(trained[0].ds_tensor.shape, 0.25))
         elif action == "export":
             exported = get_fp32_state_dict_from_zero_checkpoint(*values)
             report["exported"] = {name: digest(tensor) for name, tensor in exported.items()}
@@ -125,6 +129,7 @@ for name, job in json.loads(Path(sys.argv[1]).read_text()).items():
     try:
         run(job, reports.setdefault(name, {}))
     except Exception as error:
+        traceback.print_exc()
         reports[name]["error"] = f"{type(error).__name__}: {error}"
     if RANK == 0:
         Path(sys.argv[2]).write_text(json.dumps(reports))
