@@ -99,11 +99,6 @@ class Sample:
         return self.seconds / self.work
 
     @property
-    def seconds_per_byte(self) -> float:
-        """Programs written against release 0.1.0 may read this."""
-        return self.seconds / self.moved_bytes
-
-    @property
     def bytes_per_second(self) -> float:
         return self.moved_bytes / self.seconds
 
