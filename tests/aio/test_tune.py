@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from nvmebench.experiments.aio.definition import expand_grid
 from nvmebench.experiments.aio.ds_nvme_tune import whole_grids
 from nvmebench.experiments.aio.options import Definition
-from nvmebench.experiments.aio.tune import DEFAULT_GRID
+from nvmebench.experiments.aio.tune import DEFAULT_GRID, TuneOptions, run_tune
+from nvmebench.runs.journal import Journal
 from tests.support import cli
 from tests.support.jobs import write_json
 
@@ -40,6 +41,18 @@ def test_it_runs_on_an_awkward_path_confirms_the_leader_and_leaves_no_data(drive
         "calibrate",
     ]
     assert cli.run_json("import", "run/ds_nvme_tune_logs")["key"] == best["challenger"]["key"]
+
+
+def test_a_log_is_kept_before_its_sample_so_that_no_kill_can_lose_it(drive, monkeypatch):
+    append, logs = Journal.append, []
+
+    def count_logs(journal, sample):
+        logs.append(len(list(Path("run").rglob("read_*.txt"))))
+        append(journal, sample)
+
+    monkeypatch.setattr(Journal, "append", count_logs)
+    run_tune(TuneOptions([drive], "grid.json", io_size=4 << 20, no_write=True, allow_busy=True, out="run"))
+    assert logs[0] == 1
 
 
 def test_after_kill_9_the_advised_resume_measures_only_what_is_missing(drive):

@@ -138,8 +138,8 @@ class DsNvmeTune:
             with suppress(InputError):
                 log = parse_log(file.name, file.read_text(errors="replace"))
                 self._read.add(file)
+                self._keep([file])  # First, because a resume does not measure a stored sample again.
                 self._journal.append(replace(log, setting=replace(log.setting, use_gds=use_gds)).sample())
-                self._keep([file])
         return len(files)
 
     def _keep(self, files: Sequence[Path]) -> None:
