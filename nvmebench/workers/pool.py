@@ -218,9 +218,11 @@ class WorkerPool:
 
     def _first_cause(self, child: ChildProcess, news: Message | None) -> tuple[ChildProcess, Message | None]:
         """A rank's own error or death says most. Next comes rank 0's word on whom it lost; others only lose rank 0."""
-        for other, rank in self._children.items():
+        # The rank that has reported already exits next, which must not be taken for its death.
+        others = {other: rank for other, rank in self._children.items() if other is not child}
+        for other, rank in others.items():
             seconds = _OTHER_NEWS_SECONDS if rank else _RANK_0_NEWS_SECONDS
-            while other is not child and not isinstance(news, Crashed) and other.connection.poll(seconds):
+            while not isinstance(news, Crashed) and other.connection.poll(seconds):
                 message = _receive(other)
                 if isinstance(message, Crashed) or (isinstance(message, LostRank) and not rank):
                     child, news = other, message

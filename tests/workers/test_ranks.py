@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 import nvmebench
+from nvmebench.observer import SILENT
+from nvmebench.workers import pool
 from tests.support import cli
 from tests.support.cli import LONGER, TINY, samples_in, wait_for_samples, workers_of
 from tests.support.jobs import free_port, torchrun
@@ -55,6 +57,13 @@ def test_a_local_rank_that_dies_or_hangs_ends_the_run_and_is_named(drive, rank, 
     assert all(map(cli.is_gone, workers))
     assert len(samples_in(RUN)) >= 8
     assert list(drive.iterdir()) == []
+
+
+def test_a_rank_that_reports_first_and_then_exits_is_not_blamed(monkeypatch, tmp_path):
+    monkeypatch.setattr(pool, "WORKER_MODULE", "tests.support.late_rank_0")
+    workers = pool.WorkerPool([pool.WorkerSpec(rank, tmp_path) for rank in range(3)], SILENT)
+    with workers, pytest.raises(pool.WorkerFailed, match=r"^Rank 1 died or stopped answering"):
+        workers.greet()
 
 
 @pytest.fixture
