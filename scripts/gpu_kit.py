@@ -69,7 +69,8 @@ def test(directory: str, *arguments: str) -> int:
         for build in [subprocess.Popen([sys.executable, "-c", one], env=env, stdout=log, stderr=log) for one in lines]:
             build.wait()
     scratch = Path(directory, f"nvmebench-tests-{runs.name}").absolute()
-    words = ["-m", "pytest", "tests/gpu", "--durations=0", f"--basetemp={scratch}", f"--junit-xml={runs}/tests.xml"]
+    words = ["-m", "pytest", "tests/gpu", "tests/runtime", "-m", "gpu", "--durations=0"]
+    words += [f"--basetemp={scratch}", f"--junit-xml={runs}/tests.xml"]
     try:
         done = subprocess.run([sys.executable, *words, *arguments], cwd=PROJECT, env={**env, "GPU_RUNS": str(runs)})
     finally:

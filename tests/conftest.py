@@ -33,10 +33,12 @@ def pytest_configure(config):
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if "_operator" in item.fixturenames:
             item.add_marker("slow")
+        if item.get_closest_marker("gpu") and not (_HAS_GPU or config.getoption("--without-gpu")):
+            item.add_marker(pytest.mark.skip(reason="no GPU"))
 
 
 @pytest.fixture(autouse=True)
@@ -46,8 +48,6 @@ def _own_directory_and_device(request, tmp_path, monkeypatch):
     if request.node.get_closest_marker("gpu") is None or request.config.getoption("--without-gpu"):
         for name, value in cli.ON_CPU.items():
             monkeypatch.setenv(name, value)
-    elif not _HAS_GPU:
-        pytest.skip("no GPU")
     yield
     while cli.STARTED:
         process = cli.STARTED.pop()
@@ -76,7 +76,7 @@ def _quick_start(request, tmp_path_factory):
 @pytest.fixture(scope="session")
 def _operator():
     """Compile once, before any test that waits for a worker with a deadline."""
-    cli.run("doctor", env=cli.ON_CPU)
+    cli.run("doctor", env={} if "GPU_RUNS" in os.environ else cli.ON_CPU)
 
 
 @pytest.fixture

@@ -59,9 +59,9 @@ def resuming(name, changes, *more, seed=1):
     return job(changes, ["load", name, {}], *more, ["train", LAST], ["state", "end"], seed=seed)
 
 
-def launch(folder, jobs, ranks, *, repaired, dies=False):
+def launch(folder, jobs, ranks, *, repaired, dies=False, on_gpu=False):
     words = [sys.executable, *(torchrun(ranks) if ranks > 1 else ()), SCRIPT, write_json(folder / "jobs.json", jobs)]
-    env = child_environment({"GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu", "CUDA_VISIBLE_DEVICES": ""})
+    env = child_environment({"GLOO_SOCKET_IFNAME": "lo", **({} if on_gpu else cli.ON_CPU)})
     command = [*([*cli.NVMEBENCH, "run", "--"] if repaired else ()), *words, "report.json"]
     done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=1200)
     assert bool(done.returncode) == dies, done.stderr[-4000:]
@@ -123,14 +123,15 @@ def under_run(ranks):
     return jobs
 
 
-@pytest.fixture(scope="module", params=[1, 2], ids=["one rank", "two ranks"])
+@pytest.fixture(scope="module", params=["one rank", "two ranks", pytest.param("one GPU", marks=pytest.mark.gpu)])
 def launched(request, tmp_path_factory, _operator):
     """Three launches: stock DeepSpeed saves, `run` saves and resumes, and stock DeepSpeed resumes from that."""
-    folder, ranks = tmp_path_factory.mktemp("checkpoints"), request.param
-    stock = launch(folder, by_stock_deepspeed(), ranks, repaired=False)
+    folder, ranks = tmp_path_factory.mktemp("checkpoints"), 2 if request.param == "two ranks" else 1
+    on_gpu = request.param == "one GPU" and not request.config.getoption("--without-gpu")
+    stock = launch(folder, by_stock_deepspeed(), ranks, repaired=False, on_gpu=on_gpu)
     (folder / "again/tag").mkdir(parents=True)
     (folder / "again/tag/notes.txt").write_text("the script's own")
-    run = launch(folder, under_run(ranks), ranks, repaired=True, dies=True)
+    run = launch(folder, under_run(ranks), ranks, repaired=True, dies=True, on_gpu=on_gpu)
     afterwards = {name: job(PLACES["in RAM"], ["export", f"run {name}"]) for name in PLACES}
     afterwards["on cpu"] = job(PLACES["in RAM"], ["load", "run both on NVMe", {}], ["state", "end"], seed=1)
     afterwards["its own on cpu"] = job(PLACES["in RAM"], ["load", "stock in RAM", {}], ["state", "end"], seed=1)
@@ -141,7 +142,7 @@ def launched(request, tmp_path_factory, _operator):
         "ranks": ranks,
         "stock": stock,
         "run": run,
-        "later": launch(folder, afterwards, ranks, repaired=False),
+        "later": launch(folder, afterwards, ranks, repaired=False, on_gpu=on_gpu),
     }
     subprocess.run(["rm", "-r", folder], check=True)
 

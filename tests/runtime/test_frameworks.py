@@ -15,11 +15,13 @@ SCRIPT = Path(__file__).with_name("jobs") / "resumable.py"
 LAST_CHECKPOINT = {"deepspeed": "", "accelerate": "", "lightning": "last.ckpt", "trainer": "checkpoint-6"}
 # `make test` takes each framework once, and `make test-resumes` the rest.
 IN_EVERY_RUN = {("deepspeed", 2), ("accelerate", 1), ("lightning", 1), ("trainer-frozen", 1), ("trainer-lora", 1)}
+FRAMEWORKS = ("deepspeed", "accelerate", "lightning", "trainer", "trainer-frozen", "trainer-lora")
 CASES = [
     pytest.param(framework, ranks, marks=() if (framework, ranks) in IN_EVERY_RUN else pytest.mark.resumes)
-    for framework in ("deepspeed", "accelerate", "lightning", "trainer", "trainer-frozen", "trainer-lora")
+    for framework in FRAMEWORKS
     for ranks in (1, 2)
 ]
+CASES += [pytest.param(framework, 1, marks=pytest.mark.gpu, id=f"{framework}-gpu") for framework in FRAMEWORKS]
 # A stand-in for pdsh. Like the real one, it starts the command once for each node, with none of our variables.
 PDSH = """#!/bin/sh
 shift 5

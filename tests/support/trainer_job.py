@@ -49,7 +49,7 @@ def train():
     arguments = TrainingArguments(
         "out",
         deepspeed=config,
-        use_cpu=True,
+        use_cpu=not torch.cuda.is_available(),
         bf16=bool(config["bf16"]["enabled"]),
         max_steps=STEPS,
         per_device_train_batch_size=1,

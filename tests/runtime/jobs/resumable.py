@@ -14,6 +14,7 @@ import torch
 
 framework, config, out = [word for word in sys.argv[1:] if not word.startswith("--")]
 STEPS, WIDTH, RANK = int(os.environ.get("STEPS", "6")), 1024, int(os.environ.get("RANK", "0"))
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def die_if(condition):
@@ -30,7 +31,7 @@ def new_model():
 def loss_of(model, step):
     Path(f"{out}.rank{RANK}.step{step}").touch()
     inputs = torch.randn(2, WIDTH, generator=torch.Generator().manual_seed(2 * step + RANK))
-    return model(inputs.bfloat16()).float().square().mean()
+    return model(inputs.to(DEVICE, torch.bfloat16)).float().square().mean()
 
 
 def with_deepspeed():
@@ -51,7 +52,8 @@ def with_accelerate():
     from accelerate import Accelerator, PartialState
     from accelerate.utils import DummyOptim
 
-    PartialState(cpu=True, backend="gloo")
+    if DEVICE == "cpu":
+        PartialState(cpu=True, backend="gloo")
     accelerator, model = Accelerator(), new_model()
     model, optimizer = accelerator.prepare(model, DummyOptim(model.parameters()))
     if os.path.exists(out):
@@ -82,11 +84,14 @@ def with_lightning():
         def configure_optimizers(self):
             return None
 
-    strategy = DeepSpeedStrategy(config=json.loads(Path(config).read_text()), process_group_backend="gloo")
+    if DEVICE == "cpu":
+        strategy = DeepSpeedStrategy(config=json.loads(Path(config).read_text()), process_group_backend="gloo")
+    else:
+        strategy = lightning.pytorch.strategies.DeepSpeedStrategy(config=config)
     saving = ModelCheckpoint(out, every_n_train_steps=2, save_last=True, save_top_k=0, enable_version_counter=False)
     trainer = lightning.Trainer(
         strategy=strategy,
-        accelerator="cpu",
+        accelerator=DEVICE,
         devices=int(os.environ.get("WORLD_SIZE", "1")),
         precision="bf16-true",
         logger=False,
@@ -113,7 +118,7 @@ def with_trainer(variant="full"):
     arguments = transformers.TrainingArguments(
         out,
         deepspeed=config,
-        use_cpu=True,
+        use_cpu=DEVICE == "cpu",
         bf16=True,
         max_steps=STEPS,
         save_steps=2,

@@ -21,12 +21,13 @@ from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoin
 
 # DeepSpeed allows fp16 only on CPUs that have instructions for it, but torch computes it on any.
 get_accelerator().is_fp16_supported = lambda: True
+BACKEND = "nccl" if torch.cuda.is_available() else "gloo"
 if "RANK" in os.environ:
     # An error on one rank leaves the other waiting.
-    torch.distributed.init_process_group("gloo", timeout=timedelta(minutes=2))
+    torch.distributed.init_process_group(BACKEND, timeout=timedelta(minutes=2))
 else:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    torch.distributed.init_process_group(BACKEND, store=torch.distributed.HashStore(), rank=0, world_size=1)
 RANK = torch.distributed.get_rank()
 
 
@@ -50,7 +51,7 @@ class KillsWhenSaved:
 
 
 def digest(tensor):
-    return hashlib.sha256(tensor.detach().float().contiguous().numpy().data).hexdigest()[:16]
+    return hashlib.sha256(tensor.detach().float().cpu().contiguous().numpy().data).hexdigest()[:16]
 
 
 def status_bytes(field):
@@ -82,7 +83,8 @@ def train(engine, until):
     while engine.global_steps < until:
         generator = torch.Generator().manual_seed(2 * engine.global_steps + RANK)
         for _ in range(engine.gradient_accumulation_steps()):
-            engine.backward(engine(torch.randn(1, 1101, generator=generator).to(next(engine.parameters()).dtype)))
+            inputs = torch.randn(1, 1101, generator=generator)
+            engine.backward(engine(inputs.to(engine.device, next(engine.parameters()).dtype)))
             engine.step()
 
 
