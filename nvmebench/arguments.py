@@ -12,6 +12,8 @@ from nvmebench.errors import InputError
 from nvmebench.files import STDIN
 from nvmebench.units import parse_switch
 
+# Linux allows 4096 for a path. The rest is room for the files within a folder that is given.
+_MAX_PATH_BYTES, _MAX_NAME_BYTES = 3800, 255
 T = TypeVar("T")
 StrPath = str | os.PathLike[str]
 
@@ -40,7 +42,12 @@ def parse_name(value: object) -> str:
 
 
 def parse_path(value: object) -> Path:
-    return Path(parse_name(value))
+    path = Path(parse_name(value))
+    if len(bytes(path)) >= _MAX_PATH_BYTES or any(len(part) > _MAX_NAME_BYTES for part in bytes(path).split(b"/")):
+        raise InputError(
+            f"{str(path)[:40]}... is too long for a path, or has too long a name in it. Give a shorter one."
+        )
+    return path
 
 
 def parse_input(value: object) -> Path:

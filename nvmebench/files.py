@@ -5,6 +5,7 @@ import contextlib
 import hashlib
 import os
 import re
+import shutil
 import stat
 import time
 import uuid
@@ -113,3 +114,17 @@ def printable(text: str) -> str:
 def nearest_existing(path: Path) -> Path:
     """The path itself, or the parent under which it would be made."""
     return next(one for one in (path, *path.absolute().parents) if os.path.exists(one))
+
+
+def remove_tree(path: Path) -> None:
+    """A file or a folder of our own, as far as that works. An overlay leaves folders that their owner may not open."""
+    with contextlib.suppress(OSError):
+        if path.is_symlink() or not path.is_dir():
+            return path.unlink()
+        for folder, names, _ in os.walk(path):
+            for inner in (Path(folder, name) for name in names):
+                with contextlib.suppress(OSError):
+                    if not inner.is_symlink():
+                        inner.chmod(stat.S_IRWXU)
+        shutil.rmtree(path, ignore_errors=True)
+    return None

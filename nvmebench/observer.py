@@ -20,6 +20,9 @@ class Observer:
     def progress(self, label: str, done: int, total: int | None) -> None:
         """Progress within a stage; `total` is None where it is unknown."""
 
+    def step(self, done: int, total: int) -> None:
+        """The user's job, which was launched for `total` steps, has taken another."""
+
 
 SILENT = Observer()
 

@@ -34,9 +34,19 @@ def flags_given(values: Mapping[str, object]) -> list[str]:
     return [word for flag, value in values.items() if value for word in (flag, str(value))]
 
 
-def added_to(name: str, value: str) -> str:
-    """What `launch_lines` would make of this process's own variable."""
-    return value if name in _SINGLE_VALUED else ":".join(filter(None, [os.environ.get(name), value]))
+def added_to(name: str, value: str, env: Mapping[str, str] = os.environ) -> str:
+    """What `launch_lines` would make of this variable."""
+    return value if name in _SINGLE_VALUED else ":".join(filter(None, [env.get(name), value]))
+
+
+def without_advised(advised: Mapping[str, str]) -> dict[str, str | None]:
+    """What these variables were before the user followed the advice in this shell. None means that it was not set."""
+    parts = {name: os.environ[name].split(":") for name in advised if name in os.environ}
+    return {name: ":".join(p for p in own if p not in advised[name].split(":")) or None for name, own in parts.items()}
+
+
+def with_variables(env: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
+    return {name: value for name, value in {**env, **changes}.items() if value is not None}
 
 
 def _export_line(name: str, value: str) -> str:

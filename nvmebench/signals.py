@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_PR_SET_PDEATHSIG = 1
+INTERRUPTED_STATUS = 130
+# Those that have reached the command. Code in C, and some libraries, turn an interruption into another exception.
+received: list[int] = []
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 
 
 @contextmanager
@@ -16,16 +19,21 @@ def uninterrupted() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    received: list[int] = []
-    previous = {number: signal.signal(number, lambda got, _: received.append(got)) for number in STOP_SIGNALS}
+    held: list[int] = []
+    previous = {number: signal.signal(number, lambda got, _: held.append(got)) for number in STOP_SIGNALS}
     try:
         yield
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
-    if received:
-        signal.raise_signal(received[0])
+    if held:
+        signal.raise_signal(held[0])
 
 
 def die_with_parent(number: int = signal.SIGKILL) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, number)
+
+
+def adopt_orphans() -> None:
+    """A descendant whose parent ends becomes this process's child, so that no daemon gets out of its sight."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)

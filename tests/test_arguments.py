@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import nvmebench
 from nvmebench import SweepOptions, TuneOptions
-from nvmebench.cli.main import cli
+from nvmebench.cli.commands import cli
 from tests.support.jobs import write_json, zero3
 from tests.support.released import copy_run
 

@@ -2,7 +2,7 @@ from dataclasses import fields
 
 import pytest
 
-from nvmebench.cli.main import cli
+from nvmebench.cli.commands import cli
 from nvmebench.experiments.aio.options import Definition
 from nvmebench.knobs import AXES, KNOBS, flag_of
 from nvmebench.settings import DEFAULTS, Setting

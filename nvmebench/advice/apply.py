@@ -91,13 +91,11 @@ def _refuse_in_place(
 
 
 def _with_launch(
-    findings: list[Finding], job: Job, tuning: Tuning, gate: Gate, recommended: Recommendation, best: Path | None
+    findings: list[Finding], job: Job, tuning: Tuning, gate: Gate, best: Path | None
 ) -> tuple[list[Finding], list[str]]:
     """The findings with what there is to say of checkpoints first, and the lines that the whole gain still needs."""
-    result, exports = recommended.best, launch_lines(tuning.env, tuning.cpus)
-    offered = (result.env, result.cpus if isinstance(result, JobBest) else None) if result else None
-    # An alternative has an environment of its own, which `run --best` would not give.
-    is_from_best = bool(exports and best and offered == (tuning.env, tuning.cpus))
+    exports = launch_lines(tuning.env, tuning.cpus)
+    is_from_best = bool(exports and best)
     line = run_line(best if is_from_best else None)
     first = checkpoint_findings(job, line) if gate.trains or job.requires_run else []
     if is_from_best and not gate.stock:
@@ -164,7 +162,7 @@ def apply_settings(
         edit = save_text(output, text, dry_run=dry_run)
     else:
         edit = save_edit(opened.file, text, output=output, dry_run=dry_run)
-    findings, launch = _with_launch(findings, job, tuning, gate, recommended, None if best is STDIN else best)
+    findings, launch = _with_launch(findings, job, tuning, gate, None if best is STDIN else best)
     exports, shown = launch_lines(tuning.env, tuning.cpus), text if printed and not dry_run else None
     return ApplyResult(job.aio, edit, findings, exports, steps, shown, job.requires_run, launch)
 
@@ -198,7 +196,7 @@ def tuned_config(
         _refuse_unknown_values(job, path)
     # A process that has the repairs has nothing to be told of checkpoints.
     gate = replace(gate, trains=gate.trains and not is_enabled())
-    findings, launch = _with_launch(findings, job, tuning, gate, recommended, best_path)
+    findings, launch = _with_launch(findings, job, tuning, gate, best_path)
     missing = [name for name, value in tuning.env.items() if value not in os.environ.get(name, "")]
     if tuning.cpus and set(map(str, os.sched_getaffinity(0))) - set(tuning.cpus.split(",")):
         missing.append("the CPUs beside the drive")

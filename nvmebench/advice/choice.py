@@ -84,30 +84,29 @@ def _keep_resumable(
         return values
     risk = f"{wanted} {risk}"
     best = recommended.best
-    choice = next((a for a in (best.alternatives if best else ()) if a.aio and not risk_of(a.aio)), None)
-    if best is None or choice is None or choice.aio is None:
+    safe = [one for one in (best.alternatives if best else ()) if one.aio and not risk_of(one.aio)]
+    if best is None or not safe:
         raise NvmebenchError(
             f"{risk} BEST has no alternative that avoids this, so the config is unchanged. Use --fresh if the job "
             f"starts afresh, or find one with: {situation.settling_command}"
         )
-    seen, fix = f"{risk} Wrote the best alternative instead: {choice.aio}.", ""
+    # Nothing in an imported or a stopped run is confirmed, and `apply` warns of that.
+    choice = next((one for one in safe if best.verdict == "unconfirmed" or (one.gain and one.gain.improved)), None)
+    written, fix = choice.aio if choice and choice.aio else now, ""
+    seen = f"{risk} Wrote the best alternative instead: {written}."
+    if not choice:
+        seen = f"{risk} No alternative that avoids this was confirmed to be faster, so the job keeps {written}."
+    ratio = 1.0 if not choice else choice.gain.ratio if choice.gain else choice.estimated_ratio
     if best.verdict == "no-gain":  # These were the config's own values, which a repair would have put in force.
         findings.clear()
-    elif best.gain and choice.estimated_ratio:
-        more = round(best.gain.ratio / choice.estimated_ratio - 1, 2)
+    elif best.gain and ratio:
+        more = round(best.gain.ratio / ratio - 1, 2)
         added = f"would add an estimated {more:.0%} more speed" if more > 0 else "is estimated to add no speed"
         fix = f"If the job starts afresh, --fresh {added}."
     else:
         fix = "If the job starts afresh, --fresh writes the leader."
     findings.append(Finding("warning", "aio", seen, fix, code="alternative-written"))
-    return {**choice.aio.as_dict(), "use_gds": wanted.use_gds}
-
-
-def _refuse_wrong_data(setting: Setting, findings: list[Finding], *, force: bool) -> None:
-    seen = f"With {setting}, data came back wrong in that run."
-    if not force:
-        raise NvmebenchError(f"{seen} The config is unchanged. Check the drive, and measure again.")
-    findings.append(Finding("warning", "aio", seen, "Check the drive before you train on it.", code="wrong-data"))
+    return {**written.as_dict(), "use_gds": wanted.use_gds}
 
 
 def choose_values(
@@ -120,8 +119,6 @@ def choose_values(
         values = _keep_resumable(values, recommended, situation, findings, keep_layout=keep_layout)
     values.setdefault("intra_op_parallelism", situation.effective.intra_op_parallelism)
     chosen = replace(DEFAULTS, **values)
-    if recommended.best and chosen.key in recommended.best.disqualified:
-        _refuse_wrong_data(chosen, findings, force=force)
     fault = chosen.fault()
     if fault:
         raise InputError(

@@ -17,7 +17,7 @@ from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import STDIN
 from nvmebench.findings import Finding, errors_in
 from nvmebench.host.gpu import least_gpu_memory_bytes
-from nvmebench.host.limits import ram_bytes
+from nvmebench.host.limits import spare_ram_bytes
 from nvmebench.runs.recommendation import Recommendation, read_drive_result
 from nvmebench.shell import launch_lines, run_line
 from nvmebench.units import format_size, parse_count, parse_size
@@ -197,7 +197,7 @@ def init_config(
     job = Job({}, target_version())
     facts = gather_facts(job, Launch(), name, flags, training=False, ranks=ranks, nodes=nodes)
     assert facts.model
-    room = Room(facts.ranks or 1, node_ram or ram_bytes(available=True), gpu_ram or least_gpu_memory_bytes())
+    room = Room(facts.ranks or 1, node_ram or spare_ram_bytes(), gpu_ram or least_gpu_memory_bytes())
     job = replace(job, config=_without_offload(facts.model, plain=plain))
     aio, on_aio = _aio_of(recommended, job, path or os.sep, on_gpu=room.on_gpu) if recommended else (None, [])
     job = job.with_values({("aio",): aio} if aio else {})

@@ -234,13 +234,16 @@ def tune(
     The tuning says what the job needs beyond the config.
     """
     job, best = replace(before, config=editor.data), recommended.best
-    gate = _gate(before, best, request)
+    gate, objection = _gate(before, best, request), recommended.objection
+    if objection and not request.force:
+        raise NvmebenchError(f"BEST recommends nothing, so the config is unchanged. {objection}")
     if isinstance(best, JobBest):
         best, findings = choose_changes(best, gate, force=request.force)
         tuning, findings = best.tuning, findings + _write_changes(editor, job, best.changes, request)
     else:
         env, of_env = usable_env(best, before)
         tuning, findings = Tuning(env=env), _write_setting(editor, gate, recommended, request, name) + of_env
+    findings += [objection] if objection else []
     findings += _set_paths(editor, job, request.nvme_path, best)
     job = replace(before, config=editor.data)
     findings += _pass_gate(gate, job, force=request.force)

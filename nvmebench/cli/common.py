@@ -11,10 +11,10 @@ import click
 
 from nvmebench.cli.output import Output
 from nvmebench.errors import InputError, NvmebenchError
+from nvmebench.signals import INTERRUPTED_STATUS, received
 
 # Values reach the public functions as the text that the user typed, and are validated there.
 PATH = click.Path(readable=False)
-_INTERRUPTED = 130
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 out_option = click.option("--out", type=PATH, metavar="RUN", help="Run folder. [default: nvmebench-runs/<time>]")
@@ -37,6 +37,14 @@ _JOB_OPTIONS = (
     click.option("--lora", metavar="RANK", help="The job trains only LoRA adapters of this rank."),
     click.option("--dtype", metavar="[bf16|fp16|fp32]", help="The parameters' precision. [default: the config's]"),
 )
+
+
+def guard_options(function: Function) -> Function:
+    """Passes `timeout` and `unguarded`, for the commands that launch the user's job."""
+    wait = "Longest wait for DeepSpeed to start, or for a step. [default: as long as the job moves data]"
+    others = "Where the kernel cannot guard your files, let the job run programs other than Python, which may write."
+    function = click.option("--unguarded", is_flag=True, help=others)(function)
+    return click.option("--timeout", metavar="TIME", help=wait)(function)
 
 
 def job_options(function: Function) -> Function:
@@ -90,7 +98,9 @@ def nvmebench_command(
 
                     output.say(getattr(error, "trace", "") + traceback.format_exc(), "red")
                 if isinstance(error, KeyboardInterrupt):
-                    message, code = f"Interrupted. {error}".strip(), _INTERRUPTED
+                    message, code = f"Interrupted. {error}".strip(), INTERRUPTED_STATUS
+                elif received:
+                    message, code = "Interrupted.", INTERRUPTED_STATUS
                 elif isinstance(error, NvmebenchError):
                     message, code = str(error), error.exit_code if isinstance(error, InputError) else failure_code
                 else:
@@ -98,7 +108,7 @@ def nvmebench_command(
                         f"{type(error).__name__}: {error}. Run again with --debug to see where.",
                         failure_code,
                     )
-            output.say(message if code == _INTERRUPTED else f"Error: {message}", "red")
+            output.say(message if code == INTERRUPTED_STATUS else f"Error: {message}", "red")
             output.document({"error": message, "exit_code": code})
             sys.exit(code)
 

@@ -22,6 +22,7 @@ from nvmebench.cli.output import Output
 @click.option("--allow-pipelining", is_flag=True, help="Try pipelining, which spoils exported weights without `run`.")
 @common.stock_option
 @click.option("--steps", default="3", metavar="N", help="Steps to time in a launch, after two. [default: 3]")
+@common.guard_options
 @common.time_option
 @click.option("--write-budget", metavar="SIZE", help="Hard limit on bytes written.")
 @common.out_option
@@ -31,8 +32,8 @@ from nvmebench.cli.output import Output
 def command(output: Output, **arguments: Any) -> int:
     """Make a job faster, or make it fit, by its config.
 
-    COMMAND is your launch line, unchanged. It is run for a few steps with each candidate, swaps into a scratch folder
-    and saves no checkpoint. Without a script, give CONFIG and --model.
+    COMMAND is your launch line, unchanged. It is run for a few steps with each candidate, swaps into a scratch folder,
+    and whatever else it writes is discarded. Without a script, give CONFIG and --model.
     """
     from nvmebench.cli.runs import show_run
     from nvmebench.experiments.optimize.planning import optimize_job

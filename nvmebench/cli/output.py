@@ -119,6 +119,12 @@ class Output(Observer):
             self._bar.update(self._bar.task_ids[0], completed=done, total=total, refresh=True)
             self._drawn = time.monotonic()
 
+    def step(self, done: int, total: int) -> None:
+        if self._bar is None:
+            _write(sys.stderr, f"  nvmebench: step {done} of {total}")
+        else:
+            self._bar.update(self._bar.task_ids[0], description=f"{self._label}, step {done} of {total}", refresh=True)
+
     def _start_bar(self, label: str, total: int | None) -> None:
         from rich.console import Console
         from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn

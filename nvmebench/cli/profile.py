@@ -11,17 +11,13 @@ from nvmebench.cli.output import Output
 @common.nvmebench_command("profile")
 @click.argument("words", metavar="-- COMMAND...", nargs=-1, type=click.UNPROCESSED)
 @click.option("--steps", default="5", metavar="N", help="Steps to time, after two to warm up. [default: 5]")
-@click.option(
-    "--timeout",
-    metavar="TIME",
-    help="Longest wait for DeepSpeed to start, or for a step. [default: as long as the job moves data]",
-)
+@common.guard_options
 @common.out_option
 def command(output: Output, words: tuple[str, ...], **arguments: Any) -> int:
     """Run your own job for a few steps, and see where a step goes.
 
-    COMMAND is your launch line, unchanged. The job swaps into a scratch folder and saves no checkpoint. Other commands
-    take the run as --model.
+    COMMAND is your launch line, unchanged. The job swaps into a scratch folder, and whatever else it writes is
+    discarded. Other commands take the run as --model.
     """
     from nvmebench.cli.runs import show_run
     from nvmebench.experiments.profile.planning import profile_job

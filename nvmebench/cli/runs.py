@@ -34,4 +34,4 @@ def show_run(output: Output, result: RunResult[Any, Any] | None) -> int:
     output.document({**to_document(best), **places, **report.json_fields()})
     if result.problem:
         output.say(f"Error: {result.problem}", "red")
-    return 1 if result.problem else 0
+    return 1 if result.problem or errors_in(best.findings) else 0

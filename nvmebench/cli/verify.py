@@ -30,6 +30,7 @@ _DEFAULT_PAIRS = "5"
     metavar="SIZE",
     help="Parameters in the synthetic model. [default: 32M a rank; 256M on a GPU; few with --checkpoint]",
 )
+@common.guard_options
 @common.time_option
 @click.option("--write-budget", metavar="SIZE", help="Hard limit on bytes written.")
 @common.out_option

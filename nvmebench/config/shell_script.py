@@ -26,6 +26,9 @@ _PYTHON = re.compile(r"(?i)\bpython[0-9.]*\}?\"? +(-u +)?(- .*)?<<")
 # Not the first of several quoted pieces.
 _WHOLE_JSON_STRING = re.compile(r"'\s*\{[^']*'(?![^\s;&|)>])")
 _VARIABLE = re.compile(r"\$(?:\{(\w+)\}|(\w+))")
+# Without its quotes: `$(dirname $0)`, perhaps with realpath, or within `$(cd ... && pwd)`.
+_DIRNAME = r"\$\(dirname (?:-- )?(?:\$\((?:realpath|readlink -f) )?\$\{?(?:0|BASH_SOURCE(?:\[0\])?)\}?\)?\)"
+_OWN_FOLDER = rf"(?:\$\( ?cd (?:-- )?{_DIRNAME}[^()]*pwd[^()]*\)|{_DIRNAME})"
 _REST_OF_COMMAND = re.compile(r"(?:\\\r?\n|[^\n])*\n?")
 
 
@@ -58,6 +61,10 @@ def _blank(text: str) -> str:
     return re.sub(r"[^\n]", " ", text)
 
 
+def _kinds_around(node: tree_sitter.Node) -> set[str]:
+    return {node.parent.type, *_kinds_around(node.parent)} if node.parent else set()
+
+
 class Script:
     def __init__(self, text: str, origin: Origin) -> None:
         self.text, self.origin = text, origin
@@ -80,6 +87,13 @@ class Script:
         for name, values in assigned.items():
             if len(values) == 1 and re.fullmatch(_WORD, values[0]):
                 self._constants[name] = self.filled(values[0])
+        # A `cd` within `$(...)` ends with that. One in a branch, a function or a subshell may or may not count.
+        self._changes_of_directory = [
+            (node.start_byte, node.end_byte, within <= {"program", "list", "redirected_statement"})
+            for node in nodes["command"]
+            if re.match(r"(cd|pushd|popd)(\s|$)", text[node.start_byte : node.end_byte])
+            and "command_substitution" not in (within := _kinds_around(node))
+        ]
         heredocs = [self._heredoc(node.start_byte) for node in nodes["heredoc_start"]]
         strings = [node for node in nodes["raw_string"] if _WHOLE_JSON_STRING.match(text, node.start_byte)]
         self.embedded = [*filter(None, heredocs), *(self._string(node.start_byte, node.end_byte) for node in strings)]
@@ -107,6 +121,30 @@ class Script:
             os.path.normpath(self.filled(found[1] or found[2] or found[3])): self._line(found.start())
             for found in _WRITTEN.finditer(self._without_comments)
         }
+
+    def directory_at(self, line: int) -> str | None:
+        """Where `cd` has led by that line, from where the script was launched. None if only a run would tell."""
+        directory: str | None = ""
+        for start, end, is_certain in self._changes_of_directory:
+            if self._line(start) <= line:
+                command, _, word = self.text[start:end].partition(" ")
+                step = self._folder_named(word.strip() or "~")
+                is_known = is_certain and command != "popd" and not re.search(r"[$`*?]|^-", step)
+                directory = (
+                    os.path.join(directory or "", step)
+                    if is_known and (directory is not None or step[0] == "/")
+                    else None
+                )
+        return directory
+
+    def _folder_named(self, word: str) -> str:
+        """Scripts commonly name their own folder, or the one from which they were submitted."""
+        own = [
+            _OWN_FOLDER,
+            *(rf"\$\{{?{name}\b\}}?" for name in re.findall(rf"(\w+)={_OWN_FOLDER}\s", _unquoted(self.text))),
+        ]
+        word = re.sub("|".join(own), lambda _: str(self.origin.path.absolute().parent), _unquoted(word))
+        return self.filled(re.sub(r"\$\{?(SLURM_SUBMIT_DIR|PBS_O_WORKDIR|PWD)\b\}?", ".", word)) or "."
 
     def _line(self, position: int) -> int:
         """Counts on from the last position, as they mostly come in order."""

@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 import socket
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -91,20 +92,36 @@ def sustained_load(drive: Drive, root: Path = ROOT) -> str | None:
     return seen
 
 
-class SecondRun(NvmebenchError):
+class DriveInUse(NvmebenchError):
+    """Measuring now would harm other work."""
+
+
+class SecondRun(DriveInUse):
     """Another run of nvmebench has the drive."""
 
 
 def refuse_second_run(directory: Path, pid: int) -> SecondRun:
     try:
-        process = psutil.Process(pid)
-        who = f"process {pid} of {process.username()}: {' '.join(process.cmdline())}"
+        # Its command line may hold a secret, and `recheck` stores this message.
+        who = f"process {pid} of {psutil.Process(pid).username()}"
     except psutil.Error:
         who = f"process {pid}"
     return SecondRun(
         f"Another nvmebench run is using the drive behind {directory} ({who}). "
         "Two runs would spoil each other's speeds. Wait for it, or stop it."
     )
+
+
+class _Claims(threading.local):
+    devices: tuple[str, ...] = ()
+
+
+_claims = _Claims()
+
+
+def is_claimed(drive: Drive) -> bool:
+    """By this thread, as when `optimize` sweeps the drive that it has claimed for its launches."""
+    return set(drive.hardware) <= set(_claims.devices)
 
 
 @contextmanager
@@ -115,7 +132,9 @@ def claim_drive(directory: Path, drive: Drive, run_id: str) -> Iterator[None]:
     can see it, and it ends with the process, however that ends.
     """
     with ExitStack() as stack:
-        for device in drive.hardware:
+        stack.callback(setattr, _claims, "devices", _claims.devices)
+        for device in (device for device in drive.hardware if device not in _claims.devices):
+            _claims.devices += (device,)
             prefix = f"nvmebench/{hashlib.sha256(device.encode()).hexdigest()[:16]}"
             claim = stack.enter_context(socket.socket(socket.AF_UNIX))
             claim.bind(f"\0{prefix}/{run_id}/{os.getpid()}/{claim.fileno()}")

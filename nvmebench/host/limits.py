@@ -57,10 +57,9 @@ def _cgroup_limits() -> dict[Path, int]:
     return {file.parent: int(value) for file in files if (value := read_value(file)).isdigit()}
 
 
-def ram_bytes(*, available: bool = False) -> int:
-    """The machine's RAM, or what is free of it, within any container's or batch job's limit."""
-    memory = psutil.virtual_memory()
-    return int(min([memory.available if available else memory.total, *_cgroup_limits().values()]))
+def ram_bytes() -> int:
+    """The machine's RAM, within any container's or batch job's limit."""
+    return int(min([psutil.virtual_memory().total, *_cgroup_limits().values()]))
 
 
 def spare_ram_bytes() -> int:

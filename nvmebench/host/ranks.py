@@ -47,7 +47,7 @@ def describe_rank(rank: int, directory: Path, drive: Drive, findings: Sequence[F
         socket.gethostname(),
         os.path.abspath(directory),
         drive,
-        limits.ram_bytes(available=True),
+        limits.spare_ram_bytes(),
         limits.memlock_bytes(hard=True),
         limits.free_aio_slots(),
         limits.huge_pages_obstacle(),

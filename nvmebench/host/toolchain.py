@@ -1,8 +1,10 @@
 """What DeepSpeed needs to compile its operators, checked one piece at a time."""
 
 import contextlib
+import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -10,7 +12,9 @@ import sys
 import sysconfig
 import time
 from collections.abc import Mapping
+from functools import cache
 from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -18,7 +22,7 @@ from packaging.version import Version
 
 from nvmebench.findings import Finding
 from nvmebench.host.drives import describe_drive
-from nvmebench.shell import command_line
+from nvmebench.shell import command_line, with_variables
 
 OLDEST_DEEPSPEED = Version("0.16.3")
 RENAMED_THREAD_COUNT = Version("0.16.4")
@@ -44,8 +48,47 @@ _KNOWN_FAULTS = (
 )
 
 
-def child_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
-    """Lets DeepSpeed find this environment's ninja, headers and libaio, even if it is not activated."""
+def _user_cache(env: Mapping[str, str]) -> Path:
+    return Path(env.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+
+
+def _operator_folders(env: Mapping[str, str]) -> list[Path]:
+    """Those in which torch may build for this Python. The default's name also has torch's CUDA version."""
+    default = _user_cache(env) / "torch_extensions"
+    named = env.get("TORCH_EXTENSIONS_DIR")
+    return [Path(named)] if named else sorted(default.glob(f"py{sys.version_info.major}{sys.version_info.minor}_*"))
+
+
+@cache
+def _ninja_log_format(ninja: str | None) -> int | None:
+    """A ninja builds everything again where the log has another format than its own."""
+    with contextlib.suppress(OSError):
+        printed = subprocess.run([ninja or "", "--version"], capture_output=True, check=False).stdout
+        if release := re.match(rb"1\.(\d+)", printed):
+            return min(7, max(5, int(release[1]) - 6))
+    return None
+
+
+def _has_other_builder(env: Mapping[str, str]) -> bool:
+    """Whether the user's jobs compile into torch's cache with another ninja, or from another copy of DeepSpeed."""
+    ninjas = shutil.which("ninja", path=env["PATH"]), shutil.which("ninja")
+    spec = find_spec("deepspeed")
+    for operator in (folder / name for folder in _operator_folders(env) for name in _OPERATORS):
+        with contextlib.suppress(OSError):
+            if spec and spec.origin and os.path.isfile(operator / "build.ninja"):
+                sources = os.fsencode(os.path.dirname(spec.origin)).replace(b" ", b"$ ")
+                log = re.match(rb"# ninja log v(\d+)", (operator / ".ninja_log").read_bytes())
+                is_other_format = log and min(7, int(log[1])) != _ninja_log_format(ninjas[0])
+                if is_other_format or sources not in (operator / "build.ninja").read_bytes():
+                    return True
+    return bool(ninjas[1]) and ninjas[0] != ninjas[1] and len(set(map(_ninja_log_format, ninjas))) > 1
+
+
+def child_environment(extra: Mapping[str, str | None] | None = None) -> dict[str, str]:
+    """Lets DeepSpeed find this environment's ninja, headers and libaio, even if it is not activated.
+
+    Where we and the user's jobs would compile the operators again in turn, our children get a cache of their own.
+    """
     env = dict(os.environ)
 
     def add(name: str, *paths: object) -> None:
@@ -63,7 +106,10 @@ def child_environment(extra: Mapping[str, str] | None = None) -> dict[str, str]:
         add("CPATH", prefix / "include")
         add("LIBRARY_PATH", prefix / "lib")
         add("LD_LIBRARY_PATH", prefix / "lib")
-    return {**env, **(extra or {})}
+    if _has_other_builder(env):
+        name = hashlib.sha256(os.fsencode(str(getattr(find_spec("deepspeed"), "origin", "")))).hexdigest()[:8]
+        env["TORCH_EXTENSIONS_DIR"] = str(_user_cache(env) / "nvmebench" / f"operators-{name}")
+    return with_variables(env, extra or {})
 
 
 def installed_version(package: str) -> Version | None:
@@ -129,9 +175,7 @@ def _is_open(lock: Path) -> bool:
 
 def _lock_finding() -> Finding:
     """torch waits for ever on the lock file that a killed build leaves behind."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "torch_extensions")
-    named = os.environ.get("TORCH_EXTENSIONS_DIR")
-    folders = [Path(named)] if named else cache.glob(f"py{sys.version_info.major}{sys.version_info.minor}_*")
+    folders = [*_operator_folders(os.environ), *_operator_folders(child_environment())]
     for lock in (folder.resolve() / name / "lock" for folder in folders for name in _OPERATORS):
         with contextlib.suppress(OSError):
             made = lock.stat().st_mtime

@@ -68,11 +68,12 @@ class Measured:
 
 @dataclass(frozen=True)
 class Alternative(Measured):
-    """From the search's estimates: not confirmed."""
+    """Its speeds are the search's estimates. Only one with a `gain` has faced the baseline in pairs of its own."""
 
     estimated_ratio: float | None = None
     # What it shares with the baseline: "threshold", and "layout" if it also has the same parallelism.
     keeps: tuple[str, ...] = ()
+    gain: Gain | None = None
 
 
 @dataclass(frozen=True)

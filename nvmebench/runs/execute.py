@@ -32,10 +32,10 @@ from nvmebench.runs.folder import (
 from nvmebench.runs.journal import Journal
 from nvmebench.runs.plan import CommonFields, Machine, P
 from nvmebench.runs.publish import RunResult, publish
-from nvmebench.runs.resuming import check_same_machine, check_same_options, refuse_change
+from nvmebench.runs.resuming import check_same_machine, check_same_options, doubled_budgets, refuse_change, with_budgets
 from nvmebench.search.budget import Budget, BudgetSpent
 from nvmebench.search.samples import Sample
-from nvmebench.search.session import Sampler, Session
+from nvmebench.search.session import DeadEnd, Sampler, Session
 from nvmebench.signals import uninterrupted
 from nvmebench.units import counted, format_duration
 from nvmebench.workers.context import RunContext, open_context
@@ -104,7 +104,7 @@ def _open_to_resume(planner: Planner[P, R], path: Path) -> Run[P]:
     run = planner.experiment_type.open(folder)
     check_same_options(run, planner.options)
     planner.check_same(run)
-    return run
+    return with_budgets(run, planner.options, planner.experiment_type(run.plan).default_budget())
 
 
 def _common_fields(planner: Planner[P, R], context: RunContext) -> CommonFields:
@@ -160,17 +160,18 @@ class _Measurement(Generic[P, R]):
                 kept = self.keep()
             raise Interrupted(kept or "Nothing had been measured yet.") from None
         except NvmebenchError as error:
-            error.args = (f"{error}\n{self.keep(can_go_on=not isinstance(error, BudgetSpent))}".strip(),)
+            error.args = (f"{error}\n{self.keep(error)}".strip(),)
             raise
 
-    def keep(self, *, can_go_on: bool = True) -> str:
+    def keep(self, error: NvmebenchError | None = None) -> str:
         run = self.run
         if not run.samples:
             discard_run(run.folder)
             return ""
         with suppress(OSError):
             stored.save(self._experiment.conclude(run).best, run.folder / BEST)
-        advice = resume_advice(run.folder, run.plan) if can_go_on else ""
+        flags = doubled_budgets(run.plan, self._experiment.default_budget()) if isinstance(error, BudgetSpent) else ()
+        advice = "" if isinstance(error, DeadEnd) else resume_advice(run.folder, run.plan, flags)
         kept = f"{run.folder} keeps {counted(len(run.samples), 'sample')}."
         return f"{kept} {advice or 'Its best.json holds the leader so far.'}"
 

@@ -34,14 +34,13 @@ class Run(Generic[P]):
     samples: Sequence[Sample]
 
 
-def resume_advice(folder: Path, plan: Plan) -> str:
+def resume_advice(folder: Path, plan: Plan, flags: Sequence[str] = ()) -> str:
     if not plan.resumable:
         return ""
     name = plan.kind.partition(" -- ")[0]
     launcher = f" under the same {plan.launched_by} command" if plan.launched_by else ""
-    return (
-        f"Continue{launcher} with: {command_line('nvmebench', *name.split(), '--resume', folder, *plan.resume_words)}"
-    )
+    line = command_line("nvmebench", *name.split(), "--resume", folder, *flags, *plan.resume_words)
+    return f"Continue{launcher} with: {line}"
 
 
 def refuse_used_folder(out: Path | None) -> None:

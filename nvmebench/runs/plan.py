@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import TypedDict, TypeVar
 
 from nvmebench.findings import Finding
@@ -53,8 +54,9 @@ class Plan:
         return ()
 
     def flag(self, name: str) -> str | None:
-        """The value that this flag had in the command."""
-        return self.command[self.command.index(name) + 1] if name in self.command[:-1] else None
+        """The value that this flag had in the command. The flags of a job's launch line do not count."""
+        words = list(takewhile("--".__ne__, self.command))
+        return words[words.index(name) + 1] if name in words[:-1] else None
 
 
 P = TypeVar("P", bound=Plan)

@@ -7,10 +7,12 @@ from typing import Any
 
 from nvmebench.config.document import parse_text
 from nvmebench.config.spans import is_strict_json
-from nvmebench.errors import InputError
+from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import read_text
+from nvmebench.findings import Finding
 from nvmebench.runs.best import Best, JobBest, read_best
 from nvmebench.settings import DEFAULTS, Setting
+from nvmebench.units import few_of
 from nvmebench.zero.aio import KNOWN_KEYS, meant_values
 from nvmebench.zero.changes import TUNED_BLOCKS
 from nvmebench.zero.sources.found import is_deepspeed_config, is_result
@@ -18,6 +20,7 @@ from nvmebench.zero.sources.found import is_deepspeed_config, is_result
 # What a terminal, a batch system or a paste puts before each line: an indent, and labels such as srun's `0: `,
 # pdsh's `node1: `, torchrun's `[rank0]:` and a log's `[time]`.
 _LABELS = re.compile(r"(?m)^(?:[ \t>]*(?:\[[^\]\r\n]*\]:?|[\w.-]+:(?=\s)|\d{4}-\d\d-\d\d[T ][\d:.,+Z-]+))*[ \t>]*")
+_UNCOMPARED = ("losses-not-finite", "losses-unrepeatable")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _PRINTED = re.compile(r'(?m)^\{\s*"aio"\s*:\s*\{[^{}]*\}\s*\}')
 
@@ -32,6 +35,17 @@ class Recommendation:
     @property
     def setting(self) -> Setting:
         return replace(DEFAULTS, **self.values)
+
+    @property
+    def objection(self) -> Finding | None:
+        """Why nothing of this result may be used: the drive lost data, or the job's losses could not be compared."""
+        best = self.best
+        if best and best.disqualified:
+            seen = f"In that run, data came back wrong from the drive, with {few_of(best.disqualified)}."
+            return Finding(
+                "error", "aio", seen, "Check the drive and the kernel log, and measure again.", code="wrong-data"
+            )
+        return next((found for found in (best.findings if best else ()) if found.code in _UNCOMPARED), None)
 
 
 def _printed_block(text: str, path: Path) -> str | None:
@@ -67,6 +81,8 @@ def read_drive_result(path: Path) -> Recommendation:
     recommended = read_recommendation(path)
     if isinstance(recommended.best, JobBest):
         raise InputError(f"{path} comes from `optimize`, so its values suit only that job. Give a sweep's best.json.")
+    if recommended.objection:
+        raise NvmebenchError(f"{path} recommends nothing. {recommended.objection}")
     return recommended
 
 

@@ -9,20 +9,26 @@ from nvmebench.errors import InputError
 from nvmebench.host.ranks import RankInfo
 from nvmebench.runs.folder import Run
 from nvmebench.runs.options import RunOptions
-from nvmebench.units import format_size
+from nvmebench.runs.plan import P, Plan
+from nvmebench.search.budget import Budget
+from nvmebench.shell import flags_given
+from nvmebench.units import format_size, short_size
 
 T = TypeVar("T")
+_ONLY_LARGER = "Give at least as much"
 # These report the device number as their id, and that changes with the device's name.
 _ID_IS_DEVICE_NUMBER = ("xfs", "f2fs")
 
 
-def refuse_change(folder: Path, what: str, before: Any, now: Any, show: Callable[[Any], str] = str) -> None:
+def refuse_change(
+    folder: Path, what: str, before: Any, now: Any, show: Callable[[Any], str] = str, fix: str = "Resume it as it was"
+) -> None:
     """A flag may be repeated or left out (`now` is None), but not changed."""
     if now is not None and before != now:
         raise InputError(
             f"{folder} cannot be resumed with a different {what}. "
             f"It had: {'the default' if before is None else show(before)}. Now: {show(now)}. "
-            "Resume it as it was, or start a new run."
+            f"{fix}, or start a new run."
         )
 
 
@@ -39,8 +45,29 @@ def check_same_options(run: Run[Any], options: RunOptions) -> None:
     folder, plan = run.folder, run.plan
     refuse_change(folder, "run folder", folder.resolve(), options.out.resolve() if options.out else None)
     refuse_change(folder, "number of ranks", plan.ranks, options.ranks)
-    refuse_change(folder, "time budget", plan.time_budget_seconds, options.time_budget_seconds, "{:g} s".format)
-    refuse_change(folder, "write budget", plan.write_budget_bytes, options.write_budget_bytes, exact_size)
+
+
+def with_budgets(run: Run[P], options: RunOptions, default: Budget) -> Run[P]:
+    """A resumed run may get larger budgets, which are again for the whole run."""
+    plan, seconds, written = run.plan, options.time_budget_seconds, options.write_budget_bytes
+    before = Budget(plan.time_budget_seconds or default.seconds, plan.write_budget_bytes or default.written_bytes)
+    if seconds and seconds < before.seconds:
+        refuse_change(run.folder, "time budget", plan.time_budget_seconds, seconds, "{:g} s".format, _ONLY_LARGER)
+    if written and written < before.written_bytes:
+        refuse_change(run.folder, "write budget", plan.write_budget_bytes, written, exact_size, _ONLY_LARGER)
+    if seconds:
+        measuring_seconds = plan.measuring_seconds and plan.measuring_seconds + seconds - before.seconds
+        plan = replace(plan, time_budget_seconds=seconds, measuring_seconds=measuring_seconds)
+    return replace(run, plan=replace(plan, write_budget_bytes=written or plan.write_budget_bytes))
+
+
+def doubled_budgets(plan: Plan, default: Budget) -> list[str]:
+    """The flags for resuming a run that has spent one."""
+    seconds, written = plan.time_budget_seconds, plan.write_budget_bytes
+    if not seconds and not written:
+        written = int(default.written_bytes)
+    values = {"--time-budget": seconds and f"{2 * seconds:g}s", "--write-budget": written and short_size(2 * written)}
+    return flags_given(values)
 
 
 def drive_identity(place: RankInfo) -> str:

@@ -7,7 +7,10 @@ import functools
 import os
 import sys
 from collections.abc import Callable
+from importlib.machinery import FileFinder, SourceFileLoader
 from typing import Any, NoReturn
+
+_SOURCES = (SourceFileLoader, [".py"])
 
 
 def say(text: str) -> None:
@@ -74,10 +77,28 @@ class _AfterImport:
 _FINDER = _AfterImport()
 
 
-def after_import(name: str, action: Callable[[Any], None]) -> None:
-    """It runs before the importing code gets the module, and so before any `from module import name`."""
+def _require_module(name: str, package: Any) -> None:
+    """It is looked for without importing it, since the job may not need it."""
+    if name in sys.modules or not getattr(package, "__file__", None):  # A folder of the user's has the package's name.
+        return
+    places = getattr(package, "__path__", [])
+    for part in name.split(".")[1:]:
+        spec = next(filter(None, (FileFinder(place, _SOURCES).find_spec(part) for place in places)), None)
+        if places and spec is None:
+            raise ModuleNotFoundError(f"it has no module {name}")
+        places = (spec and spec.submodule_search_locations) or []
+
+
+def after_import(name: str, action: Callable[[Any], None], *, is_optional: bool = False) -> None:
+    """It runs before the importing code gets the module, and so before any `from module import name`.
+
+    Unless it is optional, a module that has moved within its package stops the job once the package is imported.
+    """
     _FINDER.actions.setdefault(name, []).append(action)
     if name in sys.modules:
         _FINDER.run(name, sys.modules[name])
-    elif _FINDER not in sys.meta_path:
+        return
+    if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
+    if "." in name and not is_optional:
+        after_import(name.partition(".")[0], functools.partial(_require_module, name))

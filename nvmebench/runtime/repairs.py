@@ -177,6 +177,6 @@ def enable() -> None:
     if not is_enabled:
         is_enabled = True
         after_import("deepspeed", _repair_deepspeed)
-        after_import("transformers.trainer_utils", _repair_trainer)
+        after_import("transformers.trainer_utils", _repair_trainer, is_optional=True)
         if "transformers.trainer" in sys.modules:  # It has already taken its own copy of the name.
             after_import("transformers.trainer", _repair_trainer)

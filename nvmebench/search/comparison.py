@@ -8,7 +8,7 @@ from itertools import groupby
 from statistics import median
 
 from nvmebench.search.samples import SIDES, Request, Sample, Side, disqualified_keys, in_stages
-from nvmebench.search.stats import CONFIDENCE, Gain, median_interval, paired_gain
+from nvmebench.search.stats import CONFIDENCE, Gain, median_interval, paired_gain, paired_times
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,11 @@ class Comparison:
 
     def of_side(self, side: Side) -> list[Sample]:
         return [sample for sample in self.samples if sample.request.side == side]
+
+    def step_seconds(self) -> dict[str, float]:
+        """By candidate, where a pair is two timed steps. The gain is their quotient."""
+        times = ([sample.cost for sample in self.of_side(side)] for side in SIDES)
+        return dict(zip(map(self.keys.__getitem__, SIDES), paired_times(list(zip(*times, strict=True))), strict=True))
 
     def each_speed(self, side: Side) -> dict[str, list[float]]:
         """For each op, the work per second of every sample."""

@@ -20,6 +20,10 @@ class TooManyFailures(NvmebenchError):
     """There is no point in going on with this stage."""
 
 
+class DeadEnd(NvmebenchError):
+    """The search has nothing left to try, so resuming it would not help."""
+
+
 class Sampler(ABC):
     def start(self) -> None:  # noqa: B027
         """Begin whatever has to come before the first sample, without waiting for it."""

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from statistics import fmean, variance
+from statistics import fmean, geometric_mean, variance
 
 CONFIDENCE = 0.95
 WORTHWHILE_RATIO = 1.05
@@ -37,6 +37,19 @@ class Gain:
         return f"{self.ratio:.2f}× (95% interval {self.low:.2f}–{self.high:.2f})"
 
 
+def _trimmed_at_each_end(count: int) -> int:
+    return int(count * _TRIMMED_SHARE) if count >= _MIN_PAIRS_TO_TRIM else 0
+
+
+def paired_times(pairs: Sequence[tuple[float, float]]) -> tuple[float, float]:
+    """Each side's geometric mean over the pairs that `paired_gain` keeps. Their quotient is its ratio."""
+    trim = _trimmed_at_each_end(len(pairs))
+    baseline, challenger = zip(
+        *sorted(pairs, key=lambda pair: pair[0] / pair[1])[trim : len(pairs) - trim], strict=True
+    )
+    return geometric_mean(baseline), geometric_mean(challenger)
+
+
 def paired_gain(pairs: Sequence[tuple[float, float]], confidence: float = CONFIDENCE) -> Gain:
     """From two or more (baseline, challenger) times: the trimmed mean of the log ratios, with Yuen's interval.
 
@@ -46,7 +59,7 @@ def paired_gain(pairs: Sequence[tuple[float, float]], confidence: float = CONFID
 
     logs = sorted(math.log(baseline / challenger) for baseline, challenger in pairs)
     count = len(logs)
-    trim = int(count * _TRIMMED_SHARE) if count >= _MIN_PAIRS_TO_TRIM else 0
+    trim = _trimmed_at_each_end(count)
     kept = logs[trim : count - trim]
     winsorized = [kept[0]] * trim + kept + [kept[-1]] * trim
     error = math.sqrt(variance(winsorized) * (count - 1) / (len(kept) * (len(kept) - 1)))

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding, errors_in
-from nvmebench.host.activity import SecondRun, claim_drive, sustained_load
+from nvmebench.host.activity import DriveInUse, SecondRun, claim_drive, sustained_load
 from nvmebench.host.checks import directory_findings, machine_findings, round_trip
 from nvmebench.host.drives import Drive, describe_drive, require_directory
 from nvmebench.host.gpu import job_gpus, visible_gpus
@@ -68,9 +68,9 @@ def _refuse(findings: Sequence[Finding]) -> None:
         raise NvmebenchError(" ".join([*(problem.seen for problem in problems), *fixes]))
 
 
-def _busy_findings(seen: str | None, *, allowed: bool) -> list[Finding]:
+def busy_findings(seen: str | None, *, allowed: bool) -> list[Finding]:
     if seen and not allowed:
-        raise NvmebenchError(
+        raise DriveInUse(
             f"{seen}. Measuring now would slow that work down and give wrong speeds. "
             "Wait for it to end, or pass --allow-busy."
         )
@@ -133,8 +133,8 @@ class _Preparation:
                 if drive.hardware not in loads:
                     load = sustained_load(drive)
                     seen = load and f"The drive behind {directory} is busy: {load}"
-                    loads[drive.hardware] = _busy_findings(seen, allowed=allow_busy)
-                found += loads[drive.hardware] + _busy_findings(gpu.occupation if gpu else None, allowed=allow_busy)
+                    loads[drive.hardware] = busy_findings(seen, allowed=allow_busy)
+                found += loads[drive.hardware] + busy_findings(gpu.occupation if gpu else None, allowed=allow_busy)
                 folder = self.stack.enter_context(scratch_folder(directory, self.run_id))
                 found.append(round_trip(folder))
                 if needs.deepspeed:

@@ -82,7 +82,7 @@ class WorkerPool:
         workers: Sequence[WorkerSpec],
         observer: Observer,
         cluster_size: int | None = None,
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, str | None] | None = None,
     ) -> None:
         self.workers = workers
         self.size = cluster_size or len(workers)

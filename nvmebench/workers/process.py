@@ -28,7 +28,7 @@ _COMPILERS = {"cc1plus", "clang++", "nvcc"}
 class ChildProcess(Channel):
     """`python -m module` in a session of its own, out of the terminal's reach, with its output kept in memory."""
 
-    def __init__(self, module: str, cwd: Path, env: Mapping[str, str] | None = None) -> None:
+    def __init__(self, module: str, cwd: Path, env: Mapping[str, str | None] | None = None) -> None:
         ours, theirs = Pipe()
         super().__init__(ours)
         self._output = os.memfd_create("output")

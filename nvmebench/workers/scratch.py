@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import json
 import os
-import shutil
 import socket
 import stat
 import tempfile
@@ -12,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from nvmebench.errors import InputError
+from nvmebench.files import remove_tree
 from nvmebench.host.activity import refuse_second_run
 from nvmebench.host.drives import describe_drive
 from nvmebench.signals import uninterrupted
@@ -41,7 +41,7 @@ def _clear_if_abandoned(folder: Path, run_id: str | None) -> None:
             if run_id and owner.get("run") not in (run_id, None):
                 raise refuse_second_run(folder.parent, owner["pid"]) from None
             return
-    shutil.rmtree(folder)
+    remove_tree(folder)
 
 
 def clear_leftovers(directory: Path, run_id: str | None = None) -> None:
@@ -59,7 +59,7 @@ def scratch_folder(directory: Path, run_id: str | None = None) -> Iterator[Path]
         try:
             with uninterrupted():
                 folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=directory.absolute()))
-                stack.callback(shutil.rmtree, folder, ignore_errors=True)
+                stack.callback(remove_tree, folder)
             marker = stack.enter_context((folder / _MARKER).open("xb", buffering=0))
             with contextlib.suppress(OSError):  # Some network file systems have no locks.
                 fcntl.flock(marker, fcntl.LOCK_EX)

@@ -133,13 +133,14 @@ def buffer_advice(job: Job, layout: Layout | None) -> list[Advice]:
 def persistence_findings(layout: Layout, *, on_gpu: bool) -> list[Finding]:
     """On one rank without a GPU, a gathered parameter is its swap buffer, which a persistent one gives up at once."""
     exposed = layout.persistent & layout.swapped_params.keys() if layout.ranks == 1 and not on_gpu else ()
-    if not exposed:
+    if not exposed or not Fetching(layout).steady_state.overwritten:
         return []
     key = layout.job.stage3_key("param_persistence_threshold")
     seen = f"This keeps {counted(len(exposed), 'swapped parameter')} gathered. On one rank without a GPU, DeepSpeed "
     seen += "overwrites such parameters with others, and silently computes wrong results."
-    fix = f"Set it below {min(layout.model.elements[name] for name in exposed):,}, unless the job runs on a GPU."
-    return [Finding("warning", ".".join(key), seen, fix, code="persistent-overwritten")]
+    smallest = min(layout.model.elements[name] for name in exposed)
+    fix = f"Set it below {smallest:,}. If the job is for a GPU, check it on that machine."
+    return [Finding("error", ".".join(key), seen, fix, code="persistent-overwritten")]
 
 
 class Fit:

@@ -52,7 +52,7 @@ def _sector_findings(key: str, job: Job, layout: Layout | None, sector: int) -> 
         yield Finding("error", key, seen, fix, code="sector-size")
 
 
-def _drives(job: Job, layout: Layout | None, ranks: int) -> Iterator[Finding]:
+def _drives(job: Job, layout: Layout | None, ranks: int, *, in_scratch: bool) -> Iterator[Finding]:
     needs: dict[str, int] = defaultdict(int)
     drives = {}
     for block in job.swapping:
@@ -70,7 +70,8 @@ def _drives(job: Job, layout: Layout | None, ranks: int) -> Iterator[Finding]:
     for named, (key, drive) in drives.items():
         needed = needs.pop(drive.fs_id, 0)
         # An earlier run's swap files are overwritten, so their space counts as free.
-        old = sum(file.stat().st_size for file in Path(named).glob("zero_stage_3/*/*/*.swp")) if needed else 0
+        old_files = Path(named).glob("zero_stage_3/*/*/*.swp") if needed and not in_scratch else ()
+        old = sum(file.stat().st_size for file in old_files)
         if needed > drive.free_bytes + old:
             seen = (
                 f"The job swaps an estimated {format_size(needed)}; {named} has {format_size(drive.free_bytes)} free, "
@@ -95,9 +96,15 @@ def _memlock(job: Job, layout: Layout | None) -> Iterator[Finding]:
     yield Finding("error", "memlock", seen, fix, code="memlock")
 
 
-def capacity_findings(job: Job, layout: Layout | None, ranks: int) -> list[Finding]:
-    """For `ranks` ranks on this machine. RAM is judged with the buffers."""
-    findings = [*_drives(job, layout, ranks), *(unless_unknown(f, job, MEMORY_KEYS) for f in _memlock(job, layout))]
+def capacity_findings(job: Job, layout: Layout | None, ranks: int, *, in_scratch: bool = False) -> list[Finding]:
+    """For `ranks` ranks on this machine. RAM is judged with the buffers.
+
+    A launch `in_scratch` swaps beside the user's own swap files, and cannot use their space.
+    """
+    findings = [
+        *_drives(job, layout, ranks, in_scratch=in_scratch),
+        *(unless_unknown(f, job, MEMORY_KEYS) for f in _memlock(job, layout)),
+    ]
     slots, free = job.aio_slots * ranks, limits.free_aio_slots()
     if slots > free:
         seen = f"With {counted(ranks, 'rank')}, the job needs {slots} aio slots, and the machine has {free} free."

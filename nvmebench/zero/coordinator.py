@@ -46,6 +46,8 @@ class Replay:
     most_gathered_elements: int
     # How often each swapped parameter is read in an optimizer step, or in a forward pass of inference.
     reads: Mapping[str, int]
+    # Those that are used after another was read into their buffer. That matters only where gathering does not copy.
+    overwritten: Set[str]
 
 
 class _OutOfBuffers(Exception):
@@ -90,7 +92,13 @@ class _Coordinator:
         self.is_traced = False
         self.reads: Counter[str] = Counter()
         self.most_buffers = self.most_gathered = 0
-        self._buffered: set[str] = set()
+        # The parameters that have a buffer, and the free buffers that were used before, of which the last goes first.
+        self._buffered: dict[str, int] = {}
+        self._free: list[int] = []
+        # The buffer that each parameter was last read into, and the parameter that each buffer now holds.
+        self._read_into: dict[str, int] = {}
+        self._contents: dict[int, str] = {}
+        self.overwritten: set[str] = set()
         self._gathered: set[str] = set()
         self._gathered_elements = 0
         self._in_flight: set[str] = set()
@@ -106,7 +114,10 @@ class _Coordinator:
 
     def _swap_in(self, names: Iterable[str]) -> None:
         missing = list(filter(self._is_on_drive, names))
-        self._buffered.update(missing)
+        for name in missing:
+            buffer = self._free.pop() if self._free else len(self._contents)
+            self._buffered[name] = self._read_into[name] = buffer
+            self._contents[buffer] = name
         self.reads.update(missing)
         self.most_buffers = max(self.most_buffers, len(self._buffered))
         if len(self._buffered) > self._limits.buffers:
@@ -116,7 +127,7 @@ class _Coordinator:
         missing = set(names) - self._gathered
         if not missing:
             return
-        self._swap_in(missing)
+        self._swap_in(sorted(missing))
         self._gathered |= missing
         self._in_flight |= missing
         elements = sum(self._elements[name] for name in missing)
@@ -124,12 +135,15 @@ class _Coordinator:
         self._gathered_elements += elements
         self.most_gathered = max(self.most_gathered, self._gathered_elements)
         if not keeps_buffers:
-            self._buffered -= missing & self._parameters.persistent
+            self._give_up_buffers(sorted(missing & self._parameters.persistent))
+
+    def _give_up_buffers(self, names: Iterable[str]) -> None:
+        self._free += [self._buffered.pop(name) for name in names if name in self._buffered]
 
     def _release(self, name: str) -> None:
         if name in self._gathered and name not in self._in_flight and not self._users[name]:
             self._gathered.remove(name)
-            self._buffered.discard(name)
+            self._give_up_buffers([name])
             self._live -= self._elements[name]
             self._gathered_elements -= self._elements[name]
 
@@ -176,6 +190,9 @@ class _Coordinator:
                 self._queue_start += 1
             if self._limits.prefetch > 0:
                 self._prefetch()
+        self.overwritten.update(
+            name for name in names if name in self._read_into and self._contents[self._read_into[name]] != name
+        )
         self._position += 1
 
     def _to_release(self, event: Event) -> set[str]:
@@ -243,4 +260,4 @@ def replay(trace: Trace, limits: Limits, accumulation: int) -> Replay:
                 coordinator.step()
     except _OutOfBuffers:
         ran_out = True
-    return Replay(ran_out, coordinator.most_buffers, coordinator.most_gathered, +reads)
+    return Replay(ran_out, coordinator.most_buffers, coordinator.most_gathered, +reads, coordinator.overwritten)

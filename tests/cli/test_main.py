@@ -31,7 +31,8 @@ def test_a_traceback_is_shown_only_with_debug():
 
 SIGNALLED_IN_EXEC = """
 from nvmebench.cli.common import nvmebench_command
-from nvmebench.cli.main import cli, main
+from nvmebench.cli.commands import cli
+from nvmebench.cli.main import main
 
 cli.add_command(nvmebench_command("stop")(lambda output: exec("import signal; signal.raise_signal(signal.{})")))
 main()

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
 from nvmebench import write_report
-from nvmebench.cli.main import cli as command
+from nvmebench.cli.commands import cli as command
 from nvmebench.experiments.stored import conclude_stored
 from nvmebench.findings import Finding
 from nvmebench.settings import Setting

@@ -13,7 +13,7 @@ from matplotlib.text import Text
 from playwright.sync_api import sync_playwright
 
 from nvmebench import load_run, write_report
-from nvmebench.cli.main import cli as command
+from nvmebench.cli.commands import cli as command
 from nvmebench.experiments.reporting import FORMATS
 from nvmebench.experiments.stored import conclude_stored
 from nvmebench.report.canvas import styled

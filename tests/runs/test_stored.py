@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nvmebench
-from nvmebench.cli.main import cli as command
+from nvmebench.cli.commands import cli as command
 from nvmebench.errors import InputError
 from nvmebench.experiments.stored import conclude_stored
 from nvmebench.runs.journal import read_journal

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from nvmebench.cli.main import cli
+from nvmebench.cli.commands import cli
 
 RELEASED = Path(__file__).parents[1] / "fixtures/released"
 _TYPES = {

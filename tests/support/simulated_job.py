@@ -59,7 +59,7 @@ class SimulatedJob:
         peak = peak_ram_bytes(layout, 1, on_gpu=self.on_gpu) + 200 * MIB + self.more_ram(layout.job, env)
         return factor * (0.5 + waiting), factor * waiting, read, written, peak
 
-    def __call__(self, words, steps, timeout, observer, trial):
+    def __call__(self, words, steps, guard, observer, trial):
         layout, env = self.layout(trial.changes), trial.env
         seconds, waiting, read, written, peak = self.truth(trial.changes, env)
         self.launched.append((layout.job, env, peak))

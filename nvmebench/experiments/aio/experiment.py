@@ -12,7 +12,7 @@ from nvmebench.experiments.aio.plan import A, AioPlan
 from nvmebench.experiments.aio.preparation import SearchSpec
 from nvmebench.experiments.aio.sampler import AioSampler
 from nvmebench.experiments.transfers.consistency import confirmation_findings
-from nvmebench.experiments.transfers.experiment import TransferConclusion, TransferExperiment
+from nvmebench.experiments.transfers.experiment import ALTERNATIVE_STAGE, TransferConclusion, TransferExperiment
 from nvmebench.experiments.transfers.quality_checks import counter_findings, noise_and_drift
 from nvmebench.findings import Finding
 from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
@@ -83,8 +83,8 @@ class AioExperiment(TransferExperiment[A]):
 
     def deciding_samples(self, samples: Sequence[Sample]) -> list[Sample]:
         """A crash after the verdict leaves it standing. Wrong data also counts against the same values under GDS."""
-        after_verdict = (huge_pages.STAGE, sustained.STAGE)
-        kept = [sample for sample in samples if sample.wrong_data or sample.request.stage not in after_verdict]
+        after_verdict = (huge_pages.STAGE, sustained.STAGE, ALTERNATIVE_STAGE)
+        kept = [one for one in samples if one.wrong_data or not one.request.stage.startswith(after_verdict)]
         if self.plan.engine != "gds":
             return kept
         wrong = [sample for sample in samples if sample.wrong_data]

@@ -149,7 +149,7 @@ class AioReport(TransferReport[A]):
         return [("What to run", self.next_step(self.run.folder / BEST)), ("The aio block", self._aio_block())]
 
     def next_step(self, best_path: Path | None) -> str:
-        if self.best.key in self.best.disqualified:
+        if self.best.disqualified:
             return ""
         if best_path is None:
             return self._aio_block()

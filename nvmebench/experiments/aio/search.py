@@ -3,15 +3,16 @@
 from contextlib import suppress
 
 from nvmebench.experiments.aio import gds, huge_pages
-from nvmebench.experiments.aio.candidates import candidates_of, one_of_each_block_size
+from nvmebench.experiments.aio.candidates import KEEPS_LAYOUT, KEEPS_THRESHOLD, candidates_of, one_of_each_block_size
 from nvmebench.experiments.aio.preparation import SUSTAINED_SHARE, SearchSpec, prepare
 from nvmebench.experiments.aio.sizing import Sizing
 from nvmebench.experiments.aio.sustained import sustain
+from nvmebench.experiments.transfers.experiment import ALTERNATIVE_STAGE
 from nvmebench.experiments.transfers.plan import TransferCosts
 from nvmebench.search.budget import NOTHING, Budget, BudgetSpent
 from nvmebench.search.candidates import CandidateSet
 from nvmebench.search.comparison import read_comparison
-from nvmebench.search.confirm import MAX_PAIRS, RESERVED_PAIRS, Pairing, confirm, confirmation_reserve
+from nvmebench.search.confirm import MAX_PAIRS, RESERVED_PAIRS, Pairing, compare, confirm, confirmation_reserve
 from nvmebench.search.costs import TYPICAL
 from nvmebench.search.grid import ROUNDS, grid
 from nvmebench.search.race import Race, screening_samples, trials_for
@@ -156,11 +157,25 @@ class _Stages:
             return gds.process_pairing(size)
         return Pairing(size, sequential=True, max_pairs=_MAX_STREAM_PAIRS if size.stream else MAX_PAIRS)
 
+    def _confirm_alternatives(self, chosen: str) -> None:
+        """`apply` writes one of these where the chosen setting would spoil a resume, but only if it is confirmed."""
+        session, done = self._session, {self._baseline, self._measured_as.get(chosen)}
+        ranking = rank(self._candidates, session.weights, session.samples)
+        of_chosen = next((one.groups for one in self._candidates if one.key == self._measured_as.get(chosen)), ())
+        for group in (group for group in (KEEPS_LAYOUT, KEEPS_THRESHOLD) if group not in of_chosen):
+            if (key := ranking.best_in(group, self._baseline)) not in done:
+                done.add(key)
+                stage, label = ALTERNATIVE_STAGE + group, f"Confirming the best that keeps the {group}"
+                pairing = Pairing(self._sizing.confirmation, stage, max_pairs=EARLY_LOOKS[0], label=label)
+                with suppress(BudgetSpent, TooManyFailures):
+                    compare(session, pairing, self._baseline, key, self._for_sustained)
+
     def _follow_up(self) -> None:
         session, spec, sizing = self._session, self._spec, self._sizing
         outcome = read_comparison(session.samples, "confirm", session.weights)
         improved = outcome and outcome.gain.improved
         chosen = Setting.from_key(outcome.keys["challenger"]).on_libaio.key if outcome and improved else self._baseline
+        self._confirm_alternatives(chosen)
         if sizing.tries_pages:
             for key in dict.fromkeys([chosen, self._baseline]):
                 seconds = (session.left - self._after_confirmation).seconds

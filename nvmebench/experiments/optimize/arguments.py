@@ -1,12 +1,12 @@
 """What a user can ask of `optimize`, validated."""
 
-import os
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from nvmebench.arguments import argument, optional, parse_flag, parse_name, parse_path
 from nvmebench.errors import InputError
+from nvmebench.experiments.profile.guard import GuardOptions, guard_options
+from nvmebench.experiments.profile.named_files import config_file
 from nvmebench.experiments.profile.planning import parse_command
 from nvmebench.runs.options import RunOptions, run_options
 from nvmebench.shell import flags_given
@@ -14,10 +14,8 @@ from nvmebench.units import parse_count, parse_size, short_size
 from nvmebench.zero.models.flags import flag_words, job_flags
 from nvmebench.zero.models.model import JobFlags
 from nvmebench.zero.paths import parse_nvme_path
-from nvmebench.zero.sources.locate import open_config
 
 DEFAULT_STEPS = 3
-_CONFIG_SUFFIXES = (".json", ".hjson", ".yaml", ".yml", ".sh", ".py")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +34,7 @@ class Asked:
     allow_pipelining: bool
     stock: bool
     steps: int
+    guard: GuardOptions
     run: RunOptions
 
     def __post_init__(self) -> None:
@@ -77,14 +76,7 @@ class Asked:
 
     def config_file(self) -> str | None:
         """CONFIG, or else the file in the launch line that holds a config or leads to one."""
-        if self.config:
-            return str(self.config)
-        words = [word.rpartition("=")[2] for word in self.command or ()]
-        for word in (word for suffix in _CONFIG_SUFFIXES for word in words if word.endswith(suffix)):
-            with suppress(InputError):
-                if os.path.isfile(word) and "zero_optimization" in open_config(Path(word)).data:
-                    return word
-        return None
+        return str(self.config) if self.config else config_file(self.command or ())
 
 
 def parse_asked(
@@ -104,6 +96,8 @@ def parse_asked(
     allow_pipelining: object,
     stock: object,
     steps: object,
+    timeout: object,
+    unguarded: object,
     **of_run: object,
 ) -> Asked:
     return Asked(
@@ -119,5 +113,6 @@ def parse_asked(
         allow_pipelining=argument("--allow-pipelining", allow_pipelining, parse_flag),
         stock=argument("--stock", stock, parse_flag),
         steps=argument("--steps", steps, parse_count),
+        guard=guard_options(timeout, unguarded),
         run=run_options(**of_run),
     )

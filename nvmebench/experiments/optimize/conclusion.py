@@ -8,11 +8,12 @@ from nvmebench.experiments.optimize.proposal import is_unbeatable
 from nvmebench.experiments.optimize.reasons import reasons_for
 from nvmebench.experiments.optimize.standings import Standings
 from nvmebench.experiments.optimize.tuned import Tunings
-from nvmebench.experiments.profile.launch_samples import PEAK_GPU, PEAK_RAM, UNREPEATABLE_LOSSES, phases_in
+from nvmebench.experiments.profile.launch_samples import PEAK_GPU, PEAK_RAM, phases_in
 from nvmebench.findings import Finding
-from nvmebench.runs.best import KeptLayout, Verdict
+from nvmebench.runs.best import KeptLayout, Tuning, Verdict
 from nvmebench.runs.conclusion import Decision
 from nvmebench.runtime.repairs import without_mark
+from nvmebench.search.comparison import Comparison
 from nvmebench.search.samples import Sample, median_sample
 from nvmebench.search.stats import WORTHWHILE_RATIO, Gain
 from nvmebench.units import SECONDS_PER_DAY, format_size
@@ -21,25 +22,33 @@ from nvmebench.zero.changes import key_path
 from nvmebench.zero.checkpoints import checkpoint_findings
 
 
-def _figures(standings: Standings, key: str, confirming: Sequence[Sample]) -> JobFigures:
-    launches = [sample for sample in confirming if sample.request.key == key] or standings.launches[key]
-    middle = median_sample(launches)
-    phases = phases_in(middle)
+def _figures(standings: Standings, key: str, confirmation: Comparison | None) -> JobFigures:
+    """The step is the one from which the gain follows, and it is split into phases as the median launch's is."""
+    launches = [one for one in (confirmation.samples if confirmation else ()) if one.request.key == key]
+    middle = median_sample(launches or standings.launches[key])
+    seconds = confirmation.step_seconds()[key] if confirmation and launches else middle.seconds
+    scale = seconds / middle.seconds
+    phases = {
+        name: replace(phase, seconds=scale * phase.seconds, wait_seconds=scale * phase.wait_seconds)
+        for name, phase in phases_in(middle).items()
+    }
     written = sum(phase.written_bytes for phase in phases.values())
     return JobFigures(
         key=key,
-        launches=len(launches),
-        step_seconds=middle.seconds,
+        launches=len(launches or standings.launches[key]),
+        step_seconds=seconds,
         peak_ram_bytes=standings.peak(key),
         peak_gpu_bytes=standings.peak(key, PEAK_GPU) or None,
         read_bytes_per_step=sum(phase.read_bytes for phase in phases.values()),
         written_bytes_per_step=written,
-        written_bytes_per_day=written / middle.seconds * SECONDS_PER_DAY,
+        written_bytes_per_day=written / seconds * SECONDS_PER_DAY,
         phases=phases,
     )
 
 
 def _choose(standings: Standings, challenger: str | None, gain: Gain | None) -> tuple[Verdict, str]:
+    if standings.obstacle:
+        return "inconclusive", BASELINE
     is_usable = challenger is not None and challenger in standings.usable
     if challenger and is_usable:
         ratio = gain.ratio if gain else standings.estimated_ratio(challenger)
@@ -56,14 +65,15 @@ def _alternative(standings: Standings, chosen: str) -> KeptLayout | None:
     tunings = standings.tunings
     if tunings.keeps_layout(standings.tuned[chosen].whole):
         return None
-    ratios = {key: standings.estimated_ratio(key) for key in standings.keeping_layout()}
+    keeping = (key for key in standings.usable if tunings.keeps_layout(standings.tuned[key].whole))
+    ratios = {key: standings.estimated_ratio(key) for key in keeping}
     worthwhile = [key for key, ratio in ratios.items() if ratio >= WORTHWHILE_RATIO or standings.is_leaner(key, ratio)]
     if tunings.seen.repairs.changes and tunings.keeps_layout(tunings.baseline.whole) and standings.fits(BASELINE):
         worthwhile = worthwhile or [BASELINE]
     key = standings.leader(worthwhile)
     if key is None:
         return None
-    figures = _figures(standings, key, ())
+    figures = _figures(standings, key, None)
     return KeptLayout(
         **asdict(standings.tuned[key].tuning),
         estimated_ratio=ratios.get(key, 1.0),
@@ -105,8 +115,8 @@ def _findings(standings: Standings, chosen: str, challenger: str | None, gain: G
         if standings.losses_agree(key) is False:
             seen = f"The losses of {key} differ from your config's by more than rounding, so it was left out."
             yield Finding("warning", "losses", seen, code="losses-differ")
-    if challenger and standings.losses_agree(challenger) is None:
-        yield UNREPEATABLE_LOSSES
+    if standings.obstacle:
+        yield standings.obstacle
     if gain and gain.inconclusive and challenger != BASELINE:
         yield Finding("note", "gain", "A gain of 10% is still possible.", "Raise --steps.", code="gain-inconclusive")
     if tunings.seen.whole:
@@ -115,25 +125,21 @@ def _findings(standings: Standings, chosen: str, challenger: str | None, gain: G
     else:
         yield from _varying_peak(standings, chosen)
     yield from persistence_findings(tuned.whole, on_gpu=tuned.on_gpu)
-    if (
-        tuned.whole.trains
-        and not tunings.gate.requires_run(tuned.job)
-        and (tunings.plan.stock or not tunings.seen.is_repaired)
-    ):
+    if tunings.spoils_checkpoints(tuned):
         yield from checkpoint_findings(replace(tuned.job, config=without_mark(dict(tuned.job.config))))
 
 
 def conclude(tunings: Tunings, samples: Sequence[Sample], decision: Decision) -> OptimizeResult:
     plan, standings, confirmation = tunings.plan, Standings(tunings, samples), decision.confirmation
-    gain, confirming = (confirmation.gain, confirmation.samples) if confirmation else (None, [])
+    gain = confirmation.gain if confirmation else None
     challenger = confirmation.keys["challenger"] if confirmation else standings.leader(standings.usable)
     verdict, key = _choose(standings, challenger, gain)
     tuned, figures, alternative = (
         standings.tuned[key],
-        _figures(standings, key, confirming),
-        _alternative(standings, key),
+        _figures(standings, key, confirmation),
+        None if standings.obstacle else _alternative(standings, key),
     )
-    tuning = tuned.tuning
+    tuning = Tuning() if standings.obstacle else tuned.tuning
     # A candidate that fails is part of the search, and no cause for alarm.
     common = [
         replace(one, severity="note") if one.code == "setting-failed" else one for one in decision.result.findings
@@ -156,8 +162,8 @@ def conclude(tunings: Tunings, samples: Sequence[Sample], decision: Decision) ->
         requires_run=tunings.gate.requires_run(tuned.job),
         own_values={name: tunings.own.get(*key_path(name)) for name in keys},
         keeping_layout=alternative,
-        before=_figures(standings, BASELINE, confirming),
-        after=_figures(standings, challenger, confirming) if challenger and challenger != BASELINE else None,
+        before=_figures(standings, BASELINE, confirmation),
+        after=_figures(standings, challenger, confirmation) if challenger and challenger != BASELINE else None,
         reasons=reasons_for(tunings, tuned),
         losses_agree=standings.losses_agree(challenger) if challenger else None,
         launches=plan.earlier_launches + len(samples),

@@ -62,5 +62,7 @@ def short_sweep(
             return DriveSpeeds(), int(budget.written_bytes), [Finding("note", "aio", seen, fix, code="no-sweep")]
     assert result and result.best and result.best.aio
     best = result.best
-    of_drive = [finding for finding in best.findings if finding.severity == "error"]
-    return speeds_in(Recommendation(result.best.aio.as_dict(), best), own), best.written_bytes, of_drive
+    recommended = Recommendation(result.best.aio.as_dict(), best)
+    if recommended.objection:
+        raise NvmebenchError(f"A short sweep of {directory} failed, so the job is not tuned. {recommended.objection}")
+    return speeds_in(recommended, own), best.written_bytes, []

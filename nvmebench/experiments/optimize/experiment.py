@@ -1,7 +1,7 @@
 """`optimize` as an experiment: its samples are launches of the job."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ from nvmebench.experiments.optimize.plan import BASELINE, OptimizePlan, Optimize
 from nvmebench.experiments.optimize.search import Search
 from nvmebench.experiments.optimize.tuned import Tunings
 from nvmebench.experiments.profile.launch_samples import is_launch, tuning_of
-from nvmebench.experiments.profile.launches import Command, CommandSampler, Launched
+from nvmebench.experiments.profile.launches import Command, CommandSampler, Launched, identity
 from nvmebench.experiments.profile.steps import WARM_UP_STEPS
 from nvmebench.observer import Observer
 from nvmebench.runs.best import Tuning
@@ -46,6 +46,9 @@ class _Sampler(CommandSampler):
     def __init__(self, experiment: "Optimize", command: Command, left_bytes: float) -> None:
         super().__init__(command, experiment.named, left_bytes)
         self._tunings = experiment.tunings
+
+    def known_identity(self, key: str) -> Mapping[str, str]:
+        return identity(self._tunings.seen.config, self._tunings.seen.model, self._tunings.plan.ranks)
 
     def launch(self, key: str, left: Budget) -> Launched:
         """The user's own config may take all that the machine has."""

@@ -102,7 +102,7 @@ class FirstLaunch:
                     "With --model, the config can be repaired from the model's shapes."
                 )
             own = Job(watched.config or own.config, own.version)
-            model = watched.profile.model.as_model(observed_in(watched.profile, self._command.redaction))
+            model = watched.profile.model.as_model(observed_in(watched.profile))
             job, ranks = _by_rules(own, self._path), len(watched.profile.processes)
         job = self._for_model(job, model, ranks, is_too_large=is_too_large)
         if difference(own, job) == failed.tuning.changes:

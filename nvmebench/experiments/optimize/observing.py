@@ -11,13 +11,14 @@ from nvmebench.experiments.optimize.plan import (
     Seen,
 )
 from nvmebench.experiments.optimize.stand_in import as_profiled
-from nvmebench.experiments.profile.launches import Command, Launched
+from nvmebench.experiments.profile.launches import Launched
 from nvmebench.experiments.profile.planning import job_notes, observed_in
 from nvmebench.findings import Finding
 from nvmebench.host.cpus import cpus_beside, usable_cores
 from nvmebench.host.drives import describe_drive
 from nvmebench.host.limits import HUGE_PAGES_VARIABLE, huge_pages_obstacle
 from nvmebench.zero.job import OPTIMIZER, PARAM, Job
+from nvmebench.zero.kept_keys import kept_config
 from nvmebench.zero.layout import Layout
 
 
@@ -30,17 +31,15 @@ def _notes(launched: Launched, plan: OptimizePlan) -> Iterator[Finding]:
         yield Finding("note", "layout", seen, code="layout-kept")
 
 
-def with_launch(
-    plan: OptimizePlan, command: Command, launched: Launched, whole: Layout | None, path: str | None
-) -> OptimizePlan:
-    watched, profile, redaction = launched.watched, launched.watched.profile, command.redaction
+def with_launch(plan: OptimizePlan, launched: Launched, whole: Layout | None, path: str | None) -> OptimizePlan:
+    watched, profile = launched.watched, launched.watched.profile
     assert profile and watched.config
     processes = profile.processes
     seen = Seen(
-        config=redaction.config(watched.config),
+        config=kept_config(watched.config),
         repairs=launched.tuning,
         model=profile.model,
-        observed=observed_in(profile, redaction),
+        observed=observed_in(profile),
         deepspeed=processes[0].versions["deepspeed"],
         threads=processes[0].threads,
         peak_gpu_bytes=max(process.peak_gpu_bytes or 0 for process in processes),
@@ -62,8 +61,9 @@ def with_launch(
     return replace(
         plan,
         ranks=len(processes),
+        ram_bytes=plan.ram_bytes if plan.flag("--ram") else max(plan.ram_bytes, seen.observed.peak_ram_bytes),
         gpu_bytes=(plan.gpu_bytes or seen.peak_gpu_bytes) if seen.observed.on_gpu else None,
         offers=offers,
         seen=seen,
-        findings=(*plan.findings, *job_notes(watched, profile, redaction), *_notes(launched, plan)),
+        findings=(*plan.findings, *job_notes(watched, profile), *_notes(launched, plan)),
     )

@@ -1,11 +1,14 @@
 """`optimize`: from the user's arguments, through the first launch, to a stored run."""
 
 import os
+import secrets
+import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -30,9 +33,11 @@ from nvmebench.experiments.optimize.stand_in import make_stand_in, stand_in_comm
 from nvmebench.experiments.optimize.standings import Standings
 from nvmebench.experiments.optimize.tuned import Tunings
 from nvmebench.experiments.profile.command_plan import check_same_command, command_needs
+from nvmebench.experiments.profile.guard import Guard
 from nvmebench.experiments.profile.launch_samples import outcome_of
-from nvmebench.experiments.profile.launches import Command
-from nvmebench.experiments.profile.planning import SIDE_EFFECTS
+from nvmebench.experiments.profile.launches import Command, forecast
+from nvmebench.experiments.profile.losses import obstacle_to_comparing
+from nvmebench.experiments.profile.named_files import fingerprint, swap_directories
 from nvmebench.experiments.profile.redaction import Redaction
 from nvmebench.experiments.profile.steps import WARM_UP_STEPS
 from nvmebench.experiments.profile.trial import reserved_ram_bytes
@@ -78,12 +83,20 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
         # Until `execute` adds the fields that all plans have.
         self._draft: OptimizePlan | None = None
 
+    @cached_property
+    def _guard(self) -> Guard:
+        return Guard(self._asked.command or [sys.executable], self._asked.guard, allow_busy=self.options.allow_busy)
+
+    def _claim(self, directories: Iterable[Path]) -> None:
+        for finding in self._guard.claim(self._stack, directories):
+            self._observer.warn(finding)
+
     def _command(self, plan: OptimizePlan) -> Command:
         if self._asked.command or not plan.stand_in:
-            return Command(self._asked.command or (), plan.steps, self._observer)
+            return Command(self._asked.command or (), plan.steps, self._guard, self._observer)
         clear_leftovers(Path(tempfile.gettempdir()))
         folder = self._stack.enter_context(scratch_folder(Path(tempfile.gettempdir())))
-        return stand_in_command(plan.stand_in, folder, plan.steps, self._observer)
+        return stand_in_command(plan.stand_in, folder, plan.steps, self._guard, self._observer)
 
     def _left(self, written_bytes: float = 0) -> Budget:
         options = self.options
@@ -112,7 +125,7 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
             f"after {WARM_UP_STEPS} warm-up steps and {counted(plan.steps, 'timed step')}.",
             "Batch sizes, precision and the optimizer stay as they are, and so does your config's file.",
         ]
-        return "\n".join([*lines, SIDE_EFFECTS] if plan.job else lines)
+        return "\n".join([*lines, str(self._guard)] if plan.job else lines)
 
     def prepare(self) -> None:
         """All that comes before the run folder: only a launch shows the job's model, ranks and drive."""
@@ -129,6 +142,7 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
             known = replace(known, job=replace(known.job, config=stand_in.config))
             findings.append(uncertainty(stand_in))
         job = Redaction(asked.command, os.environ).command() if asked.command else ()
+        seed = secrets.randbits(32)
         plan = self._draft = OptimizePlan(
             kind=Optimize.kind,
             created="",
@@ -137,7 +151,9 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
             ranks=known.ranks if known else asked.run.ranks or 1,
             baseline=BASELINE,
             findings=tuple(findings),
+            seed=seed,
             job=job,
+            fingerprint=fingerprint(asked.command or (), [asked.config], seed),
             working_directory=os.getcwd(),
             steps=asked.steps,
             ram_bytes=ram,
@@ -152,10 +168,12 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
         observer.say(self._describe(plan, known))
         if asked.run.dry_run:
             return
+        self._claim([*swap_directories(plan.config_file), *([nearest_folder(path)] if path else [])])
         command = self._command(plan)
         first = FirstLaunch(command, self._left(), free, path, share, stock=asked.stock)
         launched = first.run(known, plan.ranks, keep_layout=asked.keep_layout)
-        plan = with_launch(plan, command, launched, known if share < 1 else None, path)
+        self._claim(map(nearest_folder, launched.watched.drives))
+        plan = with_launch(plan, launched, known if share < 1 else None, path)
         if asked.run.ranks not in (None, plan.ranks):
             raise InputError(f"The job has {counted(plan.ranks, 'rank')}, not {asked.run.ranks}. Leave out --ranks.")
         plan = replace(
@@ -164,10 +182,12 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
         sample = command.sample(Request(STAGE, BASELINE, "step", process=f"{STAGE}-0"), launched)
         observer.say(f"  {outcome_of(sample)}")
         written = int(first.spent.written_bytes)
-        tunings = Tunings(plan)
+        tunings, can_compare = Tunings(plan), not obstacle_to_comparing([sample], BASELINE)
+        if can_compare:
+            observer.say(forecast(launched.spent, MAX_LAUNCHES - first.launches, self._left(written)))
         if recommended:
             plan = replace(plan, drive=speeds_in(recommended, tunings.baseline.job.aio))
-        elif plan.offers.nvme_path and _needs_nvme(tunings, sample):
+        elif can_compare and plan.offers.nvme_path and _needs_nvme(tunings, sample):
             folder, own = nearest_folder(plan.offers.nvme_path), tunings.baseline.job.aio
             drive, by_sweep, notes = short_sweep(
                 folder, own, plan.ranks, self._left(written), observer, allow_busy=asked.run.allow_busy
@@ -183,14 +203,14 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
 
     def make_plan(self, context: RunContext, common: CommonFields, observer: Observer) -> OptimizePlan:
         assert self._draft
-        fields: dict[str, Any] = {**common, "ranks": self._draft.ranks}
+        fields: dict[str, Any] = {**common, "ranks": self._draft.ranks, "seed": self._draft.seed}
         if self._first and self.options.time_budget_seconds:
             fields["measuring_seconds"] = max(0.0, self._left().seconds) + self._first.spent_seconds
         return replace(self._draft, **fields)
 
     def check_same(self, run: Run[OptimizePlan]) -> None:
         asked, folder, plan = self._asked, run.folder, run.plan
-        check_same_command(run, asked.command)
+        check_same_command(run, asked.command, asked.config)
         refuse_change(folder, "--ram", plan.ram_bytes, asked.ram_bytes, exact_size)
         refuse_change(folder, "--gpu-memory", plan.gpu_bytes, asked.gpu_bytes, exact_size)
         refuse_change(folder, "number of steps", plan.steps, unless_default(asked.steps, DEFAULT_STEPS))
@@ -233,6 +253,8 @@ def optimize_job(
     allow_pipelining: bool = False,
     stock: bool = False,
     steps: int = DEFAULT_STEPS,
+    timeout: float | None = None,
+    unguarded: bool = False,
     time_budget: float | None = None,
     write_budget: int | None = None,
     allow_busy: bool = False,

@@ -33,11 +33,10 @@ def _items(tuning: Tuning) -> set[str]:
 class Proposal:
     """`optimism` is the credit, in standard deviations, that an uncertain candidate gets."""
 
-    def __init__(self, space: Space, standings: Standings, optimism: float, *, keep_layout: bool = False) -> None:
+    def __init__(self, space: Space, standings: Standings, optimism: float) -> None:
         self._space, self._standings, self._prediction = space, standings, standings.prediction
-        self._optimism, self._keep_layout, self._plan = optimism, keep_layout, standings.tunings.plan
-        rivals = standings.keeping_layout() if keep_layout else standings.usable
-        leader = standings.leader([*rivals, *([BASELINE] if standings.fits(BASELINE) else [])])
+        self._optimism, self._plan = optimism, standings.tunings.plan
+        leader = standings.leader([*standings.usable, *([BASELINE] if standings.fits(BASELINE) else [])])
         self._leader = standings.tuned[leader] if leader else None
         bad = {key for key in standings.tuned if key in standings.failed or standings.losses_agree(key) is False}
         proven = {item for key, tuned in standings.tuned.items() if key not in bad for item in _items(tuned.tuning)}
@@ -74,7 +73,7 @@ class Proposal:
 
     def _score(self, choice: Choice) -> float:
         tuned = self._space.realise(choice)
-        if tuned is None or (self._keep_layout and not self._standings.tunings.keeps_layout(tuned.whole)):
+        if tuned is None:
             return math.inf
         if tuned not in self.scores:
             self.scores[tuned] = self._score_of(tuned)

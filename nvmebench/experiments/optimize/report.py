@@ -50,6 +50,8 @@ class OptimizeReport(RunReport[OptimizePlan, OptimizeResult]):
 
     def headline(self) -> str:
         best, before, after = self.best, self.best.before, self.best.after
+        if best.verdict == "inconclusive":
+            return "No recommendation: the job's results could not be compared between configs."
         if best.verdict == "leaner" and not self._is_changed:
             return "Apply the repairs: with them your config runs here. Nothing else was faster or smaller."
         if not before or not after:
@@ -62,9 +64,11 @@ class OptimizeReport(RunReport[OptimizePlan, OptimizeResult]):
         if not best.gain:
             leads = f"{best.key} leads, in {ram}, but that may be luck" if self._is_changed else "nothing leads yet"
             return f"Unconfirmed: {leads}."
+        assert self._standings
+        purpose = " and to ".join(self._standings.advantages(after.key))
         return {
             "improved": f"Apply the changes: steps are {best.gain} as fast, in {ram}.",
-            "leaner": f"Apply the changes to save RAM: the job takes {ram}, and steps at {best.gain} the speed.",
+            "leaner": f"Apply the changes to {purpose}: the job takes {ram}, and steps at {best.gain} the speed.",
             "no-gain": f"Keep your config: the best challenger stepped at {best.gain} the speed, in {ram}.",
         }[best.verdict]
 
@@ -83,7 +87,7 @@ class OptimizeReport(RunReport[OptimizePlan, OptimizeResult]):
         if kept:
             remarks.append(
                 f"Keeping the checkpoints' layout, the best took {format_duration(kept.step_seconds)} a step in "
-                f"{format_size(kept.peak_ram_bytes)}: an estimated {kept.estimated_ratio:.2f}×, not confirmed."
+                f"{format_size(kept.peak_ram_bytes)}: an estimated {kept.estimated_ratio:.2f}×. That is not confirmed."
             )
         if self.plan.seen and not self.plan.seen.observed.on_gpu:
             remarks.append("The job ran on the CPU. On a GPU, its forward and backward passes would gain less.")
@@ -99,7 +103,7 @@ class OptimizeReport(RunReport[OptimizePlan, OptimizeResult]):
             return row(f"  {phase}", lambda side: format_duration(side.phases[phase].seconds))
 
         rows = [
-            row("Step", lambda side: format_duration(side.step_seconds)),
+            row("Step", lambda side: f"{side.step_seconds:.3f} s"),
             *(phase_row(phase) for phase in PHASES if any(side.phases[phase].seconds for side in sides)),
             row("Waiting for I/O", lambda side: format_duration(sum(p.wait_seconds for p in side.phases.values()))),
             row("Peak RAM", lambda side: format_size(side.peak_ram_bytes)),
@@ -112,9 +116,10 @@ class OptimizeReport(RunReport[OptimizePlan, OptimizeResult]):
             row("Written in a step", lambda side: format_size(side.written_bytes_per_step)),
             row("Written in a day", lambda side: f"{side.written_bytes_per_day / _TERABYTE:.3g} TB"),
         ]
-        launches = f"{self.best.pairs} fresh, alternating pairs" if self.best.pairs else "the launches so far"
+        pairs = self.best.pairs
+        step = f"The geometric mean of {pairs} fresh, alternating pairs" if pairs else "The median launch so far"
         labels = (label.capitalize() for label in self.side_labels()[: len(sides)])
-        return Table(("", *labels), rows, f"The median launch of {launches}, and the highest peak of any.")
+        return Table(("", *labels), rows, f"{step}, and the highest peak of any launch.")
 
     def chosen_speeds(self) -> dict[str, str]:
         seconds, peak = self.best.step_seconds, self.best.peak_ram_bytes
@@ -126,8 +131,8 @@ class OptimizeReport(RunReport[OptimizePlan, OptimizeResult]):
         lines = [command_line(*words)] if best.changes else []
         if standings and best.key and not standings.tunings.keeps_layout(standings.tuned[best.key].whole):
             lines = [f"{command_line(*words, '--fresh')}  # no existing checkpoint has to be resumed"]
-            lines += [f"{command_line(*words)}  # one has to"] if best.keeping_layout else []
-        if best.stock or best.keeping_layout:  # With an alternative, only `apply` knows which environment goes with it.
+            lines += ["# If one has to, run `nvmebench optimize` again with --keep-layout instead."]
+        if best.stock:
             return lines or launch_lines(best.env, best.cpus)
         is_needed = best.env or best.cpus or best.requires_run
         return [*lines, *([run_line(best_path)] if is_needed else [])]

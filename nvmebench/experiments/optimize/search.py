@@ -13,10 +13,9 @@ from nvmebench.experiments.optimize.tuned import Tuned, Tunings
 from nvmebench.experiments.profile.launch_samples import outcome_of
 from nvmebench.findings import errors_in
 from nvmebench.runs.best import Tuning
-from nvmebench.search.budget import BudgetSpent
 from nvmebench.search.confirm import Pairing, confirm, pair_allowance
 from nvmebench.search.samples import Request, SampleSize
-from nvmebench.search.session import Session
+from nvmebench.search.session import DeadEnd, Session
 from nvmebench.units import format_size
 from nvmebench.zero.capacity import capacity_findings
 
@@ -60,10 +59,10 @@ class Search:
 
     def _can_run_here(self, tuned: Tuned) -> bool:
         """By the locked memory, the aio slots and the drive's room and sectors."""
-        return not errors_in(capacity_findings(tuned.job, tuned.launched, tuned.launched.ranks))
+        return not errors_in(capacity_findings(tuned.job, tuned.launched, tuned.launched.ranks, in_scratch=True))
 
-    def _try_next(self, optimism: float, *, keep_layout: bool = False) -> bool:
-        proposal = Proposal(self._space, self._standings, optimism, keep_layout=keep_layout)
+    def _try_next(self, optimism: float) -> bool:
+        proposal = Proposal(self._space, self._standings, optimism)
         tuned = next(filter(self._can_run_here, proposal.candidates()), None)
         if tuned is None:
             return False
@@ -77,19 +76,11 @@ class Search:
             self._launch(BASELINE)  # Perhaps the job does not repeat its own losses either.
         return True
 
-    def _needs_alternative(self) -> bool:
-        """For whoever has a checkpoint to resume."""
-        standings = self._standings
-        leader = standings.leader(standings.usable)
-        return bool(leader and not self._tunings.keeps_layout(standings.tuned[leader].whole))
-
     def _explore(self) -> None:
-        while (left := self._launches_left - self._needs_alternative()) > 0 or not self._standings.usable:
+        while ((left := self._launches_left) > 0 or not self._standings.usable) and not self._standings.obstacle:
             is_greedy = left <= _LAST_LAUNCHES or not self._standings.usable
-            if self._launches_left <= -_USUAL_PAIRS or not self._try_next(0 if is_greedy else _OPTIMISM):
+            if left <= -_USUAL_PAIRS or not self._try_next(0 if is_greedy else _OPTIMISM):
                 break
-        if self._launches_left > 0 and self._needs_alternative():
-            self._try_next(0, keep_layout=True)
 
     def _challenger(self) -> str:
         standings, plan = self._standings, self._tunings.plan
@@ -104,7 +95,7 @@ class Search:
         fixes = ["raise --ram", *(["give --nvme-path"] if not plan.offers.nvme_path else [])]
         fixes += ["start afresh, without --keep-layout or a checkpoint"] if plan.keep_layout else []
         seen = f" The leanest is predicted to need {format_size(least)}." if least < math.inf else ""
-        raise BudgetSpent(f"No config was found that runs within {limit}.{seen} To go on, {', or '.join(fixes)}.")
+        raise DeadEnd(f"No config was found that runs within {limit}.{seen} To go on, {', or '.join(fixes)}.")
 
     def _pairing(self, challenger: str) -> Pairing:
         """The number of pairs is fixed before the first, so that the interval is a true 95% one."""
@@ -121,5 +112,5 @@ class Search:
     def run(self) -> None:
         if not self._session.taken("confirm"):
             self._explore()
-        if not is_unbeatable(self._standings):
+        if not self._standings.obstacle and not is_unbeatable(self._standings):
             confirm(self._session, BASELINE, self._challenger, self._pairing)

@@ -8,6 +8,7 @@ from typing import Any
 
 from nvmebench import stored
 from nvmebench.experiments.optimize.plan import StandIn
+from nvmebench.experiments.profile.guard import Guard
 from nvmebench.experiments.profile.launches import Command
 from nvmebench.experiments.steps.synthetic import Synthetic, runnable_config
 from nvmebench.findings import Finding
@@ -125,14 +126,14 @@ def as_profiled(model: Model) -> ProfiledModel:
     )
 
 
-def stand_in_command(stand_in: StandIn, folder: Path, steps: int, observer: Observer) -> Command:
+def stand_in_command(stand_in: StandIn, folder: Path, steps: int, guard: Guard, observer: Observer) -> Command:
     stored.save(stand_in, folder / "job.json")
     words = ["-m", "nvmebench.experiments.optimize.child.job", str(folder / "job.json")]
     if stand_in.ranks > 1:
         loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         words = ["-m", "torch.distributed.run", f"--nproc-per-node={stand_in.ranks}", *loopback, *words]
     env = child_environment({"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"})
-    return Command([sys.executable, *words], steps, observer, env)
+    return Command([sys.executable, *words], steps, guard, observer, env)
 
 
 def uncertainty(stand_in: StandIn) -> Finding:

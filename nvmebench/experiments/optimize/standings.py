@@ -7,14 +7,16 @@ from collections.abc import Iterable, Sequence
 from nvmebench.experiments.optimize.plan import BASELINE
 from nvmebench.experiments.optimize.prediction import Prediction, headroom
 from nvmebench.experiments.optimize.tuned import Tuned, Tunings
-from nvmebench.experiments.profile.launch_samples import PEAK_GPU, PEAK_RAM, losses_agree, tuning_of
+from nvmebench.experiments.profile.launch_samples import PEAK_GPU, PEAK_RAM, tuning_of
+from nvmebench.experiments.profile.losses import losses_agree, obstacle_to_comparing
+from nvmebench.findings import Finding
 from nvmebench.search.samples import Sample, failed_keys
 
 # In the log of the time: a candidate this close to the fastest counts as equally fast.
 TIE = 0.03
 # torch reserves GPU memory in blocks, so two launches of one config can differ by this much.
 GPU_TOLERANCE = 1.02
-# A result that is no faster must take at most this share of the RAM, and must not look slower.
+# A result that is no faster must take at most this share of the RAM or of the writes, and must not look slower.
 _LEANER_SHARE = 0.8
 
 
@@ -38,18 +40,36 @@ class Standings:
         return self.prediction.whole_ram_bytes(self.tuned[key]) if self.tunings.seen.whole else self.peak(key)
 
     def fits(self, key: str, margin: float = 1.0) -> bool:
+        """The user's own job has run, so it fits any limit that the user did not set."""
+        plan, is_own = self._plan, key == BASELINE
         gpu = self.prediction.gpu_bytes(self.tuned[key]) if self.tunings.seen.whole else self.peak(key, PEAK_GPU)
-        fits_gpu = gpu <= GPU_TOLERANCE * (self._plan.gpu_bytes or math.inf)
-        return fits_gpu and self.ram_bytes(key) * margin <= self._plan.ram_bytes
+        fits_gpu = gpu <= GPU_TOLERANCE * (plan.gpu_bytes or math.inf) or (is_own and not plan.flag("--gpu-memory"))
+        is_exempt = is_own and not plan.flag("--ram") and not self.tunings.seen.whole
+        return fits_gpu and (is_exempt or self.ram_bytes(key) * margin <= plan.ram_bytes)
 
     def estimated_ratio(self, key: str) -> float:
         """The baseline's time over its own."""
         time = self.prediction.log_seconds
         return math.exp(time(self.tunings.baseline) - time(self.tuned[key]))
 
+    def advantages(self, key: str) -> list[str]:
+        """What it does better than the baseline, apart from speed."""
+        tunings, own, tuned = self.tunings, self.tunings.baseline, self.tuned[key]
+        reasons = {
+            "fit your limits": not self.fits(BASELINE),
+            "save RAM": self.ram_bytes(key) <= _LEANER_SHARE * self.ram_bytes(BASELINE),
+            "spare the drive": tuned.traffic[1] < _LEANER_SHARE * own.traffic[1],
+            "resume safely": tunings.spoils_checkpoints(own) and not tunings.spoils_checkpoints(tuned),
+        }
+        return [reason for reason, holds in reasons.items() if holds]
+
     def is_leaner(self, key: str, ratio: float) -> bool:
-        saves = self.ram_bytes(key) <= _LEANER_SHARE * self.ram_bytes(BASELINE)
-        return not self.fits(BASELINE) or (saves and math.log(ratio) > -TIE)
+        return not self.fits(BASELINE) or (bool(self.advantages(key)) and math.log(ratio) > -TIE)
+
+    @property
+    def obstacle(self) -> Finding | None:
+        """Why no candidate can be shown to compute what the user's config does."""
+        return obstacle_to_comparing(self.launches[BASELINE], BASELINE)
 
     def losses_agree(self, key: str) -> bool | None:
         return losses_agree(self.launches[BASELINE], self.launches[key])
@@ -58,7 +78,7 @@ class Standings:
     def usable(self) -> list[str]:
         """The candidates that could be applied."""
         keys = (key for key in self.tuned if key != BASELINE and key not in self.failed)
-        return [key for key in keys if self.fits(key) and self.losses_agree(key) is not False]
+        return [key for key in keys if self.fits(key) and self.losses_agree(key)]
 
     def footprint(self, tuned: Tuned) -> float:
         """RAM and wear, each as a share of the baseline's."""
@@ -73,6 +93,3 @@ class Standings:
         times = {key: self.prediction.log_seconds(self.tuned[key]) for key in keys}
         tied = [key for key in keys if times[key] <= min(times.values()) + TIE]
         return min(tied, key=lambda key: self.footprint(self.tuned[key]), default=None)
-
-    def keeping_layout(self) -> list[str]:
-        return [key for key in self.usable if self.tunings.keeps_layout(self.tuned[key].whole)]

@@ -106,3 +106,8 @@ class Tunings:
 
     def keeps_layout(self, layout: Layout) -> bool:
         return not self.gate.obstacles(layout.job)
+
+    def spoils_checkpoints(self, tuned: Tuned) -> bool:
+        """Whether it would train on NVMe under DeepSpeed alone."""
+        is_repaired = self.gate.requires_run(tuned.job) or (self.seen.is_repaired and not self.plan.stock)
+        return tuned.whole.trains and bool(tuned.job.swapping) and not is_repaired

@@ -1,5 +1,7 @@
 """Why a job gave no profile, in plain words."""
 
+import errno
+import re
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -147,8 +149,31 @@ def hang(progress: Progress, seconds: float, stacks: Mapping[int, Sequence[Frame
 def remote(program: str) -> str:
     return (
         f"The command runs `{program}`, and what that starts can be neither guarded nor stopped from here. Put "
-        f"`nvmebench profile --` after `{program}` and its options, right before python or the launcher, on every node."
+        f"nvmebench after `{program}` and its options, right before python or the launcher, on every node."
     )
+
+
+def other_program(program: str, obstacle: str) -> str:
+    return (
+        f"The command runs `{program}`, which could change your files: the kernel guard is not available here "
+        f"({obstacle}), and the Python guard reaches only Python. Give the line that starts Python or its launcher "
+        "directly, or give --unguarded if that program may write."
+    )
+
+
+def kept_from(path: str) -> str:
+    return (
+        f"The Python guard refused a write to {path} that it could not divert. If that is the cause, turn that output "
+        "off for now, or give --unguarded."
+    )
+
+
+def overlay_fault(progress: Progress) -> str | None:
+    """Whether the job crashed on something that only the kernel guard's view of the files cannot do."""
+    raised = progress.exception
+    found = re.search(r"\[Errno (\d+)\].*", raised.text) if raised else None
+    is_of_overlay = found and int(found[1]) in (errno.EXDEV, errno.EROFS, errno.EOVERFLOW, errno.EBUSY)
+    return f"in its view of the files, the job met {found[0]}" if found and is_of_overlay else None
 
 
 def unguarded(program: str) -> str:

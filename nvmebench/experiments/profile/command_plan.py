@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from nvmebench.errors import InputError
+from nvmebench.experiments.profile.named_files import LAUNCH_LINE, fingerprint
 from nvmebench.experiments.profile.redaction import HIDDEN, Redaction
 from nvmebench.runs.folder import Run
 from nvmebench.runs.plan import Plan, require
@@ -19,6 +20,8 @@ class CommandPlan(Plan):
     job: tuple[str, ...]
     working_directory: str
     steps: int
+    # Hashes of the launch line, and of the scripts and configs that it names. Older runs have none.
+    fingerprint: dict[str, str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -30,7 +33,8 @@ class CommandPlan(Plan):
         return ("--", "COMMAND") if self.job else ()
 
 
-def check_same_command(run: Run[Any], words: Sequence[str] | None) -> None:
+def check_same_command(run: Run[Any], words: Sequence[str] | None, *files: object) -> None:
+    """`files` are the configs that nvmebench itself was given."""
     plan: CommandPlan = run.plan
     if plan.job and not words:
         raise InputError(
@@ -44,6 +48,13 @@ def check_same_command(run: Run[Any], words: Sequence[str] | None) -> None:
         )
         refuse_change(run.folder, "launch line", plan.job, None if is_same else now, " ".join)
         refuse_change(run.folder, "working directory", plan.working_directory, os.getcwd())
+    for name, digest in fingerprint(words or (), files, plan.seed).items():
+        if plan.fingerprint and plan.fingerprint.get(name) != digest:
+            what = "The launch line" if name == LAUNCH_LINE else name
+            raise InputError(
+                f"{what} is not the one that {run.folder} was measured with, so the run cannot be resumed. Undo that "
+                "change, or start a new run."
+            )
 
 
 def command_needs(directories: Collection[object]) -> Needs:

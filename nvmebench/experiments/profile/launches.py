@@ -1,22 +1,21 @@
 """Launching one command again and again with other values, and each launch as a sample."""
 
+import hashlib
 import json
 import math
 import os
-import tempfile
 import time
 import uuid
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.experiments.profile.experiment import nodes_of
-from nvmebench.experiments.profile.launch_samples import (
-    LOSSES,
-    OUTPUTS,
-    PEAK_GPU,
-    PEAK_RAM,
-)
+from nvmebench.experiments.profile.guard import Guard
+from nvmebench.experiments.profile.launch_samples import PEAK_GPU, PEAK_RAM
+from nvmebench.experiments.profile.losses import with_results
 from nvmebench.experiments.profile.redaction import Redaction
 from nvmebench.experiments.profile.steps import as_sample
 from nvmebench.experiments.profile.trial import OutOfRam, Trial
@@ -27,16 +26,32 @@ from nvmebench.search.budget import Budget, BudgetSpent
 from nvmebench.search.samples import Request, Sample, median_sample
 from nvmebench.search.session import Sampler
 from nvmebench.shell import added_to
+from nvmebench.zero.job import OPTIMIZER, PARAM, Job
+from nvmebench.zero.kept_keys import kept_config
+from nvmebench.zero.models.profiled import ProfiledModel
 
-_QUOTED_LINES, _QUOTED_BYTES = 12, 4000
+IDENTITY = "job"
+_QUOTED_LINES = 12
 _ONE_NODE = (
     "The job has ranks on other nodes, and only launches on one node can be compared. Give a launch line for one."
 )
 
 
-def _storable(values: Sequence[float]) -> tuple[float, ...]:
-    """JSON has no NaN."""
-    return tuple(value if math.isfinite(value) else 0.0 for value in values)
+def identity(config: Mapping[str, Any], model: ProfiledModel, ranks: int) -> dict[str, str]:
+    """A hash of each thing that makes it the same job. Scripts often put the time or their id into nvme_path."""
+    job = Job(kept_config(config), None)
+    job = job.with_values({(*block, "nvme_path"): "" for block in (PARAM, OPTIMIZER) if job.nvme_path(block)})
+    of_model = (model.shapes, sorted(model.frozen), model.inference, model.gradient_checkpointing)
+    parts = {"config": job.config, "model": of_model, "number of ranks": ranks}
+    texts = {name: json.dumps(part, sort_keys=True, default=str) for name, part in parts.items()}
+    return {name: hashlib.sha256(text.encode()).hexdigest()[:16] for name, text in texts.items()}
+
+
+def forecast(first: Budget, launches: int, left: Budget) -> str:
+    """`first` is what the first launch took."""
+    rest = first.scaled(launches)
+    said = f"The rest is at most {launches} more launches: about {rest}, if they are like this one."
+    return said if rest.times_in(left) >= 1 else f"{said} Your budgets allow {int(first.times_in(left))} of them."
 
 
 @dataclass(frozen=True)
@@ -47,6 +62,12 @@ class Launched:
     spent: Budget
     # The end of the job's own output.
     output: str
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """Empty unless the launch worked."""
+        profile, config = self.watched.profile, self.watched.config
+        return identity(config or profile.config, profile.model, len(profile.processes)) if profile else {}
 
     def error(self) -> NvmebenchError:
         """For a launch that the run cannot do without."""
@@ -59,6 +80,7 @@ class Launched:
 class Command:
     words: Sequence[str]
     steps: int
+    guard: Guard
     observer: Observer
     env: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
     # Differs after resuming, so that a pair that an interruption split is taken again.
@@ -72,19 +94,16 @@ class Command:
         """Raises BudgetSpent at the end of `left`. Any other failure is in the result."""
         began, redaction = time.monotonic(), self.redaction
         words = [*(("taskset", "--cpu-list", tuning.cpus) if tuning.cpus else ()), *self.words]
-        with tempfile.TemporaryFile() as log:
-            trial = Trial(
-                seed=0,
-                log=log,
-                changes=tuning.changes,
-                env={**self.env, **{name: added_to(name, value) for name, value in tuning.env.items()}},
-                ram_bytes=ram_bytes,
-                written_bytes=left.written_bytes,
-                deadline=began + left.seconds,
-            )
-            watched = watch_job(words, self.steps, None, self.observer, trial)
-            log.seek(max(0, log.seek(0, os.SEEK_END) - _QUOTED_BYTES))
-            output = "\n".join(log.read().decode(errors="replace").splitlines()[-_QUOTED_LINES:])
+        trial = Trial(
+            seed=0,
+            changes=tuning.changes,
+            env={**self.env, **{name: added_to(name, value, self.env) for name, value in tuning.env.items()}},
+            ram_bytes=ram_bytes,
+            written_bytes=left.written_bytes,
+            deadline=began + left.seconds,
+        )
+        watched = watch_job(words, self.steps, self.guard, self.observer, trial)
+        output = "\n".join(watched.output.splitlines()[-_QUOTED_LINES:])
         if isinstance(watched.failure, BudgetSpent):
             raise watched.failure
         if watched.failure:
@@ -104,7 +123,7 @@ class Command:
             spent_seconds=launched.spent.seconds,
             written_bytes=int(launched.spent.written_bytes),
             worker=self.worker,
-            notes={"tuning": json.dumps(asdict(launched.tuning))},
+            notes={"tuning": json.dumps(asdict(launched.tuning)), IDENTITY: json.dumps(launched.identity)},
         )
         if isinstance(watched.failure, OutOfRam):
             peak = {PEAK_RAM: (watched.usage.peak_ram_bytes,)}
@@ -118,10 +137,10 @@ class Command:
             "step_seconds": tuple(step.seconds for step in steps),
             PEAK_RAM: (sum(process.peak_ram_bytes for process in profile.processes),),
             PEAK_GPU: (max(process.peak_gpu_bytes or 0 for process in profile.processes),),
-            LOSSES: _storable(profile.losses),
-            OUTPUTS: _storable(profile.outputs),
         }
-        return replace(sample, seconds=middle.seconds, steps=1, series=series)
+        return with_results(
+            replace(sample, seconds=middle.seconds, steps=1, series=series), profile.losses, profile.outputs
+        )
 
 
 class CommandSampler(Sampler):
@@ -135,8 +154,12 @@ class CommandSampler(Sampler):
         """A launch keeps to its own deadline."""
         return self._is_launching or self._compiled
 
-    def launch(self, key: str, left: Budget) -> Launched:
-        return self.command.launch(self.tunings[key], left)
+    @abstractmethod
+    def launch(self, key: str, left: Budget) -> Launched: ...
+
+    @abstractmethod
+    def known_identity(self, key: str) -> Mapping[str, str]:
+        """That of the job in earlier launches, as far as there were any."""
 
     def sample(self, request: Request, expected_seconds: float, left_seconds: float) -> Sample:
         self._is_launching = True
@@ -146,4 +169,10 @@ class CommandSampler(Sampler):
             bool(launched.watched.usage and launched.watched.usage.compile_seconds),
         )
         self._left_bytes -= launched.spent.written_bytes
+        known = self.known_identity(request.key)
+        if other := [name for name, digest in launched.identity.items() if known.get(name, digest) != digest]:
+            raise InputError(
+                f"The job now has another {' and '.join(other)} than in this run's earlier launches, so they cannot be "
+                "compared. Undo that change, or start a new run."
+            )
         return self.command.sample(request, launched)

@@ -68,11 +68,14 @@ class Profile:
 class Message:
     kind: Literal[
         "imported", "configured", "scratch", "alive", "started", "passes", "overflow", "step",
-        "skipped", "kept", "raised", "refused", "finished", "given", "loaded",
+        "skipped", "kept", "raised", "refused", "finished", "given", "loaded", "cache", "program",
     ]  # fmt: skip
+    # As nvmebench sees it. The job's own ids may be those of a namespace.
     pid: int
     # A path, the name of a function that was skipped, an exception or a reason.
     text: str = ""
+    # With `scratch`: the nvme_path as the config spells it, where `text` has no links.
+    given: str = ""
     count: int = 0
     # Where an exception was raised: file, line and function, innermost first.
     frames: tuple[tuple[str, int | None, str], ...] = ()

@@ -3,13 +3,16 @@
 import os
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
 
 from packaging.version import Version
 
-from nvmebench.arguments import StrPath, argument, optional
+from nvmebench.arguments import StrPath, argument
 from nvmebench.errors import InputError, Interrupted, NvmebenchError
 from nvmebench.experiments.profile.experiment import ProfilePlan, ProfileResult, Profiling, nodes_of
+from nvmebench.experiments.profile.guard import Guard, guard_options
 from nvmebench.experiments.profile.messages import Profile
+from nvmebench.experiments.profile.named_files import config_file, swap_directories
 from nvmebench.experiments.profile.redaction import HIDDEN, Redaction
 from nvmebench.experiments.profile.steps import JOB, WARM_UP_STEPS, as_sample
 from nvmebench.experiments.profile.watching import Watched, watch_job
@@ -22,18 +25,14 @@ from nvmebench.runs.options import RunOptions, run_options
 from nvmebench.runs.plan import CommonFields
 from nvmebench.runs.publish import RunResult
 from nvmebench.shell import run_line
-from nvmebench.units import counted, few_of, parse_count, parse_duration
+from nvmebench.units import counted, few_of, parse_count
 from nvmebench.workers.context import Needs, RunContext
 from nvmebench.zero.checkpoints import checkpoint_findings
 from nvmebench.zero.job import Job
+from nvmebench.zero.kept_keys import kept_config
 from nvmebench.zero.models.model import Observed
 
 DEFAULT_STEPS = 5
-SIDE_EFFECTS = (
-    "It swaps into a scratch folder under its nvme_path, and saves and uploads no checkpoint or model.\n"
-    "Its other side effects remain: logs, caches, and runs in trackers such as TensorBoard or Weights & Biases, "
-    "which will show as killed."
-)
 
 
 def parse_command(value: object) -> list[str]:
@@ -47,10 +46,10 @@ def parse_command(value: object) -> list[str]:
     return command
 
 
-def _describe(command: Sequence[str], steps: int) -> str:
+def _describe(command: Sequence[str], steps: int, guard: Guard) -> str:
     return (
         f"Running {' '.join(command)} for {WARM_UP_STEPS} warm-up steps and {counted(steps, 'timed step')}, and then "
-        f"stopping it.\n{SIDE_EFFECTS}"
+        f"stopping it.\n{guard}"
     )
 
 
@@ -58,10 +57,6 @@ def _notes(watched: Watched, profile: Profile) -> Iterator[tuple[str, str]]:
     """By code."""
     if watched.skipped_saves:
         yield "saves-skipped", f"Saving was skipped, and is not in the times: {few_of(watched.skipped_saves)}."
-    if watched.kept_files:
-        yield "files-kept", f"The job was kept from changing {few_of(watched.kept_files)}."
-    if watched.removed_files:
-        yield "files-removed", f"The job's new checkpoint files were removed: {few_of(watched.removed_files)}."
     if profile.overflow_steps:
         yield "overflows-skipped", f"{counted(profile.overflow_steps, 'step')} in which fp16 overflowed did not count."
     if profile.evaluation_passes:
@@ -72,23 +67,23 @@ def _notes(watched: Watched, profile: Profile) -> Iterator[tuple[str, str]]:
         yield "several-engines", seen
 
 
-def job_notes(watched: Watched, profile: Profile, redaction: Redaction) -> list[Finding]:
-    return [Finding("note", "job", redaction.text(seen), code=code) for code, seen in _notes(watched, profile)]
+def job_notes(watched: Watched, profile: Profile) -> list[Finding]:
+    return [Finding("note", "job", seen, code=code) for code, seen in _notes(watched, profile)]
 
 
 def _checkpoint_findings(profile: Profile, redaction: Redaction) -> list[Finding]:
     """With the user's own launch line, unless a word of it is not stored."""
-    model, words = profile.model.as_model(observed_in(profile, redaction)), redaction.command()
+    model, words = profile.model.as_model(observed_in(profile)), redaction.command()
     if profile.is_repaired or not model.trainable:
         return []
     line = run_line() if any(HIDDEN in word for word in words) else run_line(command=shlex.join(words))
     return checkpoint_findings(Job(profile.config, Version(profile.processes[0].versions["deepspeed"])), line)
 
 
-def observed_in(profile: Profile, redaction: Redaction) -> Observed:
+def observed_in(profile: Profile) -> Observed:
     processes, nodes = profile.processes, nodes_of(profile.processes)
     return Observed(
-        config=redaction.config(profile.config),
+        config=kept_config(profile.config),
         ranks=len(nodes[0]),
         nodes=len(nodes),
         on_gpu=processes[0].gpu is not None,
@@ -112,8 +107,7 @@ class _ProfilePlanner(Planner[ProfilePlan, ProfileResult]):
     def make_plan(self, context: RunContext, common: CommonFields, observer: Observer) -> ProfilePlan:
         watched, profile, redaction = self._watched, self._profile, self._redaction
         processes = profile.processes
-        drives = {redaction.text(path): drive for path, drive in watched.drives.items()}
-        common = {**common, "ranks": len(processes), "directories": tuple(drives)}
+        common = {**common, "ranks": len(processes), "directories": tuple(watched.drives)}
         return ProfilePlan(
             **common,
             command=("profile", "--steps", str(len(profile.steps[0])), "--", *redaction.command()),
@@ -121,14 +115,14 @@ class _ProfilePlanner(Planner[ProfilePlan, ProfileResult]):
             findings=(
                 *_checkpoint_findings(profile, redaction),
                 *watched.findings,
-                *job_notes(watched, profile, redaction),
+                *job_notes(watched, profile),
             ),
             resumable=False,
             model=profile.model,
-            observed=observed_in(profile, redaction),
+            observed=observed_in(profile),
             processes=processes,
             timeline=profile.timeline,
-            drives=drives,
+            drives=watched.drives,
         )
 
     def experiment(self, plan: ProfilePlan) -> Profiling:
@@ -142,16 +136,23 @@ def profile_job(
     steps: int = DEFAULT_STEPS,
     out: StrPath | None = None,
     timeout: float | None = None,
+    unguarded: bool = False,
     observer: Observer = SILENT,
 ) -> RunResult[ProfilePlan, ProfileResult] | None:
     """Run a job's own launch line for a few steps, and store what it did. Nodes without rank 0 return None."""
     words, steps = argument("COMMAND", command, parse_command), argument("--steps", steps, parse_count)
-    options, timeout = run_options(out=out), optional("--timeout", timeout, parse_duration)
+    options, of_guard = run_options(out=out), guard_options(timeout, unguarded)
     refuse_unwritable(options.out)
     redaction = Redaction(words, os.environ)
-    observer.say(_describe(redaction.command(), steps))
     try:
-        watched = watch_job(words, steps, timeout, observer)
+        guard = Guard(words, of_guard, allow_busy=True)
+        with ExitStack() as stack:
+            of_drives = guard.claim(stack, swap_directories(config_file(words)))
+            observer.say(_describe(redaction.command(), steps, guard))
+            for finding in of_drives:
+                observer.warn(finding)
+            watched = watch_job(words, steps, guard, observer)
+            watched.findings += of_drives
     except KeyboardInterrupt:
         raise Interrupted("The job was stopped, and nothing was stored.") from None
     except NvmebenchError as error:

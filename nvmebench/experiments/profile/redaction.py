@@ -1,12 +1,10 @@
 """Keeping secrets from the command line and the environment out of what a profile stores."""
 
-import math
 import os
 import re
 import shutil
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import Any
 
 HIDDEN = "***"
 _SECRET_NAME = re.compile(
@@ -33,16 +31,6 @@ class Redaction:
         for secret in self._secrets:
             text = text.replace(secret, HIDDEN)
         return _WITHIN_TEXT.sub(HIDDEN, text)
-
-    def config(self, value: Any, key: str = "") -> Any:
-        if isinstance(value, dict):
-            return {name: self.config(item, name) for name, item in value.items()}
-        if isinstance(value, list):
-            return [self.config(item, key) for item in value]
-        if isinstance(value, str):
-            return HIDDEN if _SECRET_NAME.search(key) else self.text(value)
-        # JSON has no infinity, which accelerate writes into steps_per_print.
-        return None if isinstance(value, float) and not math.isfinite(value) else value
 
     def _value(self, value: str, name: str) -> str:
         is_harmless = name == "-m" or _HARMLESS.fullmatch(value) or os.path.exists(value) or shutil.which(value)

@@ -127,7 +127,12 @@ class ProfileReport(RunReport[ProfilePlan, ProfileResult]):
         return Table(("", "Time", "Waiting for I/O", "Read", "Written"), rows, caption)
 
     def blocks(self) -> list[tuple[str, str]]:
-        return [("The config, as DeepSpeed resolved it", json.dumps(self.best.config, indent=2, ensure_ascii=False))]
+        return [
+            (
+                "The config's keys that nvmebench needs, as DeepSpeed resolved them",
+                json.dumps(self.best.config, indent=2, ensure_ascii=False),
+            )
+        ]
 
     def next_step(self, best_path: Path | None) -> str:
         model = ("--model", self.run.folder)

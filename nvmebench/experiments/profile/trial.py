@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import IO, Any
+from typing import Any
 
 import psutil
 
@@ -30,8 +30,6 @@ def reserved_ram_bytes() -> int:
 @dataclass(frozen=True, kw_only=True)
 class Trial:
     seed: int
-    # For the job's output.
-    log: IO[bytes]
     # By dotted key. None removes the key.
     changes: Mapping[str, Any] = field(default_factory=dict)
     # The whole environment.

@@ -3,7 +3,9 @@
 import json
 import os
 import selectors
+import shutil
 import socket
+import struct
 import tempfile
 import time
 from collections.abc import Sequence
@@ -17,20 +19,24 @@ import psutil
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.experiments.profile import causes
 from nvmebench.experiments.profile.causes import Progress
-from nvmebench.experiments.profile.launch_folder import REMOTE_PROGRAMS, LaunchFolder
+from nvmebench.experiments.profile.guard import Guard
+from nvmebench.experiments.profile.keeper.starter import GuardUnavailable
+from nvmebench.experiments.profile.launch_folder import launch_folder
 from nvmebench.experiments.profile.messages import MESSAGE, Message, Profile
 from nvmebench.experiments.profile.processes import JobProcesses, has_ranks_elsewhere, usage
+from nvmebench.experiments.profile.redaction import Redaction
 from nvmebench.experiments.profile.steps import WARM_UP_STEPS
 from nvmebench.experiments.profile.trial import OutOfRam, Trial, Usage
 from nvmebench.files import nearest_existing
 from nvmebench.findings import Finding
-from nvmebench.host.activity import sustained_load
+from nvmebench.host.activity import DriveInUse
 from nvmebench.host.drives import describe_drive
 from nvmebench.observer import Observer
-from nvmebench.units import MIB
+from nvmebench.shell import cannot_start
+from nvmebench.units import GIB, MIB, format_size
 from nvmebench.workers.pool import COMPILING
 from nvmebench.workers.process import is_compiling
-from nvmebench.workers.scratch import clear_leftovers, scratch_folder
+from nvmebench.workers.scratch import scratch_folder
 
 # An unguarded process needs seconds to import DeepSpeed, so it is found in time. Steps are disturbed less often.
 _STARTING_LOOK_SECONDS, _STEPPING_LOOK_SECONDS = 0.2, 2.0
@@ -42,6 +48,8 @@ IDLE_SECONDS, BUSY_SECONDS = 120.0, 1800.0
 _IDLE_CPU_SHARE, _IDLE_BYTES = 0.1, MIB
 # fp16 halves its loss scale at each overflow, from 2**32 at most.
 _MAX_OVERFLOWS = 100
+# What the job must leave free of the disk that holds its discarded writes, or half of what there was.
+_RESERVED_DISK_BYTES = GIB
 
 
 @dataclass
@@ -52,16 +60,20 @@ class Watched:
     drives: dict[str, str] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     skipped_saves: list[str] = field(default_factory=list)
-    kept_files: list[str] = field(default_factory=list)
-    removed_files: list[str] = field(default_factory=list)
     loads_checkpoint: bool = False
     # The processes that have read a config.
     rank_pids: set[int] = field(default_factory=set)
     # Only for a trial. The config is the one that the job gave, before any change.
     config: dict[str, Any] | None = None
     usage: Usage | None = None
+    # The end of the job's own output.
+    output: str = ""
     failure: NvmebenchError | None = None
     config_may_be_the_cause: bool = False
+
+
+class _OverlayFault(Exception):
+    """The job cannot run under the kernel guard."""
 
 
 class _Activity:
@@ -87,40 +99,54 @@ class _Activity:
 
 
 class _Watcher:
-    def __init__(self, stack: ExitStack, steps: int, observer: Observer, trial: Trial | None) -> None:
-        self._stack, self._observer = stack, observer
+    def __init__(self, stack: ExitStack, steps: int, guard: Guard, observer: Observer, trial: Trial | None) -> None:
+        self._stack, self._guard, self._observer = stack, guard, observer
         self.watched = Watched(usage=Usage(trial) if trial else None)
         self._progress, self._activity = Progress(steps), _Activity()
         self._looked_at = time.monotonic()
         self._scratch: dict[str, Path] = {}
+        self._caches: dict[str, bool] = {}
         self._started: set[int] = set()
         self._finished: set[int] = set()
-        temporary = Path(tempfile.gettempdir())
-        clear_leftovers(temporary)
-        path = stack.enter_context(scratch_folder(temporary))
-        self.folder = LaunchFolder(path, warm_up_steps=WARM_UP_STEPS, steps=steps, trial=trial)
+        of_trial = trial and {"seed": trial.seed, "changes": trial.changes}
+        settings = {"warm_up_steps": WARM_UP_STEPS, "steps": steps, "trial": of_trial, "guard": guard.kind}
+        self._folder = stack.enter_context(launch_folder(settings))
+        self._reserved_disk_bytes = min(_RESERVED_DISK_BYTES, shutil.disk_usage(self._folder.path).free // 2)
         self._listener = stack.enter_context(socket.socket(socket.AF_UNIX))
-        descriptor = os.open(path, os.O_PATH)  # A socket's own path is limited to 107 bytes.
+        descriptor = os.open(self._folder.path, os.O_PATH)  # A socket's own path is limited to 107 bytes.
         stack.callback(os.close, descriptor)
         self._listener.bind(f"/proc/self/fd/{descriptor}/parent.sock")
         self._listener.listen(socket.SOMAXCONN)
         self._selector = stack.enter_context(selectors.DefaultSelector())
         self._selector.register(self._listener, selectors.EVENT_READ)
+        self.job = JobProcesses(self._folder, keeps_output=bool(trial))
 
-    def _scratch_for(self, nvme_path: str) -> Path:
+    def _scratch_for(self, nvme_path: str, given: str) -> str:
         """DeepSpeed would make a missing folder, on the file system of its nearest parent."""
         if nvme_path not in self._scratch:
             directory = nearest_existing(Path(nvme_path))
             if not directory.is_dir():
-                raise InputError(f"The job's nvme_path is {nvme_path}, and {directory} is a file. Give it a folder.")
-            drive = describe_drive(directory)
-            if not self._scratch and not self.folder.trial and (load := sustained_load(drive)):
-                seen = f"The drive behind {directory} is busy: {load}."
-                self.watched.findings.append(Finding("warning", "busy", seen, "Profile when it is idle.", code="busy"))
-            clear_leftovers(directory)
-            self._scratch[nvme_path] = self._stack.enter_context(scratch_folder(directory))
-            self.watched.drives[nvme_path] = str(drive)
-        return self._scratch[nvme_path]
+                raise InputError(f"The job's nvme_path is {given}, and {directory} is a file. Give it a folder.")
+            self.watched.findings += self._guard.claim(self._stack, [directory])
+            scratch = self._scratch[nvme_path] = self._stack.enter_context(
+                scratch_folder(directory, self._guard.run_id)
+            )
+            self._folder.remove_with_job(scratch)
+            self.job.share(scratch)
+            self.watched.drives[given] = str(describe_drive(directory))
+        return str(self._scratch[nvme_path])
+
+    def _share_cache(self, folder: str) -> bool:
+        """A variable may name a folder that holds much else. Then the job's writes to it are discarded too."""
+        if folder not in self._caches:
+            self._caches[folder] = False
+            others = (os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir(), self._folder.path)
+            if not any(Path(os.path.realpath(other)).is_relative_to(folder) for other in others):
+                with suppress(OSError):
+                    os.makedirs(folder, exist_ok=True)
+                    self.job.share(Path(folder))
+                    self._caches[folder] = True
+        return self._caches[folder]
 
     def _note(self, message: Message) -> None:
         watched, steps_before = self.watched, self._progress.count("step")
@@ -139,12 +165,12 @@ class _Watcher:
             case "finished":
                 self._finished.add(message.pid)
                 watched.profile = watched.profile or message.profile
-            case "step" if message.count > steps_before and not self.folder.trial:
-                self._observer.say(f"nvmebench: step {message.count} of {WARM_UP_STEPS + self._progress.wanted_steps}")
+            case "step" if message.count > steps_before:
+                self._observer.step(message.count, WARM_UP_STEPS + self._progress.wanted_steps)
             case "skipped" if message.text not in watched.skipped_saves:
                 watched.skipped_saves.append(message.text)
-            case "kept" if message.text not in watched.kept_files:
-                watched.kept_files.append(message.text)
+            case "program":
+                raise InputError(causes.other_program(message.text, self._guard.obstacle))
             case "overflow" if message.count >= _MAX_OVERFLOWS:
                 raise NvmebenchError(
                     f"fp16 overflowed in {message.count} steps, in which the optimizer did not run. Use bf16, or a "
@@ -162,10 +188,13 @@ class _Watcher:
             closing.enter_context(connection)
             line = closing.enter_context(connection.makefile("rb")).readline()
             if line.endswith(b"\n"):  # Otherwise its sender was killed.
-                message = MESSAGE.validate_python(json.loads(line))
+                pid, *_ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+                message = MESSAGE.validate_python({**json.loads(line), "pid": pid})
                 self._note(message)
                 if message.kind == "scratch":
-                    connection.sendall(json.dumps(str(self._scratch_for(message.text))).encode() + b"\n")
+                    connection.sendall(json.dumps(self._scratch_for(message.text, message.given)).encode() + b"\n")
+                elif message.kind == "cache":
+                    connection.sendall(json.dumps(self._share_cache(message.text)).encode() + b"\n")
                 elif message.kind == "alive":
                     self._stack.enter_context(closing.pop_all())
         return True
@@ -181,62 +210,97 @@ class _Watcher:
                 self._observer.say(COMPILING)
             used.compile_seconds += self._looked_at - before
 
-    def _look(self, job: JobProcesses, timeout: float | None) -> None:
-        status, alive = job.first.poll(), job.look()
+    def _require_disk(self) -> None:
+        if shutil.disk_usage(self._folder.path).free < self._reserved_disk_bytes:
+            raise NvmebenchError(
+                f"The job was stopped when less than {format_size(self._reserved_disk_bytes)} was left in "
+                f"{self._folder.path.parent}, which holds what it writes until that is discarded. Set TMPDIR to a "
+                "directory with more room."
+            )
+
+    def _explain_end(self, status: int, refused_path: str | None) -> Exception:
+        if self._guard.kind == "kernel" and (fault := causes.overlay_fault(self._progress)):
+            return _OverlayFault(fault)
+        self.watched.config_may_be_the_cause = causes.may_be_the_config(self._progress, status)
+        kept = self._progress.latest.get("kept")
+        path = kept.text if kept else refused_path
+        return NvmebenchError(
+            " ".join([causes.ending(self._progress, status), *([causes.kept_from(path)] if path else [])])
+        )
+
+    def _look(self) -> None:
+        job = self.job
+        (status, refused_path), alive = job.status(), job.look()
         while self._receive(0):
             pass
         if self._is_done:
             return
         self._count_compiling(alive)
-        if program := self.folder.remote_program():
+        if program := self._folder.remote_program():
             raise InputError(causes.remote(program))
         if program := job.unguarded(alive):
             raise InputError(causes.unguarded(program))
         if status or (status is not None and not alive):  # A script may leave its ranks in the background.
-            self.watched.config_may_be_the_cause = causes.may_be_the_config(self._progress, status)
-            raise NvmebenchError(causes.ending(self._progress, status))
-        if seconds := self._activity.hung_seconds(alive, timeout):
+            raise self._explain_end(status, refused_path)
+        if seconds := self._activity.hung_seconds(alive, self._guard.timeout_seconds):
             stacks, names = job.stacks(alive), []
             for process in alive:
                 with suppress(psutil.Error):
                     names.append(process.name())
             raise NvmebenchError(causes.hang(self._progress, seconds, stacks, names))
 
-    def follow(self, job: JobProcesses, timeout: float | None) -> None:
+    def follow(self) -> None:
         next_look, used = 0.0, self.watched.usage
         while not self._is_done:
-            wait = max(0.0, next_look - time.monotonic())
-            self._receive(min(wait, _LIMIT_SECONDS) if used else wait)
+            self._receive(min(max(0.0, next_look - time.monotonic()), _LIMIT_SECONDS))
+            self._require_disk()
             if used:
                 used.read(self.watched.rank_pids)
                 used.enforce()
             if time.monotonic() >= next_look:
-                self._look(job, timeout)
+                self._look()
                 next_look = time.monotonic() + (_STEPPING_LOOK_SECONDS if self._started else _STARTING_LOOK_SECONDS)
 
 
+def _watch(command: Sequence[str], steps: int, guard: Guard, observer: Observer, trial: Trial | None) -> Watched:
+    with ExitStack() as stack:
+        watcher = _Watcher(stack, steps, guard, observer, trial)
+        watched = watcher.watched
+        try:
+            try:
+                watcher.job.start(guard.kind, command, trial.env if trial else os.environ)
+            except GuardUnavailable as error:
+                raise _OverlayFault(str(error)) from None
+            except OSError as error:
+                raise cannot_start(command, error, "profile") from None
+            watcher.follow()
+        except NvmebenchError as error:
+            if not trial or isinstance(error, DriveInUse):
+                raise
+            watched.failure = error
+            watched.config_may_be_the_cause |= isinstance(error, OutOfRam)
+        finally:
+            stuck = watcher.job.end()
+            seen = f"Processes {', '.join(map(str, stuck))} were killed, but still wait in the kernel."
+            finding = Finding("warning", "job", seen, "See `dmesg` for a stuck device.", code="process-stuck")
+            if stuck:
+                observer.warn(finding)
+        if stuck and trial:
+            raise NvmebenchError("The last launch still holds its RAM, so the job is not launched again.")
+        watched.output = watcher.job.output.decode(errors="replace")
+    return watched
+
+
 def watch_job(
-    command: Sequence[str], steps: int, timeout: float | None, observer: Observer, trial: Trial | None = None
+    command: Sequence[str], steps: int, guard: Guard, observer: Observer, trial: Trial | None = None
 ) -> Watched:
-    """However it ends, the job's processes, swap files and new checkpoints are gone afterwards.
+    """However it ends, the job's processes and all that they wrote are gone afterwards.
 
     A trial's failure is returned, with what was seen until then.
     """
-    if (program := os.path.basename(command[0])) in REMOTE_PROGRAMS:
-        raise InputError(causes.remote(program))
-    with ExitStack() as stack:
-        watcher = _Watcher(stack, steps, observer, trial)
-        job = JobProcesses(command, watcher.folder)
-        try:
-            watcher.follow(job, timeout)
-        except NvmebenchError as error:
-            if not trial:
-                raise
-            watcher.watched.failure = error
-            watcher.watched.config_may_be_the_cause |= isinstance(error, OutOfRam)
-        finally:
-            if left := job.end():
-                seen = f"Processes {', '.join(map(str, left))} were killed, but still wait in the kernel."
-                observer.warn(Finding("warning", "job", seen, "See `dmesg` for a stuck device.", code="process-stuck"))
-            watcher.watched.removed_files = watcher.folder.remove_new_checkpoints()
-    return watcher.watched
+    try:
+        return _watch(command, steps, guard, observer, trial)
+    except _OverlayFault as fault:
+        guard.fall_back(Redaction(command, os.environ).text(str(fault)))
+        observer.say(f"The job is launched again. {guard}")
+        return _watch(command, steps, guard, observer, trial)

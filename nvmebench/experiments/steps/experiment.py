@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import TYPE_CHECKING
 
-from nvmebench.experiments.profile.launch_samples import PEAK_RAM, UNREPEATABLE_LOSSES
+from nvmebench.experiments.profile.launch_samples import PEAK_RAM
+from nvmebench.experiments.profile.losses import LOSS_TOLERANCE, LOSSES, divergence, losses_agree, obstacle_to_comparing
 from nvmebench.experiments.profile.steps import WARM_UP_STEPS
 from nvmebench.experiments.steps.plan import MIN_PAIRS, NEW, OLD, Compared, SideResult, StepResult, VerifyPlan
 from nvmebench.experiments.steps.sampler import StepCosts, StepSampler
@@ -28,11 +29,12 @@ if TYPE_CHECKING:
     from nvmebench.experiments.steps.report import VerifyReport
 
 _IO_BOUND_SHARE = 0.25
-_LOSS_TOLERANCE = 1e-3
 
 
 class Comparing(Experiment[Compared, StepResult]):
     """What the synthetic job and the user's own have in common."""
+
+    loss_tolerance = LOSS_TOLERANCE
 
     @property
     def _size(self) -> SampleSize:
@@ -46,9 +48,6 @@ class Comparing(Experiment[Compared, StepResult]):
         return UNLIMITED
 
     @abstractmethod
-    def losses_agree(self, new: Sequence[Sample], old: Sequence[Sample]) -> bool | None: ...
-
-    @abstractmethod
     def job(self, samples: Sequence[Sample]) -> tuple[int, str]:
         """Its parameters, and the device."""
 
@@ -58,7 +57,7 @@ class Comparing(Experiment[Compared, StepResult]):
         )
         compare(session, pairing, OLD, NEW)
 
-    def _side(self, key: str, own: Sequence[Sample]) -> SideResult | None:
+    def _side(self, key: str, own: Sequence[Sample], pairs: Comparison | None) -> SideResult | None:
         if not own:
             return None
         side, peaks = self.plan.sides[key], [peak for sample in own for peak in sample.series.get(PEAK_RAM, ())]
@@ -66,9 +65,10 @@ class Comparing(Experiment[Compared, StepResult]):
             side.name,
             tuple(sample.seconds for sample in own),
             median(share for sample in own for share in sample.series["io_shares"]),
-            own[0].series.get("losses", ()),
+            own[0].series.get(LOSSES, ()),
             side.env,
             int(max(peaks)) if peaks else None,
+            pairs.step_seconds()[key] if pairs else median(sample.seconds for sample in own),
         )
 
     def result(self, run: Run[Compared], decision: Decision) -> StepResult:
@@ -77,15 +77,18 @@ class Comparing(Experiment[Compared, StepResult]):
             one for one in (confirmation.samples if confirmation else run.samples) if one.series.get("io_shares")
         ]
         of_side = {key: [sample for sample in samples if sample.request.key == key] for key in (NEW, OLD)}
-        new, old = (self._side(key, own) for key, own in of_side.items())
+        new, old = (self._side(key, own, confirmation) for key, own in of_side.items())
         agree, findings = None, result.findings
         if new and old:
-            agree = self.losses_agree(of_side[NEW], of_side[OLD])
-            findings += tuple(self._findings(new, old, agree, confirmation))
-        verdict = "slower" if result.gain and result.gain.inverse.improved else result.verdict
+            agree = losses_agree(of_side[OLD], of_side[NEW], self.loss_tolerance)
+            findings += () if agree else (self._why_no_agreement(of_side[NEW], of_side[OLD]),)
+            findings += tuple(self._findings(new, old, confirmation))
+        verdict, key = "slower" if result.gain and result.gain.inverse.improved else result.verdict, result.key
+        if new and old and not agree:
+            verdict, key = "inconclusive", OLD
         parameters, device = self.job(samples)
         return StepResult(
-            **{**vars(result), "kind": "verify", "verdict": verdict, "findings": findings},
+            **{**vars(result), "kind": "verify", "verdict": verdict, "key": key, "findings": findings},
             config=new,
             against=old,
             losses_agree=agree,
@@ -93,16 +96,17 @@ class Comparing(Experiment[Compared, StepResult]):
             device=device,
         )
 
-    def _findings(
-        self, new: SideResult, old: SideResult, agree: bool | None, pairs: Comparison | None
-    ) -> Iterator[Finding]:
-        if agree is None:
-            yield UNREPEATABLE_LOSSES
-        elif not agree:
-            seen = "The losses differ, so the two configs do not compute the same thing."
-            yield Finding(
-                "warning", "losses", seen, "Compare their precision and optimizer settings.", code="losses-differ"
-            )
+    def _why_no_agreement(self, new: Sequence[Sample], old: Sequence[Sample]) -> Finding:
+        sides = self.plan.sides
+        seen = "The losses differ, so the two configs do not compute the same thing."
+        fix = "Compare their precision, batch sizes and optimizer, and run `nvmebench check` on both."
+        return (
+            obstacle_to_comparing(old, sides[OLD].name, self.loss_tolerance)
+            or divergence(new, sides[NEW].name)
+            or Finding("error", "losses", seen, fix, code="losses-differ")
+        )
+
+    def _findings(self, new: SideResult, old: SideResult, pairs: Comparison | None) -> Iterator[Finding]:
         if max(new.io_share, old.io_share) < _IO_BOUND_SHARE:
             seen = f"I/O is not the bottleneck: steps wait for it {new.io_share:.0%} of the time."
             yield Finding("note", "I/O share", seen, "No aio setting can save more than that.", code="not-io-bound")
@@ -123,6 +127,12 @@ class Comparing(Experiment[Compared, StepResult]):
 class Verify(Comparing[VerifyPlan]):
     kind = "verify"
     plan_type = VerifyPlan
+    # Its inputs and weights are fixed.
+    loss_tolerance = 1e-3
+
+    def __init__(self, plan: VerifyPlan, timeout_seconds: float | None = None) -> None:
+        super().__init__(plan)
+        self._timeout_seconds = timeout_seconds
 
     def cost_model(self) -> StepCosts:
         return StepCosts(self.plan)
@@ -138,11 +148,7 @@ class Verify(Comparing[VerifyPlan]):
         )
 
     def sampler(self, context: RunContext, observer: Observer) -> StepSampler:
-        return StepSampler(self.plan, context, observer)
-
-    def losses_agree(self, new: Sequence[Sample], old: Sequence[Sample]) -> bool:
-        pairs = zip(*(side[0].series.get("losses", ()) for side in (new, old)), strict=False)
-        return all(math.isclose(*pair, rel_tol=_LOSS_TOLERANCE) for pair in pairs)
+        return StepSampler(self.plan, context, observer, self._timeout_seconds)
 
     def job(self, samples: Sequence[Sample]) -> tuple[int, str]:
         return self.plan.synthetic.model.parameters, self.plan.device

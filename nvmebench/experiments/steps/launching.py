@@ -20,7 +20,7 @@ from nvmebench.findings import errors_in
 from nvmebench.host.limits import ram_bytes
 from nvmebench.observer import Observer
 from nvmebench.search.budget import BudgetSpent
-from nvmebench.shell import added_to
+from nvmebench.shell import added_to, with_variables, without_advised
 from nvmebench.units import format_size
 from nvmebench.workers.context import RunContext
 from nvmebench.workers.messages import M, Message, expect
@@ -66,16 +66,12 @@ def quoted(failure: WorkerFailed) -> str:
     return " ".join([str(failure)[:_MAX_QUOTED_CHARACTERS], *last_frame])
 
 
-def ask(pool: WorkerPool, command: Message, kind: type[M]) -> list[M]:
-    """Each rank's reply."""
-    return [expect(kind, reply) for reply in pool.call(command, _HANG_RATIO * hang_seconds())]
-
-
 class Launcher:
     """Runs a plan's sides, with their swap folders moved into the run's scratch folders."""
 
-    def __init__(self, plan: JobPlan, context: RunContext, observer: Observer) -> None:
+    def __init__(self, plan: JobPlan, context: RunContext, observer: Observer, timeout_seconds: float | None) -> None:
         self._plan, self._observer = plan, _WithoutProgress(observer)
+        self._timeout_seconds = timeout_seconds or _HANG_RATIO * hang_seconds()
         self._pool: WorkerPool | None = None
         self.home = context.folders[0]
         # On time.monotonic(). Compiling moves it back.
@@ -86,7 +82,7 @@ class Launcher:
         }
         self._sides = {key: self._in_scratch(side) for key, side in plan.sides.items()}
         for side in self._sides.values():
-            if problems := errors_in(capacity_findings(side.job, plan.layout(side), plan.ranks)):
+            if problems := errors_in(capacity_findings(side.job, plan.layout(side), plan.ranks, in_scratch=True)):
                 raise NvmebenchError(f"{side.name} cannot run here. {' '.join(map(str, problems))}")
             layout = plan.layout(side)
             # Each rank builds the whole model in fp32 first.
@@ -111,9 +107,17 @@ class Launcher:
     def begin_sample(self, deadline: float) -> None:
         self._deadline, self.compile_seconds, self._pool = deadline, 0.0, None
 
-    def _environment(self, side: SidePlan) -> dict[str, str]:
-        env = {name: added_to(name, value) for name, value in side.env.items()}
-        if self._plan.ranks > 1 and "OMP_NUM_THREADS" not in os.environ:  # Each rank would take every core.
+    def ask(self, pool: WorkerPool, command: Message, kind: type[M]) -> list[M]:
+        """Each rank's reply."""
+        return [expect(kind, reply) for reply in pool.call(command, self._timeout_seconds)]
+
+    def _environment(self, side: SidePlan) -> dict[str, str | None]:
+        """What one side is advised to set must not reach the other from the user's shell."""
+        env = without_advised({name: value for each in self._sides.values() for name, value in each.env.items()})
+        env |= {name: added_to(name, value, with_variables(os.environ, env)) for name, value in side.env.items()}
+        if self._plan.ranks > 1 and "OMP_NUM_THREADS" not in with_variables(
+            os.environ, env
+        ):  # Each rank would take every core.
             env["OMP_NUM_THREADS"] = str(max(1, len(os.sched_getaffinity(0)) // self._plan.ranks))
         return env
 

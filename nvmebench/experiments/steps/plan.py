@@ -109,6 +109,8 @@ class SideResult:
     env: dict[str, str] = field(default_factory=dict)
     # Only with the user's own command.
     peak_ram_bytes: int | None = None
+    # The geometric mean of `step_seconds` over the pairs that decide, so that the gain is the two sides' quotient.
+    mean_step_seconds: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

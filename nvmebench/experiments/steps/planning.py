@@ -10,6 +10,7 @@ from typing import TypeVar
 from nvmebench.arguments import argument, optional, parse_name, parse_path
 from nvmebench.config.document import KeyPath
 from nvmebench.errors import InputError, NvmebenchError
+from nvmebench.experiments.profile.guard import guard_options
 from nvmebench.experiments.steps.plan import MIN_PAIRS, NEW, OLD, JobPlan, SidePlan
 from nvmebench.experiments.steps.synthetic import Synthetic
 from nvmebench.findings import Finding
@@ -88,9 +89,15 @@ class JobPlanner(Planner[J, R]):
         dtype: object,
         steps: object,
         parameters: object,
+        timeout: object = None,
+        unguarded: object = False,
         **of_run: object,
     ) -> None:
         super().__init__(run_options(**of_run))
+        of_guard = guard_options(timeout, unguarded)
+        if of_guard.unguarded:
+            raise InputError("--unguarded is for your own launch line, and none was given after `--`. Leave it out.")
+        self.timeout_seconds = of_guard.timeout_seconds
         self._config, best_path = optional("CONFIG", config, parse_path), optional("--best", best, parse_path)
         name, self.parameters = optional("--model", model, parse_name), optional("--size", parameters, parse_parameters)
         self.steps = argument("--steps", steps, parse_count)

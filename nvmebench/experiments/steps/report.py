@@ -1,13 +1,16 @@
 """What a run of `verify` shows."""
 
-from statistics import median
-
 from nvmebench.experiments.steps.plan import NEW, OLD, Compared, SideResult, StepResult, VerifyPlan
 from nvmebench.report.content import Fact, Table
 from nvmebench.runs.report import RunReport
 from nvmebench.units import counted, format_size
 
-_SENTENCES = {"improved": "Use {new}", "slower": "Keep {old}", "no-gain": "No difference shown"}
+_SENTENCES = {
+    "improved": "Use {new}",
+    "slower": "Keep {old}",
+    "no-gain": "No difference shown",
+    "inconclusive": "No recommendation, because the losses are not shown to agree",
+}
 
 
 def _peak(side: SideResult) -> list[str]:
@@ -16,9 +19,9 @@ def _peak(side: SideResult) -> list[str]:
 
 def _steps_table(best: StepResult, steps: int) -> Table:
     sides = [side for side in (best.config, best.against) if side]
-    rows = [(side.name, f"{median(side.step_seconds):.3f} s", f"{side.io_share:.0%}", *_peak(side)) for side in sides]
+    rows = [(side.name, f"{side.mean_step_seconds:.3f} s", f"{side.io_share:.0%}", *_peak(side)) for side in sides]
     header = ("Config", "Step", "Waiting for I/O", *(["Peak RAM"] if any(map(_peak, sides)) else []))
-    return Table(header, rows, f"Medians over processes of {counted(steps, 'timed step')} each.")
+    return Table(header, rows, f"Geometric means over launches of {counted(steps, 'timed step')} each.")
 
 
 class VerifyReport(RunReport[Compared, StepResult]):

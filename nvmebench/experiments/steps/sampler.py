@@ -4,8 +4,9 @@ import time
 import uuid
 from statistics import median
 
+from nvmebench.experiments.profile.losses import with_results
 from nvmebench.experiments.profile.steps import WARM_UP_STEPS
-from nvmebench.experiments.steps.launching import Launcher, ask
+from nvmebench.experiments.steps.launching import Launcher
 from nvmebench.experiments.steps.messages import Step, Stepped
 from nvmebench.experiments.steps.plan import VerifyPlan
 from nvmebench.observer import Observer
@@ -28,8 +29,10 @@ class StepCosts(CostModel):
 class StepSampler(Sampler):
     """A crash ends the run: with one side missing, there is nothing to compare."""
 
-    def __init__(self, plan: VerifyPlan, context: RunContext, observer: Observer) -> None:
-        self._costs, self._launcher = StepCosts(plan), Launcher(plan, context, observer)
+    def __init__(
+        self, plan: VerifyPlan, context: RunContext, observer: Observer, timeout_seconds: float | None
+    ) -> None:
+        self._costs, self._launcher = StepCosts(plan), Launcher(plan, context, observer, timeout_seconds)
         self._plan, self._observer = plan, observer
         # So that a pair that an interruption split is taken again.
         self._worker = uuid.uuid4().hex[:8]
@@ -41,7 +44,7 @@ class StepSampler(Sampler):
         began = time.monotonic()
         self._launcher.begin_sample(began + left_seconds)
         with self._launcher.launch(request.key, "training:TrainingService") as pool:
-            steps = [ask(pool, Step(), Stepped) for _ in range(WARM_UP_STEPS + request.repeats)]
+            steps = [self._launcher.ask(pool, Step(), Stepped) for _ in range(WARM_UP_STEPS + request.repeats)]
         # A step takes as long as its slowest rank.
         timed = [max(ranks, key=lambda rank: rank.seconds) for ranks in steps[WARM_UP_STEPS:]]
         sample = Sample(
@@ -54,11 +57,10 @@ class StepSampler(Sampler):
             series={
                 "step_seconds": tuple(step.seconds for step in timed),
                 "io_shares": tuple(step.io_seconds / step.seconds for step in timed),
-                "losses": tuple(ranks[0].loss for ranks in steps),
             },
         )
         self._observer.say(pair_progress(sample, self._plan.sides[request.key].name))
-        return sample
+        return with_results(sample, [ranks[0].loss for ranks in steps])
 
 
 def pair_progress(sample: Sample, name: str) -> str:

@@ -1,6 +1,5 @@
 """A small model shaped like the user's, and the user's config scaled to match it."""
 
-import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ from typing import Any
 from nvmebench.config.document import KeyPath
 from nvmebench.units import round_up
 from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job, is_unresolved
+from nvmebench.zero.kept_keys import kept_config
 from nvmebench.zero.models.model import JobFlags, Model, Shapes
 
 _DEFAULT_WIDTH = 2048
@@ -118,8 +118,10 @@ def _without_unresolved(value: Any) -> Any:
 def runnable_config(job: Job, synthetic: Synthetic, directories: Mapping[KeyPath, Path]) -> dict[str, Any]:
     """With "auto" resolved, sizes scaled, and swapping moved into these directories. Mistakes stay in."""
     config: dict[str, Any] = _without_unresolved({key: job.config[key] for key in _KEPT_KEYS if key in job.config})
-    if "aio" in job.config:
-        config["aio"] = copy.deepcopy(job.config["aio"])  # Nothing resolves "auto" in here for a real job either.
+    # DeepSpeed ignores other keys in these two, and the config is stored. Nothing resolves "auto" within `aio`.
+    config |= kept_config(
+        {key: block for key, block in {**config, "aio": job.get("aio")}.items() if key in ("aio", "data_types")}
+    )
     config["train_micro_batch_size_per_gpu"] = 1
     config["gradient_accumulation_steps"] = min(_MAX_ACCUMULATION, max(1, job.count(1, "gradient_accumulation_steps")))
     config.setdefault("optimizer", {"type": "AdamW"}).setdefault("params", {}).setdefault("lr", 1e-4)

@@ -100,6 +100,9 @@ class VerifyPlanner(JobPlanner[VerifyPlan, StepResult]):
         refuse_change(run.folder, "number of pairs", run.plan.pairs, unless_default(self._pairs, DEFAULT_PAIRS))
         super().check_same(run)
 
+    def experiment(self, plan: VerifyPlan) -> Verify:
+        return Verify(plan, self.timeout_seconds)
+
 
 def comparing_planner(config: object, command: object, **arguments: Any) -> Planner[Any, StepResult]:
     resume = optional("--resume", arguments["resume"], parse_path)
@@ -123,6 +126,8 @@ def verify_config(
     steps: int = DEFAULT_STEPS,
     pairs: int = DEFAULT_PAIRS,
     parameters: int | None = None,
+    timeout: float | None = None,
+    unguarded: bool = False,
     allow_busy: bool = False,
     out: StrPath | None = None,
     resume: StrPath | None = None,
@@ -148,6 +153,8 @@ def verify_config(
         steps=steps,
         pairs=pairs,
         parameters=parameters,
+        timeout=timeout,
+        unguarded=unguarded,
         allow_busy=allow_busy,
         out=out,
         resume=resume,

@@ -1,17 +1,21 @@
 """`verify -- COMMAND`: two configs on the steps of the user's own job."""
 
+import json
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from nvmebench.arguments import argument, optional, parse_path
 from nvmebench.errors import InputError
 from nvmebench.experiments.profile.command_plan import check_same_command, command_needs
-from nvmebench.experiments.profile.launch_samples import PEAK_GPU, io_share, losses_agree
-from nvmebench.experiments.profile.launches import Command, CommandSampler, Launched
-from nvmebench.experiments.profile.planning import SIDE_EFFECTS, parse_command
+from nvmebench.experiments.profile.guard import Guard, guard_options
+from nvmebench.experiments.profile.launch_samples import PEAK_GPU, io_share
+from nvmebench.experiments.profile.launches import IDENTITY, Command, CommandSampler, Launched, forecast
+from nvmebench.experiments.profile.named_files import fingerprint
+from nvmebench.experiments.profile.planning import parse_command
 from nvmebench.experiments.profile.redaction import Redaction
 from nvmebench.experiments.profile.steps import WARM_UP_STEPS
 from nvmebench.experiments.steps.experiment import Comparing
@@ -28,13 +32,14 @@ from nvmebench.runs.options import run_options
 from nvmebench.runs.plan import CommonFields
 from nvmebench.runs.recommendation import read_recommendation
 from nvmebench.runs.resuming import refuse_change, unless_default
-from nvmebench.search.budget import Budget
+from nvmebench.search.budget import UNLIMITED_BYTES, Budget, spent_on
 from nvmebench.search.samples import Request, Sample
-from nvmebench.shell import flags_given
+from nvmebench.shell import flags_given, with_variables, without_advised
 from nvmebench.units import counted, parse_count
 from nvmebench.workers.context import Needs, RunContext
 from nvmebench.zero.changes import TUNED_BLOCKS, changed, difference, key_path
 from nvmebench.zero.job import Job, number
+from nvmebench.zero.kept_keys import kept_config
 from nvmebench.zero.paths import nearest_folder
 
 _PARAMETERS = "parameters"
@@ -56,9 +61,14 @@ def _with_file(words: Sequence[str], files: Sequence[str], wanted: str) -> list[
 class _SideSampler(CommandSampler):
     """A crash ends the run: with one side missing, there is nothing to compare."""
 
-    def __init__(self, plan: CommandVerifyPlan, command: Command, left_bytes: float) -> None:
-        super().__init__(command, plan.sides, left_bytes)
-        self._plan, self._parameters = plan, 0
+    def __init__(self, plan: CommandVerifyPlan, command: Command, samples: Sequence[Sample]) -> None:
+        self._written_bytes = (plan.write_budget_bytes or UNLIMITED_BYTES) - spent_on(samples).written_bytes
+        super().__init__(command, plan.sides, self._written_bytes)
+        self._plan, self._parameters, self._samples = plan, 0, list(samples)
+
+    def known_identity(self, key: str) -> Mapping[str, str]:
+        notes = (sample.notes.get(IDENTITY) for sample in self._samples if sample.request.key == key)
+        return dict(json.loads(next(filter(None, notes), "{}")))
 
     def launch(self, key: str, left: Budget) -> Launched:
         side, files = self._plan.sides[key], [each.file for each in self._plan.sides.values()]
@@ -86,38 +96,48 @@ class _SideSampler(CommandSampler):
     def sample(self, request: Request, expected_seconds: float, left_seconds: float) -> Sample:
         sample = super().sample(request, expected_seconds, left_seconds)
         self.command.observer.say(pair_progress(sample, self._plan.sides[request.key].name))
+        if not self._samples:
+            first = spent_on([sample])
+            left = Budget(left_seconds, self._written_bytes) - first
+            self.command.observer.say(forecast(first, 2 * self._plan.pairs - 1, left))
+        self._samples.append(sample)
         more = {"io_shares": (io_share([sample]),), _PARAMETERS: (self._parameters,)}
-        return replace(sample, series={**sample.series, **more}, notes={})
+        return replace(
+            sample, series={**sample.series, **more}, notes={k: v for k, v in sample.notes.items() if k != "tuning"}
+        )
 
 
 class VerifyCommand(Comparing[CommandVerifyPlan]):
     kind = "verify -- COMMAND"
     plan_type = CommandVerifyPlan
 
-    def __init__(self, plan: CommandVerifyPlan, words: Sequence[str] = ()) -> None:
+    def __init__(self, plan: CommandVerifyPlan, words: Sequence[str] = (), guard: Guard | None = None) -> None:
         super().__init__(plan)
-        self._words, self._left_bytes = words, plan.write_budget_bytes or math.inf
+        self._words, self._guard = words, guard
+        self._recorded: Sequence[Sample] = ()
 
     def describe(self, context: RunContext) -> str:
         plan = self.plan
         return (
             f"Running {' '.join(plan.job)} in {plan.pairs} pairs of launches, for {WARM_UP_STEPS} warm-up and "
-            f"{counted(plan.steps, 'timed step')} each.\n{SIDE_EFFECTS}"
+            f"{counted(plan.steps, 'timed step')} each.\n{self._guard}"
         )
 
     def import_samples(self, context: RunContext, journal: Journal, observer: Observer) -> None:
-        self._left_bytes -= sum(sample.written_bytes for sample in journal.samples)
+        self._recorded = journal.samples
 
     def sampler(self, context: RunContext, observer: Observer) -> _SideSampler:
-        return _SideSampler(self.plan, Command(self._words, self.plan.steps, observer), self._left_bytes)
+        """What the new side is advised to set must not reach the old one from the user's shell."""
+        assert self._guard
+        env = with_variables(os.environ, without_advised(self.plan.sides[NEW].env))
+        return _SideSampler(
+            self.plan, Command(self._words, self.plan.steps, self._guard, observer, env), self._recorded
+        )
 
     def could_have_taken(self, sample: Sample) -> bool:
         return sample.request.key in self.plan.sides and all(
             sample.series.get(name) for name in (_PARAMETERS, PEAK_GPU)
         )
-
-    def losses_agree(self, new: Sequence[Sample], old: Sequence[Sample]) -> bool | None:
-        return losses_agree(old, new)
 
     def job(self, samples: Sequence[Sample]) -> tuple[int, str]:
         series = samples[0].series if samples else {_PARAMETERS: (0,), PEAK_GPU: (0,)}
@@ -143,6 +163,8 @@ class CommandPlanner(Planner[CommandVerifyPlan, StepResult]):
         best: object,
         pairs: object,
         steps: object,
+        timeout: object,
+        unguarded: object,
         **rest: object,
     ) -> None:
         if given := [flag for name, flag in _ONLY_SYNTHETIC.items() if rest.pop(name)]:
@@ -152,6 +174,7 @@ class CommandPlanner(Planner[CommandVerifyPlan, StepResult]):
         self._config, self._against = optional("CONFIG", config, parse_path), optional("--against", against, parse_path)
         self._best = optional("--best", best, parse_path)
         self._pairs, self._steps = parse_pairs(pairs), argument("--steps", steps, parse_count)
+        self._of_guard = guard_options(timeout, unguarded)
         self._sides: dict[str, CommandSide] = {}
         self._names_config = False
         if self._config and self._command:
@@ -164,6 +187,18 @@ class CommandPlanner(Planner[CommandVerifyPlan, StepResult]):
         is_plain = all(Path(file).suffix == ".json" and os.path.isfile(file) for file in files.values())
         self._names_config = is_plain and _with_file(command, list(files.values()), "") != list(command)
         best = read_recommendation(self._best).best if self._best else None
+        if best and any(word == "run" and flag.startswith("--best") for word, flag in pairwise(command)):
+            raise InputError(
+                "`run --best` in the launch line would give both sides its environment. Leave that --best out."
+            )
+        cpus = best.cpus if isinstance(best, JobBest) else None
+        # The user may have bound this shell as advised. The kernel keeps the old side within any limit of the job's.
+        is_bound = cpus and set(cpus.split(",")) == set(map(str, os.sched_getaffinity(0)))
+        all_cpus = ",".join(map(str, range(os.cpu_count() or 1))) if is_bound else None
+        jobs = {
+            key: (name, replace(job, config={**job.config, **kept_config({"aio": job.get("aio")})}))
+            for key, (name, job) in jobs.items()
+        }
         (_, new), (_, old) = jobs.values()
         keys = {**difference(new, old), **difference(old, new)}
         for key, (name, job) in jobs.items():
@@ -181,7 +216,7 @@ class CommandPlanner(Planner[CommandVerifyPlan, StepResult]):
                 config={block: job.get(block) for block in TUNED_BLOCKS if job.get(block) is not None},
                 changes=changes,
                 env=best.env if best and key == NEW else {},
-                cpus=best.cpus if isinstance(best, JobBest) and key == NEW else None,
+                cpus=cpus if key == NEW else all_cpus,
             )
         paths = (job.nvme_path(block) for _, job in jobs.values() for block in job.swapping)
         self.options = replace(self.options, directories=tuple(dict.fromkeys(map(nearest_folder, filter(None, paths)))))
@@ -199,6 +234,7 @@ class CommandPlanner(Planner[CommandVerifyPlan, StepResult]):
             command=("verify", str(self._config), *flags_given(given), "--", *job),
             baseline=OLD,
             job=job,
+            fingerprint=fingerprint(self._command or (), [self._config, self._against], common["seed"]),
             working_directory=os.getcwd(),
             steps=self._steps,
             sides=self._sides,
@@ -207,11 +243,14 @@ class CommandPlanner(Planner[CommandVerifyPlan, StepResult]):
         )
 
     def check_same(self, run: Run[CommandVerifyPlan]) -> None:
-        check_same_command(run, self._command)
+        check_same_command(run, self._command, *(side.file for side in run.plan.sides.values()))
         refuse_change(run.folder, "number of pairs", run.plan.pairs, unless_default(self._pairs, DEFAULT_PAIRS))
         refuse_change(run.folder, "number of steps", run.plan.steps, unless_default(self._steps, DEFAULT_STEPS))
         for key, side in self._sides.items():
             refuse_change(run.folder, f"config in {side.name}", run.plan.sides[key], side)
 
     def experiment(self, plan: CommandVerifyPlan) -> VerifyCommand:
-        return VerifyCommand(plan, self._command or ())
+        assert self._command
+        return VerifyCommand(
+            plan, self._command, Guard(self._command, self._of_guard, allow_busy=self.options.allow_busy)
+        )

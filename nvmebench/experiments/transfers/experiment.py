@@ -12,13 +12,15 @@ from nvmebench.runs.experiment import DEFAULT_SECONDS, Experiment
 from nvmebench.runs.folder import Run
 from nvmebench.search.budget import Budget
 from nvmebench.search.candidates import CandidateSet
-from nvmebench.search.comparison import Comparison
+from nvmebench.search.comparison import Comparison, read_comparison
 from nvmebench.search.ranking import Ranking
 from nvmebench.search.samples import SEARCH_STAGES, SIDES, Sample, Side, in_stages
 from nvmebench.search.stats import WORTHWHILE_RATIO
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.workload import OPS
 
+# The name of the group whose best is confirmed follows this.
+ALTERNATIVE_STAGE = "keeping-"
 _RUNNERS_UP = 5
 
 
@@ -85,7 +87,7 @@ class TransferExperiment(Experiment[T, Best]):
             workload={**asdict(plan.workload), "size_bytes": size_bytes, "device": plan.device},
             baseline=baseline,
             challenger=challenger,
-            alternatives=self._alternatives(decision.ranking, chosen.key),
+            alternatives=self._alternatives(decision.ranking, chosen.key, run.samples),
             slower=self._slower(decision.ranking, chosen.key),
         )
 
@@ -109,7 +111,7 @@ class TransferExperiment(Experiment[T, Best]):
         chosen = self._measured(self.ranked_as(leader.key), ranking.speeds(leader.key)) if leader else baseline
         return baseline, None, chosen
 
-    def _alternatives(self, ranking: Ranking, chosen: str) -> tuple[Alternative, ...]:
+    def _alternatives(self, ranking: Ranking, chosen: str, samples: Sequence[Sample]) -> tuple[Alternative, ...]:
         baseline, ranked = self.ranked_as(self.plan.baseline), self.ranked_as(chosen)
 
         def groups_of(key: str) -> tuple[str, ...]:
@@ -119,12 +121,16 @@ class TransferExperiment(Experiment[T, Best]):
         # `apply` takes the first that fits, so each group's choice precedes the runners-up.
         keys = [ranked if g in groups_of(ranked) else ranking.best_in(g, baseline) for g in groups_of(baseline)]
         keys += [candidate.key for candidate in ranking.measured() if candidate.key != chosen][:_RUNNERS_UP]
+        stages = dict.fromkeys(one.request.stage for one in samples if one.request.stage.startswith(ALTERNATIVE_STAGE))
+        confirmed = filter(None, (read_comparison(samples, stage, self.plan.workload.weights) for stage in stages))
+        gains = {comparison.keys["challenger"]: comparison.gain for comparison in confirmed}
         has_baseline = bool(ranking.speeds(baseline))
         return tuple(
             Alternative(
                 **vars(self._measured(key, ranking.speeds(key))),
                 estimated_ratio=exp(ranking.score(baseline) - ranking.score(key)) if has_baseline else None,
                 keeps=groups_of(key),
+                gain=gains.get(key),
             )
             for key in dict.fromkeys(keys)
         )

@@ -11,13 +11,15 @@ from typing import Any
 
 from .. import repairs
 from ..patching import after_import, wrap
-from . import files, parent
+from . import caches, parent
 
 
 def _redirect(block: Any) -> None:
     """Only DeepSpeed's parsed copy changes, so a job that prints or stores its config sees its own path."""
-    if block is not None and block.nvme_path is not None and not files.is_scratch(str(block.nvme_path)):
-        block.nvme_path = Path(parent.ask("scratch", text=os.path.abspath(block.nvme_path)))
+    if block is not None and block.nvme_path is not None and not caches.is_scratch(str(block.nvme_path)):
+        block.nvme_path = Path(
+            parent.ask("scratch", text=os.path.realpath(block.nvme_path), given=os.path.abspath(block.nvme_path))
+        )
 
 
 def _as_dict(config: Any) -> Any:

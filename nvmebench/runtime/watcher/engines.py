@@ -10,7 +10,7 @@ import torch
 
 from .. import repairs
 from ..patching import after_import, wrap
-from . import configs, files, parent, ranks, saves, swapping, trials
+from . import configs, parent, ranks, saves, swapping, trackers, trials
 from .clock import CLOCK, OTHER, summary
 from .models import CallRecorder, count_tokens, describe_model, first_floats
 
@@ -54,9 +54,15 @@ class Watch:
         self._counters = (self.engine.global_steps, self.engine.skipped_steps)
 
     def end_update(self) -> None:
-        if self.engine.skipped_steps > self._counters[1]:  # fp16 overflowed, and the optimizer did not run.
+        if self.engine.skipped_steps > self._counters[1]:  # A gradient was not finite, and the optimizer did not run.
+            if not self.engine.fp16_enabled():
+                parent.refuse(
+                    f"The job diverges: its gradients were NaN or infinite in step {len(self._steps) + 1}, and the "
+                    "optimizer was skipped. It does not use fp16, so check its data, weights and learning rate."
+                )
             self._overflows += 1
             parent.tell("overflow", count=self._overflows)
+            trials.forget_losses(self.engine.gradient_accumulation_steps())
             CLOCK.end_step()
         elif self.engine.global_steps > self._counters[0]:
             self.end_step()
@@ -69,9 +75,9 @@ class Watch:
             ranks.require_all_watched()
         if done == self._warm_up_steps - 1:
             self._recorder = CallRecorder(self.engine.module)
+        parent.tell("step", count=done)
         if done == self._warm_up_steps + self._wanted_steps:
             self._finish()
-        parent.tell("step", count=done)
 
     def _job(self) -> dict[str, Any]:
         assert self._recorder
@@ -145,9 +151,9 @@ def _start_engine(real: Callable[..., None], engine: Any, *args: Any, **kwargs: 
     """Of several engines, such as a policy and its reference, the first that trains marks the steps."""
     global _watch
     ranks.announce()
+    trackers.turn_off()
     real(engine, *args, **kwargs)
-    saves.skip_engine_saves()
-    files.start_training()
+    saves.start_training()
     _engines.add(id(engine))
     _ForwardHooks(engine)
     if _watch is None or (_has_optimizer(engine) and not _watch.is_training):

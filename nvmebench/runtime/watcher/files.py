@@ -1,196 +1,172 @@
-"""Keeping the user's checkpoints from being overwritten, renamed or removed through Python's file functions.
-
-A file is the user's unless this launch made it. What the launch makes is recorded in its folder, where all its
-processes see it, and the parent removes the checkpoints among that afterwards.
-"""
+"""The Python guard: Python's file functions work on a copy-on-write tree, and a write that gets past them fails."""
 
 from __future__ import annotations
 
 import builtins
 import contextlib
+import errno
 import functools
-import hashlib
 import io
-import json
 import os
-import re
-import shutil
-import tempfile
+import posix
+import stat
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import parent
+from ..patching import after_import, wrap
+from . import caches, parent, shadow
 
-_WEIGHTS = re.compile(
-    r"\.(pt|pth|bin|ckpt|safetensors|distcp|pkl|pickle|npz|gguf|h5|msgpack|onnx|nemo|pth\.tar|tensor\.swp)$"
-)
-_STATE = re.compile(r"latest(_universal)?|latest_checkpointed_iteration\.txt|trainer_state\.json|.*\.index\.json")
-# What `save_pretrained` puts beside the weights.
-_BESIDE_WEIGHTS = re.compile(r"(\w+_)?config\.json|tokenizer\.\w+|vocab\.\w+|merges\.txt|\w+_tokens(_map)?\.json")
-_CHECKPOINT_FOLDER = re.compile(r"checkpoint[-_]\d+|global_step\d+|iter_\d+|.*\.ckpt")
-_UNFINISHED = (".incomplete", ".lock", ".pyc")
-# A zip file, or a pickle: the two formats of torch.save.
-_SAVED_BY_TORCH = re.compile(rb"PK\x03\x04|\x80[\x02-\x05]")
-
-_open = builtins.open
-_is_training = False
-_skipped_saves: set[str] = set()
-_kept: set[str] = set()
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+# It gets the resolved path, and returns the place that the real function is to work on.
+Placer = Callable[..., str]
 
 
-def start_training() -> None:
-    """What a job saves before this is taken for a cache, and stays."""
-    global _is_training
-    _is_training = True
+def _to_list(path: str) -> str:
+    found = shadow.find(path)
+    return shadow.whole_folder(path) if found != path and stat.S_ISDIR(shadow.mode_of(found)) else found
 
 
-def is_training() -> bool:
-    return _is_training
+def _to_enter(path: str) -> str:
+    """Libraries that read files without Python need the real working directory, if there is one."""
+    found = shadow.find(path)
+    return path if stat.S_ISDIR(shadow.mode_of(found)) and stat.S_ISDIR(shadow.mode_of(path)) else _to_list(path)
 
 
-def path_of(value: Any) -> str | None:
-    """None for a descriptor or a stream."""
-    if not isinstance(value, (str, bytes, os.PathLike)):
+def _to_write(path: str, *, keep_content: bool = True) -> str:
+    found = shadow.find(path)
+    mode = shadow.mode_of(found)
+    is_stream = mode and not stat.S_ISREG(mode) and not stat.S_ISDIR(mode)
+    return found if is_stream else shadow.own_file(path, keep_content=keep_content)
+
+
+def _to_remove(path: str) -> str:
+    shadow.whole_folder(os.path.dirname(path))
+    return shadow.entry(path)
+
+
+def _to_remove_if_empty(path: str) -> str:
+    shadow.whole_folder(os.path.dirname(path))
+    return shadow.whole_folder(path)
+
+
+_to_overwrite = functools.partial(_to_write, keep_content=False)
+# For each function of `os`: whether it follows a link, and the name and the placer of each argument that is a path.
+_FUNCTIONS: dict[str, tuple[bool, dict[str, Placer | None]]] = {
+    **dict.fromkeys(("stat", "access", "getxattr", "listxattr", "statvfs"), (True, {"path": shadow.find})),
+    **dict.fromkeys(("lstat", "readlink"), (False, {"path": shadow.find})),
+    **dict.fromkeys(("listdir", "scandir"), (True, {"path": _to_list})),
+    **dict.fromkeys(("truncate", "chmod", "chown", "utime", "setxattr", "removexattr"), (True, {"path": _to_write})),
+    **dict.fromkeys(("mkdir", "mkfifo"), (False, {"path": shadow.entry})),
+    **dict.fromkeys(("remove", "unlink"), (False, {"path": _to_remove})),
+    **dict.fromkeys(("rename", "replace"), (False, {"src": _to_remove, "dst": shadow.whole_folder})),
+    "rmdir": (False, {"path": _to_remove_if_empty}),
+    "chdir": (True, {"path": _to_enter}),
+    "symlink": (False, {"src": None, "dst": shadow.entry}),
+    "link": (False, {"src": _to_write, "dst": shadow.entry}),
+}
+# These open their files in C, C++ or Rust.
+_OF_LIBRARIES: dict[tuple[str, str], dict[str, Placer | None]] = {
+    ("torch.serialization", "save"): {"obj": None, "f": _to_overwrite},
+    ("torch.serialization", "load"): {"f": shadow.find},
+    ("safetensors.torch", "save_file"): {"tensors": None, "filename": _to_overwrite},
+    ("safetensors.torch", "load_file"): {"filename": shadow.find},
+    ("tokenizers", "Tokenizer.save"): {"self": None, "path": _to_overwrite},
+    ("sqlite3", "connect"): {"database": _to_write},
+}
+# For each audit event that changes a file: the positions of each such path and of its `dir_fd`.
+_EVENTS: dict[str, tuple[tuple[int, int | None], ...]] = {
+    **dict.fromkeys(("open", "os.truncate", "os.setxattr", "os.removexattr"), ((0, None),)),
+    **dict.fromkeys(("os.remove", "os.rmdir"), ((0, 1),)),
+    **dict.fromkeys(("os.mkdir", "os.chmod"), ((0, 2),)),
+    **dict.fromkeys(("os.chown", "os.utime"), ((0, 3),)),
+    **dict.fromkeys(("os.rename", "os.link"), ((0, 2), (1, 3))),
+    "os.symlink": ((1, 2),),
+}
+_EVENTS_ON_NAMES = ("os.remove", "os.rmdir", "os.mkdir", "os.rename", "os.symlink")
+
+
+def _is_free(path: str) -> bool:
+    return shadow.is_kernels(path) or caches.is_written_directly(path)
+
+
+def _absolute(path: str, dir_fd: int | None) -> str:
+    if path.startswith("/"):
+        return path
+    return f"{posix.getcwd() if dir_fd is None or dir_fd < 0 else posix.readlink(f'/proc/self/fd/{dir_fd}')}/{path}"
+
+
+def _placed(value: Any, placer: Placer, *, follow: bool, dir_fd: int | None = None) -> Any:
+    """A descriptor, a stream, and a path that stays where it is, are returned as they came."""
+    if not isinstance(value, (str, bytes, os.PathLike)) or value in ("", b"", ":memory:"):
+        return value
+    given = _absolute(os.fsdecode(value), dir_fd)
+    path = shadow.resolve(given, follow=follow)
+    place = path if _is_free(path) else placer(path)
+    if place == os.path.normpath(given):
+        return value
+    return os.fsencode(place) if isinstance(value, bytes) else place
+
+
+def _divert(follow: bool, placers: dict[str, Any], real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    words, follow = list(args), kwargs.get("follow_symlinks", follow)
+    if not args and not kwargs and placers.get("path") is _to_list:
+        words = ["."]
+    for index, (name, placer) in enumerate(placers.items()):
+        dir_fd = kwargs.get(f"{name}_dir_fd", kwargs.get("dir_fd"))
+        if placer and index < len(words):
+            words[index] = _placed(words[index], placer, follow=follow, dir_fd=dir_fd)
+        elif placer and name in kwargs:
+            kwargs[name] = _placed(kwargs[name], placer, follow=follow, dir_fd=dir_fd)
+    return real(*words, **kwargs)
+
+
+def _open(real: Callable[..., Any], /, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+    placer = shadow.find if set(mode).isdisjoint("wax+") else _to_overwrite if "w" in mode else _to_write
+    return real(_placed(file, placer, follow=True), mode, *args, **kwargs)
+
+
+def _open_descriptor(real: Callable[..., Any], /, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+    placer = _to_overwrite if flags & os.O_TRUNC else _to_write if flags & _WRITING else _to_list
+    path = _placed(path, placer, follow=not flags & os.O_NOFOLLOW, dir_fd=kwargs.get("dir_fd"))
+    return real(path, flags, *args, **kwargs)
+
+
+def _remove_folder(real: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
+    """`rmtree` would notice that each real folder becomes another while it is emptied."""
+    place = _placed(path, _to_remove, follow=False, dir_fd=kwargs.get("dir_fd"))
+    if os.fsdecode(place).startswith(f"{shadow.ROOT}/") and stat.S_ISDIR(shadow.mode_of(place)):
+        return posix.rename(place, f"{shadow.ROOT}-removed-{os.urandom(8).hex()}")
+    return real(path, *args, **kwargs)
+
+
+def _real_path(path: str) -> str | None:
+    """By the kernel, and so without the tree. None if nothing is there."""
+    try:
+        descriptor = posix.open(path, os.O_PATH)
+    except OSError:
         return None
-    folder, name = os.path.split(os.path.abspath(os.fsdecode(value)))
-    return os.path.join(os.path.realpath(folder), name)
+    try:
+        return posix.readlink(f"/proc/self/fd/{descriptor}")
+    finally:
+        posix.close(descriptor)
 
 
-def is_scratch(path: str) -> bool:
-    return "/.nvmebench-scratch-" in path
-
-
-def _record_of(path: str) -> str:
-    return os.path.join(parent.FOLDER, "made", hashlib.sha256(os.fsencode(path)).hexdigest())
-
-
-def _is_ours(path: str) -> bool:
-    return is_scratch(path) or os.path.exists(_record_of(path))
-
-
-def _is_named_as_checkpoint(path: str) -> bool:
-    folder, name = os.path.split(path)
-    if _WEIGHTS.search(name) or _STATE.fullmatch(name) or _CHECKPOINT_FOLDER.fullmatch(os.path.basename(folder)):
-        return True
-    with contextlib.suppress(OSError):
-        if _BESIDE_WEIGHTS.fullmatch(name):
-            return any(re.match(r"(adapter_|pytorch_)?model.*\.(safetensors|bin)$", one) for one in os.listdir(folder))
-    return False
-
-
-def _is_in_skipped_save(path: str) -> bool:
-    return any(path == target or path.startswith(target + os.sep) for target in _skipped_saves)
-
-
-def is_their_file(path: str) -> bool:
-    return os.path.isfile(path) and not _is_ours(path)
-
-
-def _is_their_checkpoint(path: str) -> bool:
-    if path.endswith(_UNFINISHED) or not is_their_file(path):
-        return False
-    with contextlib.suppress(OSError), _open(path, "rb") as stream:
-        if _SAVED_BY_TORCH.match(stream.read(4)):
-            return True
-    return _is_named_as_checkpoint(path)
-
-
-def holds_their_checkpoint(path: str) -> bool:
-    if not os.path.isdir(path) or (_is_ours(path) and os.path.islink(path)):
-        return _is_their_checkpoint(path)
-    inside = (os.path.join(folder, name) for folder, _, names in os.walk(path) for name in names)
-    return any(map(_is_their_checkpoint, inside))
-
-
-def _is_written_over(path: str) -> bool:
-    """Beside a save that was skipped, a job may note its step or its best score, which would then be wrong."""
-    return holds_their_checkpoint(path) or (_is_in_skipped_save(path) and is_their_file(path))
-
-
-def keep(path: str) -> None:
-    if path not in _kept:
-        _kept.add(path)
-        parent.tell("kept", text=path)
-
-
-def record_new(path: str, *, is_checkpoint: bool = False) -> None:
-    """Call this before the file or folder is made."""
-    if is_scratch(path) or os.path.lexists(path):
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    """The backstop, for code that has its own reference to one of Python's functions."""
+    if event not in _EVENTS or (event == "open" and not args[2] & _WRITING):
         return
-    is_unwanted = _is_training and (is_checkpoint or _is_named_as_checkpoint(path) or _is_in_skipped_save(path))
-    with contextlib.suppress(OSError), _open(_record_of(path), "w") as stream:
-        json.dump({"path": path, "remove": is_unwanted}, stream)
-
-
-def note_skipped_save(folder: str) -> None:
-    """The job may go on to list the folder, or to write into it."""
-    with contextlib.suppress(OSError):
-        os.makedirs(folder, exist_ok=True)
-    _skipped_saves.add(folder)
-
-
-def _guard_open(real: Callable[..., Any], /, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
-    path = path_of(file) if isinstance(mode, str) and not set(mode).isdisjoint("wax") else None
-    if path and "x" not in mode and os.path.isfile(path):
-        # A log that is only added to may stand beside checkpoints.
-        if _is_written_over(path) if "w" in mode else "b" in mode and _is_their_checkpoint(path):
-            keep(path)
-            folder = os.path.dirname(path)
-            with tempfile.TemporaryFile(dir=folder if os.access(folder, os.W_OK) else None) as unnamed:
-                return real(os.dup(unnamed.fileno()), mode, *args, **{**kwargs, "opener": None})
-    elif path:
-        record_new(path)
-    return real(file, mode, *args, **kwargs)
-
-
-def _guard_removal(real: Callable[..., Any], /, path: Any, *args: Any, **kwargs: Any) -> Any:
-    """With `dir_fd` the caller is `rmtree`, whose whole folder has been judged."""
-    found = path_of(path) if kwargs.get("dir_fd") is None else None
-    if found and holds_their_checkpoint(found):
-        return keep(found)
-    return real(path, *args, **kwargs)
-
-
-def _guard_copy(real: Callable[..., Any], /, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
-    """`shutil.copy` and `copytree` end up here."""
-    target = path_of(dst)
-    if target and not os.path.isdir(target) and _is_written_over(target):
-        keep(target)
-        return dst
-    return real(src, dst, *args, **kwargs)
-
-
-def _guard_rename(real: Callable[..., Any], /, src: Any, dst: Any, **kwargs: Any) -> Any:
-    source, target = path_of(src), path_of(dst)
-    if not source or not target or any(value is not None for value in kwargs.values()):
-        return real(src, dst, **kwargs)
-    for path, is_at_risk in ((source, holds_their_checkpoint), (target, _is_written_over)):
-        if is_at_risk(path):
-            return keep(path)
-    if _is_ours(source) and _is_training and os.path.isdir(source):
-        return None  # A checkpoint that was put together under another name. It is removed where it is.
-    if _is_ours(source):
-        record_new(target, is_checkpoint=_is_named_as_checkpoint(source))
-    return real(src, dst)
-
-
-def _guard_symlink(real: Callable[..., Any], /, src: Any, dst: Any, *args: Any, **kwargs: Any) -> Any:
-    target = path_of(dst) if kwargs.get("dir_fd") is None else None
-    if target in _kept:  # The job thinks that it has removed the old link.
-        return None
-    if target:
-        record_new(target)
-    return real(src, dst, *args, **kwargs)
-
-
-def _guard_mkdir(real: Callable[..., Any], /, path: Any, *args: Any, **kwargs: Any) -> Any:
-    """An empty `checkpoint-3` would break the next resume, so the parent removes new folders that are left empty."""
-    found = path_of(path) if kwargs.get("dir_fd") is None else None
-    if found in _kept and os.path.isdir(path):
-        return None
-    if found:
-        record_new(found, is_checkpoint=True)
-    return real(path, *args, **kwargs)
+    for index, of_dir_fd in _EVENTS[event]:
+        if not isinstance(args[index], (str, bytes, os.PathLike)):
+            continue
+        given = _absolute(os.fsdecode(args[index]), None if of_dir_fd is None else args[of_dir_fd])
+        folder, name = os.path.split(given.rstrip("/"))
+        path = (event not in _EVENTS_ON_NAMES and _real_path(given)) or f"{_real_path(folder) or folder}/{name}"
+        mode = shadow.mode_of(path)
+        is_stream = event == "open" and mode and not stat.S_ISREG(mode)
+        if not (is_stream or _is_free(path) or shadow.is_kernels(os.path.normpath(given))):
+            parent.tell("kept", text=path)
+            raise PermissionError(errno.EACCES, "nvmebench lets a trial launch change no file", args[index])
 
 
 class _Guarded:
@@ -208,19 +184,34 @@ class _Guarded:
         return self._name
 
 
+def _guard_functions() -> None:
+    guards: dict[tuple[Any, str], Callable[..., Any]] = {(builtins, "open"): _open, (os, "open"): _open_descriptor}
+    guards.update({(os, name): functools.partial(_divert, *how) for name, how in _FUNCTIONS.items()})
+    guarded = {id(getattr(*key)): _Guarded(*key, guard) for key, guard in guards.items()}
+    abilities: Any = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids)
+    for supporting in abilities:
+        supporting.update([guarded[id(function)] for function in supporting if id(function) in guarded])
+    # Up to Python 3.10, pathlib keeps its own references, and a `.pth` file may have imported it already.
+    for holder in (builtins, io, os, getattr(sys.modules.get("pathlib"), "_NormalAccessor", os)):
+        for name, value in list(vars(holder).items()):
+            if id(value) in guarded:
+                setattr(holder, name, guarded[id(value)])
+
+
+def _guard_library(name: str, placers: dict[str, Any], module: Any) -> None:
+    holder, _, function = name.rpartition(".")
+    wrap(getattr(module, holder) if holder else module, function, functools.partial(_divert, True, placers))
+
+
 def install() -> None:
-    for module, names, guard in (
-        (builtins, ["open"], _guard_open),
-        (os, ["remove", "unlink"], _guard_removal),
-        (os, ["rename", "replace"], _guard_rename),
-        (os, ["symlink"], _guard_symlink),
-        (os, ["mkdir"], _guard_mkdir),
-        (shutil, ["rmtree"], _guard_removal),
-        (shutil, ["copyfile", "copymode", "copystat"], _guard_copy),
-    ):
-        for name in names:
-            guarded = _Guarded(module, name, guard)
-            if getattr(module, name) in os.supports_dir_fd:
-                os.supports_dir_fd.add(guarded)
-            setattr(module, name, guarded)
-    io.open = builtins.open
+    shadow.start()
+    sys.dont_write_bytecode = True
+    _guard_functions()
+    sys.addaudithook(_audit)
+    after_import("shutil", lambda module: wrap(module, "rmtree", _remove_folder))
+    for (module, name), placers in _OF_LIBRARIES.items():
+        after_import(module, functools.partial(_guard_library, name, placers))
+    # Compilers must find the temporary files that Python makes for them.
+    with contextlib.suppress(FileExistsError):
+        posix.mkdir(temporary := os.path.join(parent.FOLDER, "tmp"))
+    after_import("tempfile", lambda module: setattr(module, "tempdir", temporary))

@@ -41,7 +41,7 @@ def _connect(kind: str, fields: dict[str, Any]) -> socket.socket:
             connection.connect(f"/proc/self/fd/{folder}/parent.sock")
         finally:
             os.close(folder)
-        connection.sendall(json.dumps({"kind": kind, "pid": os.getpid(), **fields}, default=str).encode() + b"\n")
+        connection.sendall(json.dumps({"kind": kind, **fields}, default=str).encode() + b"\n")
     except OSError as error:
         _end(f"This process cannot reach the nvmebench that launched it ({error}), so it ends.")
     return connection

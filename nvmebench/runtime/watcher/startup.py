@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import patching, repairs
 from ..patching import after_import, wrap
-from . import files, parent, saves, trials
+from . import caches, parent, programs, saves, trackers, trials
 
 _MAX_STEPS_WITHOUT_DEEPSPEED = 20
 _kept_open: list[object] = []
@@ -49,13 +49,33 @@ def _watch_optimizers(module: Any) -> None:
     steps = itertools.count(1)
 
     def count(*args: Any) -> None:
-        if not files.is_training() and next(steps) == _MAX_STEPS_WITHOUT_DEEPSPEED:
+        if not saves.is_training and next(steps) == _MAX_STEPS_WITHOUT_DEEPSPEED:
             parent.refuse(
                 f"The job took {_MAX_STEPS_WITHOUT_DEEPSPEED} optimizer steps without starting DeepSpeed, and was "
                 "stopped. Give the launch line that turns DeepSpeed on, with its flag or config."
             )
 
     module.register_optimizer_step_post_hook(count)
+
+
+def _refuse_other_programs(event: str, args: tuple[Any, ...]) -> None:
+    if event == "os.system":
+        words = ["sh", "-c", args[0]]
+    elif event in ("subprocess.Popen", "os.exec", "os.posix_spawn") and not isinstance(args[0], int):
+        words = [args[0], *list(args[1])[1:]]
+    else:
+        return
+    if program := programs.unguarded_program(list(map(os.fsdecode, words))):
+        parent.tell("program", text=program)
+        parent.wait_to_be_stopped()
+
+
+def _install_python_guard() -> None:
+    from . import files
+
+    files.install()
+    if parent.settings()["guard"] == "python":
+        sys.addaudithook(_refuse_other_programs)
 
 
 def _watch_deepspeed(deepspeed: Any) -> None:
@@ -72,8 +92,11 @@ def start() -> None:
     _dump_stacks_on_request()
     wrap(sys, "excepthook", _report_exception)
     trials.install()
-    files.install()
+    caches.install()
+    trackers.install()
     saves.install()
+    if parent.settings()["guard"] != "kernel":
+        _install_python_guard()
     after_import("torch.optim.optimizer", _watch_optimizers)
     after_import("deepspeed", _watch_deepspeed)
     after_import(

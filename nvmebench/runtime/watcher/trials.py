@@ -21,6 +21,11 @@ def record(kind: str, tensor: Any) -> None:
         _results[kind].append(tensor.detach().reshape(-1)[-_OUTPUT_ELEMENTS:].clone())
 
 
+def forget_losses(count: int) -> None:
+    """Those of a step in which fp16 overflowed. A script that scales its own loss may have passed infinity."""
+    del _results["losses"][-count:]
+
+
 def results() -> dict[str, list[float]]:
     return {kind: [value for each in tensors for value in each.tolist()] for kind, tensors in _results.items()}
 

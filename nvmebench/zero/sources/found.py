@@ -113,6 +113,8 @@ class Pointer:
     target: str
     # Those of the command that is given the file.
     flags: Mapping[str, str] = field(default_factory=dict)
+    # Where a script has gone by then, from where it was launched. None if that is known only at run time.
+    directory: str | None = ""
 
 
 @dataclass(frozen=True)

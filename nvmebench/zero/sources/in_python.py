@@ -228,7 +228,14 @@ def candidates_in_python(text: str, origin: Origin) -> list[Candidate]:
         if path and (line := written.get(os.path.normpath(path))):
             rewritten[line] = generated(origin.path, line, path)
         elif path:
-            named.append(Candidate(Pointer(path), path, module.line(value), launch_of(module, call)))
+            named.append(
+                Candidate(
+                    Pointer(path, directory=None if "chdir(" in text else ""),
+                    path,
+                    module.line(value),
+                    launch_of(module, call),
+                )
+            )
         else:
             message = (
                 f"{origin.path}, line {module.line(value)}: {callee(call)} gets its config from "

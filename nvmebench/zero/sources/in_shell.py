@@ -147,10 +147,16 @@ def _candidates(script: Script) -> list[Candidate]:
     return [*files, *(each for each in named if not isinstance(each.content, Pointer))]
 
 
+def _in_directory(script: Script, candidate: Candidate) -> Candidate:
+    if not isinstance(candidate.content, Pointer):
+        return candidate
+    return replace(candidate, content=replace(candidate.content, directory=script.directory_at(candidate.line)))
+
+
 def candidates_in_shell(text: str, origin: Origin) -> list[Candidate]:
     """The configs that the script holds, and the other files that it names."""
     if "\n" not in text and "\r" in text.rstrip():
         raise InputError(f"{origin.path} ends its lines with a bare CR, so to a shell it is one line. Save it with LF.")
     script = Script(text, origin)
     launch = shell_launch.launch_of(script)
-    return [replace(each, launch=each.launch.within(launch)) for each in _candidates(script)]
+    return [_in_directory(script, replace(each, launch=each.launch.within(launch))) for each in _candidates(script)]

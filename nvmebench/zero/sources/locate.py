@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -227,13 +227,44 @@ def _choose(path: Path, candidates: list[Candidate], choice: str | None) -> Cand
     raise InputError("\n".join([f"{seen}. It is unchanged. {how}", *listed]))
 
 
-def _follow(pointer: Pointer, source: Path, line: int) -> Path:
-    """Launchers resolve the path against the working directory, which is usually at or above the file."""
+def _launch_directories(first: Path) -> list[Path]:
+    """Where the job may be launched from: here, or at or above the file that the user named."""
+    here, folders = Path.cwd(), Path(os.path.abspath(first)).parents
+    return [Path(), *(folder for folder in folders if folder != here)]
+
+
+def _follow(pointer: Pointer, source: Path, line: int, directories: list[Path]) -> tuple[Path, list[Path]]:
+    """The file, and the directories from which the job finds it. Launchers resolve it against the working directory."""
     target = pointer.target
-    for base in (Path(), *source.absolute().parents):
+    found: dict[str, list[tuple[Path, Path]]] = defaultdict(list)
+    if pointer.directory is None and not os.path.isabs(os.path.expanduser(target)):
+        raise InputError(
+            f"{source}, line {line} names {target} after a change of directory that is known only at run time, so it "
+            "is not certain which file that is. Nothing is changed. Give that file directly."
+        )
+    is_below_here = Path(os.path.abspath(source)).is_relative_to(Path.cwd())
+    for launched_in in directories:
+        if found and is_below_here and launched_in in Path.cwd().parents:  # Those are only a last resort.
+            break
         with suppress(OSError, RuntimeError, ValueError):
-            if (candidate := base / Path(target).expanduser()).is_file():
-                return candidate
+            directory = launched_in / (pointer.directory or "")
+            if (candidate := directory / Path(target).expanduser()).is_file():
+                found[os.path.realpath(candidate)].append((candidate, directory))
+    if len(found) == 1:
+        (ways,) = found.values()
+        bases = (Path(os.path.abspath(directory)) for _, directory in ways)
+        is_related = any(Path(os.path.abspath(source)).is_relative_to(base) for base in bases)
+        if is_related or pointer.directory or directories[0] != Path() or os.path.isabs(os.path.expanduser(target)):
+            return ways[0][0], [directory for _, directory in ways]
+        raise InputError(
+            f"{source}, line {line} names {target}, and there is none beside or above it. The one in the working "
+            "directory may be another job's, so nothing is changed. If it is the right one, give it directly."
+        )
+    if found:
+        raise InputError(
+            f"{source}, line {line} names {target}, which is {' or '.join(found)}, depending on where the job is "
+            "launched. Nothing is changed. Give the right one directly."
+        )
     if isinstance(target, Placeholder) or "$" in target:
         raise InputError(
             f"{source}, line {line} takes its DeepSpeed config from {target}, which is known only at run time. "
@@ -259,7 +290,7 @@ def _split_choice(path: Path) -> tuple[Path, str | None]:
 def open_config(path: Path) -> Config:
     path, choice = _split_choice(path)
     named_by: tuple[Path, ...] = ()
-    launch = Launch()
+    launch, directories = Launch(), _launch_directories(path)
     flags: Mapping[str, str] = {}
     while True:
         file = read_text(path)
@@ -278,6 +309,6 @@ def open_config(path: Path) -> Config:
             finding = Finding("error", LAUNCHER, seen, "Write the path out.", code="config-path-not-expanded")
             launch = replace(launch, findings=(*launch.findings, finding))
         named_by, choice, flags = (*named_by, path), None, content.flags
-        path = _follow(content, path, candidate.line)
+        path, directories = _follow(content, path, candidate.line, directories)
         if any(os.path.realpath(path) == os.path.realpath(earlier) for earlier in named_by):
             raise InputError(f"{named_by[-1]} points back at {path}, so there is no config. Correct that line.")

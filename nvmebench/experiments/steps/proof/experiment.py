@@ -103,6 +103,10 @@ class Proof(Experiment[ProofPlan, ProofResult]):
     kind = "verify --checkpoint"
     plan_type = ProofPlan
 
+    def __init__(self, plan: ProofPlan, timeout_seconds: float | None = None) -> None:
+        super().__init__(plan)
+        self._timeout_seconds = timeout_seconds
+
     def _requests(self) -> list[Request]:
         return [Request(_STAGE, key, "step") for key in self.plan.sides]
 
@@ -137,7 +141,7 @@ class Proof(Experiment[ProofPlan, ProofResult]):
         )
 
     def sampler(self, context: RunContext, observer: Observer) -> ProofSampler:
-        return ProofSampler(self.plan, context, observer)
+        return ProofSampler(self.plan, context, observer, self._timeout_seconds)
 
     def search(self, session: Session) -> None:
         done = {sample.request for sample in session.taken(_STAGE)}

@@ -11,6 +11,7 @@ from nvmebench.experiments.steps.synthetic import Synthetic, runnable_config
 from nvmebench.findings import Finding
 from nvmebench.units import round_up
 from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job
+from nvmebench.zero.kept_keys import kept_config
 from nvmebench.zero.models.model import JobFlags
 
 _MIN_SUB_GROUPS, _MAX_SUB_GROUPS = 6, 32
@@ -54,7 +55,7 @@ def proof_config(
     """The config, and what the user should know about how it differs from theirs."""
     config, findings = runnable_config(job, synthetic, directories), []
     _fit_training(config, job, steps)
-    if isinstance(writing := job.get("checkpoint"), dict):
+    if writing := kept_config(job.config).get("checkpoint"):
         config["checkpoint"] = {key: value for key, value in writing.items() if key != "load_universal"}
     zero, matrix = config[ZERO], synthetic.width * synthetic.rows[0]
     for spelling in ("gather_16bit_weights_on_model_save", "stage3_gather_fp16_weights_on_model_save"):

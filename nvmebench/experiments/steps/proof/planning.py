@@ -70,6 +70,9 @@ class ProofPlanner(JobPlanner[ProofPlan, ProofResult]):
             findings=(*self._findings, *self.precision_findings()),
         )
 
+    def experiment(self, plan: ProofPlan) -> Proof:
+        return Proof(plan, self.timeout_seconds)
+
 
 def is_proof(resume: StrPath | None) -> bool:
     return resume is not None and kind_of(find_run(argument("--resume", resume, parse_path))) == Proof.kind
@@ -86,6 +89,7 @@ def verify_checkpoint(
     best: StrPath | None = None,
     steps: int = DEFAULT_STEPS,
     parameters: int | None = None,
+    timeout: float | None = None,
     allow_busy: bool = False,
     out: StrPath | None = None,
     resume: StrPath | None = None,
@@ -105,6 +109,7 @@ def verify_checkpoint(
         best=best,
         steps=steps,
         parameters=parameters,
+        timeout=timeout,
         allow_busy=allow_busy,
         out=out,
         resume=resume,

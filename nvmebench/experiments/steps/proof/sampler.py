@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nvmebench.errors import NvmebenchError
-from nvmebench.experiments.steps.launching import Launcher, ask, known_causes, quoted
+from nvmebench.experiments.steps.launching import Launcher, known_causes, quoted
 from nvmebench.experiments.steps.messages import Export, ReadWeights, Resume, Save, Saved, Step, Stepped, Weights
 from nvmebench.experiments.steps.plan import NEW
 from nvmebench.experiments.steps.proof.plan import (
@@ -65,10 +65,6 @@ class _Record:
         return any(self.series[way])
 
 
-def _weights(pool: WorkerPool) -> Weights:
-    return ask(pool, ReadWeights(), Weights)[0]
-
-
 def _or_error(attempt: Callable[[], Weights]) -> Weights:
     """A crash is a result, unless the machine caused it or nothing tells what did."""
     try:
@@ -80,8 +76,12 @@ def _or_error(attempt: Callable[[], Weights]) -> Weights:
 
 
 class ProofSampler(Sampler):
-    def __init__(self, plan: ProofPlan, context: RunContext, observer: Observer) -> None:
-        self._plan, self._costs, self._launcher = plan, ProofCosts(plan), Launcher(plan, context, observer)
+    def __init__(self, plan: ProofPlan, context: RunContext, observer: Observer, timeout_seconds: float | None) -> None:
+        self._plan, self._costs, self._launcher = (
+            plan,
+            ProofCosts(plan),
+            Launcher(plan, context, observer, timeout_seconds),
+        )
         self._folder = str(self._launcher.home / "checkpoint")
         needed = self._costs.checkpoint_bytes + plan.launch_bytes(plan.sides[NEW], 0)
         place = context.places[0]
@@ -94,8 +94,11 @@ class ProofSampler(Sampler):
     def has_compiled(self) -> bool:
         return self._launcher.has_compiled
 
+    def _weights(self, pool: WorkerPool) -> Weights:
+        return self._launcher.ask(pool, ReadWeights(), Weights)[0]
+
     def _train(self, pool: WorkerPool, first: int) -> tuple[float, ...]:
-        return tuple(ask(pool, Step(batch=first + n), Stepped)[0].loss for n in range(self._plan.steps))
+        return tuple(self._launcher.ask(pool, Step(batch=first + n), Stepped)[0].loss for n in range(self._plan.steps))
 
     def _require_telling(self, key: str, record: _Record, untrained: Digests, saved: Digests, final: Digests) -> None:
         """A job that does not learn, or does not swap, would pass whatever DeepSpeed does."""
@@ -116,18 +119,18 @@ class ProofSampler(Sampler):
     def _unbroken(self, key: str, record: _Record) -> tuple[Digests, Digests, Digests]:
         """The weights at the start, at the checkpoint and at the end."""
         with self._launcher.launch(key, _SERVICE) as pool:
-            untrained = _weights(pool).digests
+            untrained = self._weights(pool).digests
             self._train(pool, 0)
-            reply = ask(pool, Save(folder=self._folder), Saved)[0]
-            saved = _weights(pool).digests
+            reply = self._launcher.ask(pool, Save(folder=self._folder), Saved)[0]
+            saved = self._weights(pool).digests
             record.series["sub_groups"] = (reply.sub_groups, reply.swapped_sub_groups)
             record.series["losses"] = self._train(pool, self._plan.steps)
-            final = _weights(pool).digests
+            final = self._weights(pool).digests
             self._require_telling(key, record, untrained, saved, final)
 
             def export(way: str, true: Digests) -> None:
                 command = Export(folder=self._folder, way=way, trained_only=len(true) < len(saved))
-                record.compare(way, _or_error(lambda: ask(pool, command, Weights)[0]), true)
+                record.compare(way, _or_error(lambda: self._launcher.ask(pool, command, Weights)[0]), true)
 
             export(EXPORT, saved)
             job, model = self._plan.sides[key].job, self._plan.synthetic.model
@@ -142,11 +145,11 @@ class ProofSampler(Sampler):
         with self._launcher.launch(key, _SERVICE) as pool:
 
             def resume() -> Weights:
-                ask(pool, Resume(folder=self._folder, restores=way == RESTORE), Nothing)
-                loaded = _weights(pool).digests
+                self._launcher.ask(pool, Resume(folder=self._folder, restores=way == RESTORE), Nothing)
+                loaded = self._weights(pool).digests
                 record.series[f"{way} reverted"] = (sum(loaded[n] == untrained[n] != saved[n] for n in saved),)
                 record.series[f"{way} losses"] = self._train(pool, self._plan.steps)
-                return _weights(pool)
+                return self._weights(pool)
 
             return _or_error(resume)
 
