@@ -3,13 +3,16 @@
 Its tensors are just large enough to swap, so that it makes many transfers, each of which is watched.
 """
 
+import re
+import subprocess
 import sys
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from benchmarks.common import NVMEBENCH, timed, work_folder
+from benchmarks.common import NVMEBENCH, work_folder
 from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
+from nvmebench.host.toolchain import child_environment
 from nvmebench.search.stats import paired_gain
 from tests.support.jobs import write_json, zero3
 
@@ -21,9 +24,9 @@ def step_seconds(folder: Path, *, watched: bool) -> float:
     prefix = (*NVMEBENCH, "profile", "--steps", STEPS - 1, "--") if watched else ()
     command = (*prefix, sys.executable, JOB, "c.json", "--layers", 8, "--steps", STEPS + watched)
     # On ordinary pages, speeds differ much more from one process to the next.
-    timed(*command, cwd=folder, env={HUGE_PAGES_VARIABLE: HUGE_PAGES_VALUE})
-    ends = [float(line.split()[0]) for line in (folder / "rank0.log").read_text().splitlines()]
-    (folder / "rank0.log").unlink()
+    env = child_environment({HUGE_PAGES_VARIABLE: HUGE_PAGES_VALUE})
+    done = subprocess.run(list(map(str, command)), cwd=folder, env=env, capture_output=True, text=True, check=True)
+    ends = list(map(float, re.findall(r"(?m)^rank0: (\S+)", done.stderr)))
     return median(end - start for start, end in pairwise(ends[1:]))
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nvmebench import apply_settings
+from nvmebench import apply_settings, init_config
 from nvmebench.config.saving import save_edit
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import read_text, replace_file
@@ -33,8 +33,11 @@ Best performance (GB/sec): read =  2.96, write =  4.01
 """
 
 
+CONFIRMED = {"ratio": 1.2, "low": 1.1, "high": 1.3}
+
+
 def best(aio=WINNER, verdict="improved", alternatives=(), **more):
-    others = [{"aio": setting.as_dict(), "estimated_ratio": 1.2} for setting in alternatives]
+    others = [{"aio": setting.as_dict(), "estimated_ratio": 1.3, "gain": CONFIRMED} for setting in alternatives]
     fields = {"schema": 1, "aio": aio.as_dict(), "verdict": verdict, "gain": {"ratio": 1.5, "low": 1.4, "high": 1.6}}
     fields |= {"nvme_path": "/mnt/nvme", "ranks": 1, "workload": {}, "baseline": {}, "env": {}, "alternatives": others}
     return write_json("best.json", fields | more)
@@ -212,6 +215,23 @@ def test_with_the_optimizer_on_nvme_the_swap_threshold_and_the_parallelism_stay(
     assert apply(zero3("/mnt/nvme", None, None), result)[0]["aio"] == LARGE.as_dict()
 
 
+@pytest.mark.parametrize(
+    ("verdict", "gain", "is_written"),
+    [
+        ("improved", None, False),
+        ("improved", {"ratio": 1.2, "low": 0.9, "high": 1.6}, False),
+        ("unconfirmed", None, True),
+    ],
+)
+def test_an_alternative_that_was_not_confirmed_is_written_only_from_a_run_that_confirmed_nothing(
+    verdict, gain, is_written
+):
+    result, own = json.loads(best(LARGE, verdict, [SAME_LAYOUT]).read_text()), Setting(MIB, 4, 1)
+    result["alternatives"][0]["gain"] = gain
+    config, _ = apply(zero3("/mnt/nvme", aio=own.as_dict()), write_json("best.json", result))
+    assert config["aio"] == (SAME_LAYOUT if is_written else own).as_dict()
+
+
 def test_fresh_is_not_said_to_add_speed_where_the_alternative_is_as_fast():
     result = best(LARGE, alternatives=[SAME_LAYOUT], gain={"ratio": 1.204, "low": 1.1, "high": 1.3})
     assert "--fresh is estimated to add no speed" in apply(zero3("/mnt/nvme"), result)[1]
@@ -233,11 +253,15 @@ def test_no_gain_keeps_the_thread_count_that_an_old_deepspeed_reads():
     assert apply(config, best(DEFAULTS, "no-gain"), deepspeed_version="0.16.3")[0]["aio"]["thread_count"] == 8
 
 
-def test_a_setting_that_returned_wrong_data_is_not_written_and_not_kept():
-    config = zero3("/mnt/nvme", aio=SAME_LAYOUT.as_dict())
+@pytest.mark.parametrize("wrong", [WINNER, SAME_LAYOUT])
+def test_nothing_is_written_from_a_run_in_which_any_setting_returned_wrong_data(wrong):
+    config, result = zero3("/mnt/nvme"), best(disqualified=[wrong.key])
     with pytest.raises(NvmebenchError, match="came back wrong"):
-        apply(config, best(disqualified=[WINNER.key]), fresh=True)
-    assert apply(config, best(DEFAULTS, "no-gain", disqualified=[SAME_LAYOUT.key]))[0]["aio"] == DEFAULTS.as_dict()
+        apply(config, result, fresh=True)
+    assert json.loads(Path("c.json").read_text()) == config
+    with pytest.raises(NvmebenchError, match="came back wrong"):
+        init_config(model="1B", best=result)
+    assert "came back wrong" in apply(config, result, force=True)[1]
 
 
 def test_a_misspelled_key_in_a_bare_best_is_refused():

@@ -52,7 +52,8 @@ def test_alternatives_keep_the_threshold_and_the_parallelism(tmp_path):
     assert best.aio.block_size > MIB
     assert (threshold.aio.swap_threshold_bytes, threshold.aio.intra_op_parallelism) == (MIB, 4)
     assert 1.2 < threshold.estimated_ratio < 1.4
-    assert layout.aio == DEFAULTS
+    assert threshold.gain.low < 1.3 < threshold.gain.high < 1.4
+    assert (layout.aio, layout.gain) == (DEFAULTS, None)
     assert Setting(MIB, 32, 2).key in best.slower
 
 

@@ -9,8 +9,9 @@ import pytest
 
 from nvmebench import check_config
 from nvmebench.experiments.optimize.stand_in import make_stand_in
-from nvmebench.experiments.profile.launch_samples import LOSSES, losses_agree
+from nvmebench.experiments.profile.guard import Guard, GuardOptions
 from nvmebench.experiments.profile.launches import Command
+from nvmebench.experiments.profile.losses import LOSSES, losses_agree
 from nvmebench.host.gpu import visible_gpus
 from nvmebench.host.toolchain import child_environment
 from nvmebench.observer import SILENT
@@ -30,6 +31,10 @@ pytestmark = needs_memlock
 PLAIN = Path(__file__).parents[1] / "profile/jobs/plain.py"
 
 
+def one_step_of(words, env):
+    return Command(words, 1, Guard(words, GuardOptions(), allow_busy=True), SILENT, env)
+
+
 def test_a_config_that_does_not_start_is_repaired_tuned_across_an_interruption_and_then_trains(drive):
     config = write_json("c.json", zero3(drive, {"buffer_size": 1000}, zero={"sub_group_size": 10**9}))
     text, job = config.read_text(), ("--", sys.executable, PLAIN, "c.json", "--layers", 6, "--token=not-for-the-run")
@@ -38,6 +43,13 @@ def test_a_config_that_does_not_start_is_repaired_tuned_across_an_interruption_a
     assert "nvmebench optimize --resume run -- COMMAND" in cli.interrupt(process).stderr
     taken = cli.samples_in(Path("run"))
     assert "Give it again" in cli.run("optimize", "--resume", "run", expect=2).stderr
+
+    config.write_text(text.replace("0.001", "0.002"))
+    assert "c.json is not the one" in cli.run("optimize", "--resume", "run", *job, expect=2).stderr
+    config.write_text(text)
+    assert (
+        "launch line is not the one" in cli.run("optimize", "--resume", "run", *job[:-1], "--token=b", expect=2).stderr
+    )
 
     best = cli.run_json("optimize", "--resume", "run", "--allow-busy", *job, env=child_environment())
     assert cli.samples_in(Path("run"))[:2] == taken[:2] and best["launches"] <= 16
@@ -67,7 +79,7 @@ def test_without_a_script_it_tunes_the_architecture(drive):
 
 def test_a_launch_is_stopped_at_its_limits_and_says_if_it_loads_a_checkpoint(drive):
     write_json("c.json", zero3(drive))
-    command, plenty = Command([sys.executable, str(PLAIN), "c.json"], 1, SILENT, child_environment()), Budget(600, GIB)
+    command, plenty = one_step_of([sys.executable, str(PLAIN), "c.json"], child_environment()), Budget(600, GIB)
     greedy = Tuning({"zero_optimization.offload_param.buffer_size": 5 * 10**7})
     stopped = command.sample(Request("launch", "greedy", "step"), command.launch(greedy, plenty, ram_bytes=600 * MIB))
     assert stopped.ruled_out and "more than 600 MiB" in stopped.error and LOSSES not in stopped.series
@@ -80,14 +92,14 @@ def test_a_launch_is_stopped_at_its_limits_and_says_if_it_loads_a_checkpoint(dri
     assert os.listdir(drive) == []
 
 
-def test_outputs_from_overwritten_parameters_differ_and_check_warns_of_them(drive):
+def test_outputs_from_overwritten_parameters_differ_and_check_fails_that_config(drive):
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 3, "vocab_size": 2000}
     model = write_json("config.json", {"model_type": "llama", "num_attention_heads": 4, **sizes})
     config = zero3(drive, {"buffer_count": 12}, train_micro_batch_size_per_gpu=1)
     del config["optimizer"], config["zero_optimization"]["offload_optimizer"]
     variables = {name: str(value) for name, value in {**launcher_variables(1), "RANK": 0, "LOCAL_RANK": 0}.items()}
     words = [sys.executable, str(SCRIPT), str(write_json("c.json", config)), str(model), "--inference", "--steps", "9"]
-    command = Command(words, 1, SILENT, child_environment(variables))
+    command = one_step_of(words, child_environment(variables))
     persistent = {"zero_optimization.stage3_param_persistence_threshold": 10**7}
     own, in_ram, overwritten = (
         [command.sample(Request("launch", "any", "step"), command.launch(tuning, Budget(600, GIB)))]
@@ -102,9 +114,10 @@ def test_outputs_from_overwritten_parameters_differ_and_check_warns_of_them(driv
         return
     assert losses_agree(own, overwritten) is False
     faulty = changed(Job(config, None), persistent).config
-    for given, ranks, is_warned in ((config, 1, False), (faulty, 1, True), (faulty, 2, False)):
-        findings = check_config(given, model=model, ranks=ranks, inference=True).findings
-        assert ("persistent-overwritten" in {finding.code for finding in findings}) == is_warned
+    for given, ranks, is_wrong in ((config, 1, False), (faulty, 1, True), (faulty, 2, False)):
+        checked = check_config(given, model=model, ranks=ranks, inference=True)
+        assert ("persistent-overwritten" in {finding.code for finding in checked.findings}) == is_wrong
+        assert checked.verdict == "fails" or not is_wrong
 
 
 def test_a_model_is_cut_down_only_if_the_machine_cannot_run_it(tmp_path):

@@ -1,10 +1,12 @@
 """What `optimize` launches and concludes, on a job whose truth is known; and what `apply` makes of it."""
 
 import json
+import math
 import os
 import random
 import re
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,8 +17,9 @@ from nvmebench.experiments.profile import launches
 from nvmebench.host.cpus import cpus_beside
 from nvmebench.host.disks import Disk
 from nvmebench.host.drives import Drive
-from nvmebench.units import GIB, MIB
-from nvmebench.zero.changes import changed
+from nvmebench.observer import Observer
+from nvmebench.units import GIB, MIB, format_size
+from nvmebench.zero.changes import changed, difference
 from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job
 from nvmebench.zero.memory import gpu_bytes
 from tests.support.jobs import needs_memlock, write_json
@@ -83,16 +86,21 @@ def test_within_a_limit_it_is_faster_and_apply_guards_the_layout(optimize, confi
     assert not apply_settings("run", "c.json").edit.written
 
 
-def test_a_job_that_fits_without_nvme_leaves_it_and_a_resuming_one_gets_the_alternative(optimize, config):
+def test_a_job_that_fits_without_nvme_leaves_it_and_a_resuming_one_is_given_nothing_unconfirmed(optimize, config):
     best, own = optimize(SimulatedJob(config), out="run").best, Job(config, None)
     assert best.verdict == "improved" and not changed(own, best.changes).swapping
     assert best.after.written_bytes_per_step == 0
     text = json.dumps(config | {"gradient_clipping": "auto"}, indent=4).replace("1000000", '"auto"')
     Path("c.json").write_text(text)
-    kept = apply_settings("run", "c.json")
-    now = Job(json.loads(Path("c.json").read_text()), None)
+    with pytest.raises(NvmebenchError, match="optimize --keep-layout"):
+        apply_settings("run", "c.json")
+    assert Path("c.json").read_text() == text
+    assert optimize(SimulatedJob(config), keep_layout=True, out="kept").best.verdict == "improved"
+    Path("kept.json").write_text(text)
+    apply_settings("kept", "kept.json")
+    now = Job(json.loads(Path("kept.json").read_text()), None)
     assert layout_of(own) == layout_of(now) and not now.swaps(PARAM) and now.get("gradient_clipping") == "auto"
-    assert any("--fresh would add an estimated" in finding.fix for finding in kept.findings)
+    Path("c.json").write_text(text)
     assert "--offload" not in repr(apply_settings("run", "c.json", fresh=True))
     Path("a.yaml").write_text("distributed_type: DEEPSPEED\ndeepspeed_config:\n  zero_stage: 3\n")
     with pytest.raises(InputError, match=r"nvmebench apply run a\.yaml --output"):
@@ -179,11 +187,96 @@ def test_a_challenger_that_fails_in_its_pairs_leaves_the_next_only_the_launches_
     assert best.launches <= 16
 
 
-def test_a_job_that_does_not_repeat_its_own_losses_is_told_so(optimize, config):
-    draws = random.Random(0)
-    best = optimize(SimulatedJob(config, loss=lambda job, env: draws.uniform(1, 9))).best
-    assert (best.verdict, best.losses_agree) == ("improved", None)
-    assert "losses-unrepeatable" in {finding.code for finding in best.findings}
+@pytest.mark.parametrize(
+    ("losses", "cause", "most_launches"),
+    [
+        (map(random.Random(0).uniform, [1] * 99, [9] * 99), "other losses in each launch", 3),
+        ([math.nan] * 99, "diverges: the loss of micro-batch 1 is nan", 1),
+        ([0.0] * 99, "no loss or output other than 0", 1),
+    ],
+)
+def test_losses_that_cannot_be_compared_end_the_run_with_no_recommendation(
+    optimize, config, losses, cause, most_launches
+):
+    losses = iter(losses)
+    result = optimize(SimulatedJob(config, loss=lambda job, env: next(losses)))
+    best = result.best
+    assert (best.verdict, best.losses_agree, best.changes, best.env) == ("inconclusive", None, {}, {})
+    assert best.launches <= most_launches and repr(result).startswith("No recommendation")
+    with pytest.raises(NvmebenchError, match=cause):
+        apply_settings("best.json", "c.json", fresh=True)
+
+
+def test_a_candidate_whose_losses_are_nan_is_not_chosen(optimize, config):
+    best = optimize(SimulatedJob(config, loss=lambda job, env: 2.0 if job.swaps(OPTIMIZER) else math.nan)).best
+    assert changed(Job(config, None), best.changes).swaps(OPTIMIZER)
+
+
+def test_a_job_that_runs_fits_the_limits_that_the_user_did_not_set(optimize, config, monkeypatch):
+    def job():
+        return SimulatedJob(
+            config, slowdown=lambda job, env: 1 if job.config == config and "GLIBC_TUNABLES" not in env else 9
+        )
+
+    peak = job().truth({}, {})[4]
+    monkeypatch.setattr(planning, "spare_ram_bytes", lambda: planning.reserved_ram_bytes() + peak)
+    assert optimize(job()).best.verdict == "no-gain"
+    assert repr(optimize(job(), ram=int(0.9 * peak))).startswith("Apply the changes to fit your limits")
+
+
+def test_a_gpu_peak_that_varies_does_not_make_the_users_own_config_unfit(optimize, config):
+    simulated = SimulatedJob(
+        config, on_gpu=True, slowdown=lambda job, env: 1 if job.config == config and "GLIBC_TUNABLES" not in env else 9
+    )
+
+    def job(*arguments):
+        watched = simulated(*arguments)
+        if len(simulated.launched) > 1 and not arguments[-1].changes:
+            (process,) = watched.profile.processes
+            watched.profile = replace(watched.profile, processes=(replace(process, peak_gpu_bytes=99 * GIB),))
+        return watched
+
+    job.config = config
+    best = optimize(job).best
+    assert best.verdict == "no-gain" and best.before.peak_gpu_bytes == 99 * GIB
+
+
+def test_at_equal_speed_no_wear_and_a_safe_resume_win_although_they_take_more_ram(optimize, config):
+    config[ZERO] |= {"sub_group_size": 10**6, "offload_param": {"device": "cpu"}}
+    job, plain = SimulatedJob(config), SimulatedJob(config, slowdown=lambda job, env: 1)
+    job.slowdown = lambda each, env: 1 / plain.truth(difference(Job(config, None), each), env)[0]
+    job.noise.lognormvariate = lambda *_: 1
+    result = optimize(job)
+    before, after = result.best.before, result.best.after
+    assert result.best.verdict == "leaner" and after.written_bytes_per_day == 0 < before.written_bytes_per_day
+    assert after.peak_ram_bytes > before.peak_ram_bytes
+    assert repr(result).startswith("Apply the changes to spare the drive and to resume safely")
+
+
+def test_the_table_shows_the_steps_whose_quotient_is_the_headlines_gain(optimize, config):
+    job = SimulatedJob(config)
+    draws = iter([1, 1.3, 0.8, 1.1, 0.7] * 9)
+    job.noise.lognormvariate = lambda *_: next(draws)
+    result = optimize(job)
+    row = result.conclusion.experiment.report(result.conclusion).table().rows[0]
+    before, after = (float(cell.removesuffix(" s")) for cell in row[1:])
+    assert before / after == pytest.approx(result.best.gain.ratio, rel=0.003)
+
+
+def test_a_run_that_spent_its_budget_says_so_early_and_resumes_with_a_larger_one_and_the_same_job(optimize, config):
+    job, observer, said = SimulatedJob(config), Observer(), []
+    observer.say = said.append
+    with pytest.raises(NvmebenchError, match="optimize --resume run --write-budget 50G -- COMMAND"):
+        optimize(job, ram=LIMIT, write_budget="25G", out="run", observer=observer)
+    first = format_size(15 * 5 * job.truth({}, {})[3])
+    assert any("15 more launches: about" in line and first in line and "allow 1 of them" in line for line in said)
+    with pytest.raises(InputError, match="at least as much"):
+        optimize(job, resume="run", write_budget="20G")
+    job.inference = True
+    with pytest.raises(InputError, match="now has another model"):
+        optimize(job, resume="run", write_budget="100G")
+    job.inference = False
+    assert optimize(job, resume="run").best.gain
 
 
 def test_inference_keeps_what_fits_in_ram_and_needs_no_fresh(optimize, config):

@@ -4,12 +4,15 @@ import os
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from nvmebench import InputError, NvmebenchError, profile_job
 from nvmebench.experiments.profile import watching
 from nvmebench.experiments.profile.redaction import Redaction
 from nvmebench.experiments.profile.report import without
+from nvmebench.zero.kept_keys import kept_config
+from tests.support.jobs import zero3
 
 
 def script(text):
@@ -40,8 +43,14 @@ def test_a_command_that_ends_gets_its_cause(text, cause):
 @pytest.mark.slow
 def test_a_busy_job_is_stopped_at_its_timeout_and_the_line_is_named():
     with pytest.raises(NvmebenchError, match=r"seems to hang before it started DeepSpeed.*job.py:3"):
-        profile_job(script("import os\nopen('pid', 'w').write(str(os.getpid()))\nwhile True: pass"), timeout=1.5)
-    assert not Path("/proc", Path("pid").read_text()).exists()
+        profile_job(script("import os\nos.getpid()\nwhile True: pass"), timeout=1.5)
+    assert not psutil.Process().children(recursive=True)
+
+
+@pytest.mark.slow
+def test_a_script_that_restarts_a_crashing_job_for_ever_is_stopped():
+    with pytest.raises(NvmebenchError, match=r"crashed before it started .*ZeroDivisionError"):
+        profile_job(["sh", "-c", 'while :; do "$@"; done', "sh", *script("1 / 0")])
 
 
 def test_an_idle_job_needs_no_timeout(monkeypatch):
@@ -68,6 +77,8 @@ def test_a_script_cannot_submit_the_job_elsewhere(monkeypatch):
         ("HF_TOKEN=abcdefgh python x", {}, "Cannot start HF_TOKEN: .* Put variables before"),
         ("touch ran", {"steps": 0}, "--steps"),
         ("touch ran", {"out": "/dev/null/run"}, "Cannot write the run folder"),
+        ("touch ran", {"out": "x" * 300}, "--out.*too long"),
+        ("touch ran", {"out": "x/" * 3000}, "--out.*too long"),
     ],
 )
 def test_bad_arguments_are_refused_before_anything_runs(command, options, cause):
@@ -85,11 +96,12 @@ def test_only_harmless_words_of_a_command_are_kept():
     assert Redaction(given.split(), {}).command() == tuple(kept.split())
 
 
-def test_secrets_are_hidden_wherever_a_config_has_them():
-    redaction = Redaction(["sh", "-c", "run --password first-secret"], {"MY_TOKEN": "second-secret", "USE_AUTH": "1"})
-    config = {"a": ["x first-secret", "second-secret1"], "url": "s3://me:pw@host/x?sig=abc", "api_key": "k", "stage": 3}
-    hidden = {"a": ["x ***", "***1"], "url": "s3://***@host/x?***", "api_key": "***", "stage": 3}
-    assert redaction.config(config) == hidden
+def test_of_a_config_only_the_keys_that_are_needed_are_kept_and_those_as_they_are():
+    needed = zero3("/mnt/sk-0123456789abcdefghij", aio={"queue_depth": 8}, zero={"stage3_max_reuse_distance": 0})
+    others = {"wandb": {"enabled": True, "team": "a"}, "comet": {"api_key": "b"}, "dsn": "c", "webhooks": [{"to": "d"}]}
+    others |= {"otp": 123456, "aio": {"queue_depth": 8, "sas": "e"}, "autotuning": {"arg_mappings": {"hf": "f"}}}
+    others["optimizer"] = {"type": "AdamW", "params": {"lr": 0.001, "license": "g"}, "bearer": "h"}
+    assert kept_config(needed | others) == needed
 
 
 def test_the_timeline_shows_compute_without_the_waits():

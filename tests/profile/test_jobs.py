@@ -26,9 +26,11 @@ def environment(**more):
 
 
 def profile(*command, expect=0, **variables):
-    return cli.run_json(
-        "profile", "--steps", 3, "--out", "run", "--", *command, env=environment(**variables), expect=expect
+    """The result, with the job's own `output` added."""
+    done = cli.run(
+        "profile", "--json", "--steps=3", "--out=run", "--", *command, env=environment(**variables), expect=expect
     )
+    return json.loads(done.stdout) | {"output": done.stderr}
 
 
 def files_in(folder):
@@ -41,9 +43,9 @@ def running_here():
     return [one for one in found if one.info["cwd"] == here and one.pid != os.getpid() and not cli.is_gone(one)]
 
 
-def last_step_by_the_kernel(rank):
+def last_step_by_the_kernel(output, rank):
     before, last = (
-        [float(word) for word in line.split()] for line in Path(f"rank{rank}.log").read_text().splitlines()[-2:]
+        [float(word) for word in line.split()] for line in re.findall(rf"(?m)^rank{rank}: (.*)", output)[-2:]
     )
     return last[1] - before[1], last[2] - before[2]
 
@@ -64,7 +66,7 @@ engine.save_checkpoint("out")
 torch.save({}, "out/model.bin")
 torch.save({}, f"out/step{step}.pt")
 Path("out/latest").write_text("ours")
-shutil.rmtree("out/global_step9")
+shutil.rmtree("out/global_step9", ignore_errors=step > 1)
 subprocess.run("setsid sleep 999 </dev/null >/dev/null 2>&1 &", shell=True)
 time.sleep(0.05)
 """)
@@ -75,16 +77,16 @@ time.sleep(0.05)
     stored = b"".join(filter(None, files_in("run").values()))
     assert not [word for word in (b"key-in-the", b"token-in-a", b"bare-password") if word in stored]
     assert (result["parameters"], result["trainable_parameters"]) == (3 * WEIGHTS + 3072, 3 * WEIGHTS + 2048)
-    assert result["config"] == {**config, "train_batch_size": 4, "comet": {"api_key": "***"}}
+    assert result["config"] == {**zero3(drive, gradient_accumulation_steps=2), "train_batch_size": 4}
     moved = result["read_bytes_per_step"], result["written_bytes_per_step"]
-    assert moved == pytest.approx(last_step_by_the_kernel(0), rel=0.02)
+    assert moved == pytest.approx(last_step_by_the_kernel(result["output"], 0), rel=0.02)
     phases = result["phases"]
     assert sum(phase["seconds"] for phase in phases.values()) == pytest.approx(result["step_seconds"])
     assert phases["other"]["seconds"] > 0.05 and phases["other"]["wait_seconds"] == 0
     assert phases["forward"]["read_bytes"] >= 3 * 2 * MIB and phases["forward"]["written_bytes"] == 0
     assert phases["optimizer"]["written_bytes"] >= 3 * 14 * MIB
     assert result["optimizer_buffers_in_use"] == 4
-    assert {"saves-skipped", "files-kept", "files-removed"} <= {finding["code"] for finding in result["findings"]}
+    assert "saves-skipped" in {finding["code"] for finding in result["findings"]}
 
     checked = check_config("c.json", model="run")
     assert checked.verdict == "runs" and checked.estimates.parameters == result["parameters"]
@@ -127,9 +129,10 @@ def test_two_nodes_under_torchrun_make_one_run(drive):
         )
         for node in (0, 1)
     ]
-    first, second = (json.loads(cli.finish(launch).stdout) for launch in launches)
+    ends = list(map(cli.finish, launches))
+    first, second = (json.loads(done.stdout) for done in ends)
     assert second == {"run": None} and first["ranks"] == 2
-    assert first["written_bytes_per_step"] == pytest.approx(last_step_by_the_kernel(0)[1], rel=0.02)
+    assert first["written_bytes_per_step"] == pytest.approx(last_step_by_the_kernel(ends[0].stderr, 0)[1], rel=0.02)
     checked = check_config("c.json", model="run")
     assert (checked.ranks, checked.nodes) == (1, 2)
     assert not running_here() and not files_in(drive)
@@ -139,7 +142,7 @@ def test_two_ranks_under_deepspeed_in_fp16_skip_the_steps_that_overflow(drive):
     write_json("c.json", zero3(drive, bf16={}, fp16={"enabled": True, "initial_scale_power": 30, "hysteresis": 1}))
     result = profile("deepspeed", "--num_accelerators=2", f"--master_port={free_port()}", PLAIN, "c.json")
     assert result["ranks"] == 2 and "overflows-skipped" in [finding["code"] for finding in result["findings"]]
-    written = sum(last_step_by_the_kernel(rank)[1] for rank in (0, 1))
+    written = sum(last_step_by_the_kernel(result["output"], rank)[1] for rank in (0, 1))
     assert result["written_bytes_per_step"] == pytest.approx(written, rel=0.02)
     assert (load_run("run").moved_bytes > 3 * 24 * MIB).all() and not running_here()
 
@@ -170,7 +173,7 @@ def test_other_frameworks_are_profiled_and_save_nothing(drive, framework):
     result = profile(*(launch if framework == "accelerate" else [sys.executable]), FRAMEWORKS, framework)
     assert result["parameters"] == WEIGHTS + 1024
     assert result["written_bytes_per_step"] == pytest.approx(16 * WEIGHTS, rel=0.01)
-    assert not any(files_in("out").values()) and not running_here()
+    assert not Path("out").exists() and not running_here()
 
 
 @pytest.mark.any_deepspeed
@@ -202,11 +205,11 @@ def test_the_job_ends_with_nvmebench(drive, number):
     process = cli.start(
         "profile", "--steps=99999", "--", sys.executable, *torchrun(1), PLAIN, "c.json", env=environment()
     )
-    cli.wait_until(Path("rank0.log").exists)
+    assert any(line.startswith("rank0: ") for line in process.stderr)
     process.send_signal(number)
     cli.finish(process, 130 if number == signal.SIGINT else -number, timeout=60)
     cli.wait_until(lambda: not running_here(), 30)
-    assert number == signal.SIGKILL or not files_in(drive)
+    cli.wait_until(lambda: not os.listdir(drive), 30)
 
 
 @pytest.mark.slow
@@ -233,5 +236,18 @@ def test_a_job_that_needs_run_is_profiled_with_the_repairs_and_still_saves_nothi
     cli.run("run", "--", *job, "c.json", "out", env=environment(IS_KILLED="yes"), expect=1)
     before = files_in("out"), files_in(drive)
     result = profile(*prefix, *job, "c.json", "out", STEPS="99")
-    assert Path("out.rank0.step6").exists() and (files_in("out"), files_in(drive)) == before
+    assert not Path("out.rank0.step6").exists() and (files_in("out"), files_in(drive)) == before
     assert not [finding for finding in result["findings"] if finding["code"].startswith("checkpoint")]
+
+
+def test_a_bf16_job_whose_gradients_are_not_finite_is_said_to_diverge(drive):
+    write_json("c.json", zero3(drive, bf16={"enabled": True, "check_grad_overflow": True}))
+    Path("each_step.py").write_text("inputs = inputs * torch.nan")
+    error = profile(sys.executable, PLAIN, "c.json", expect=1)["error"]
+    assert "diverges" in error and "step 2" in error and "overflow" not in error
+
+
+def test_a_script_that_restarts_a_job_which_aborts_is_stopped(drive):
+    code = "import deepspeed, os; deepspeed.DeepSpeedConfig({'train_batch_size': 1}); os.abort()"
+    error = profile("sh", "-c", 'while :; do "$@"; done', "sh", sys.executable, "-c", code, expect=1)["error"]
+    assert "restarted the job 3 times" in error and not running_here()

@@ -1,4 +1,5 @@
 import json
+import math
 import os
 import sys
 from pathlib import Path
@@ -6,11 +7,13 @@ from pathlib import Path
 import pytest
 
 from nvmebench import InputError
+from nvmebench.experiments.profile.losses import losses_agree, with_results
 from nvmebench.experiments.steps.planning import parse_parameters
 from nvmebench.experiments.steps.synthetic import make_synthetic, runnable_config, synthetic_for
 from nvmebench.host.activity import read_counters
 from nvmebench.host.drives import describe_drive
 from nvmebench.host.toolchain import child_environment
+from nvmebench.search.samples import Request, Sample
 from nvmebench.zero.job import PARAM, Job
 from nvmebench.zero.layout import Layout
 from nvmebench.zero.models.model import JobFlags, Model
@@ -139,17 +142,47 @@ def test_with_a_command_each_side_runs_the_users_own_job_with_its_own_file(drive
     write_json("new.json", zero3(drive, {"device": "cpu"}, {"device": "cpu"}))
     best = write_json("b.json", {"schema": 1, "verdict": "improved", "aio": {"queue_depth": 8}, "env": {"SIDE": "new"}})
     Path("each_step.py").write_text("assert (os.environ.get('SIDE') == 'new') == (given.config == 'new.json')")
+    followed_advice = child_environment({"SIDE": "new"})
     flags = ("--against", "old.json", "--best", best, "--pairs", 2, "--steps", 1, "--allow-busy")
-    done = cli.run(
-        "verify", "new.json", *flags, "--json", "--", sys.executable, plain, "new.json", env=child_environment()
-    )
+    done = cli.run("verify", "new.json", *flags, "--json", "--", sys.executable, plain, "new.json", env=followed_advice)
     result = json.loads(done.stdout)
     assert (result["kind"], result["losses_agree"], result["parameters"]) == ("verify", True, 3 * 1025 * 1024)
     assert result["config"]["io_share"] == 0 < result["against"]["io_share"]
     assert (result["config"]["env"], result["against"]["env"]) == ({"SIDE": "new"}, {})
-    assert "Pair 2 of 2, old.json:" in done.stderr
+    assert "Pair 2 of 2, old.json:" in done.stderr and "at most 3 more launches" in done.stderr
+    assert done.stderr.count("step 3 of 3") == 4
+    new, old = (math.sqrt(math.prod(result[side]["step_seconds"])) for side in ("config", "against"))
+    assert old / new == pytest.approx(result["gain"]["ratio"]) and f"{old:.3f} s" in Path(result["report"]).read_text()
     assert "Only new.json ran with SIDE=new" in Path(result["report"]).read_text()
     assert os.listdir(drive) == []
+
+
+@needs_memlock
+def test_a_faster_config_that_diverges_is_not_recommended(drive):
+    old = write_json("old.json", zero3(drive, aio={"block_size": 4096, "queue_depth": 1}))
+    new = write_json("new.json", zero3(drive) | {"optimizer": {"type": "AdamW", "params": {"lr": 1e38}}})
+    done = cli.run("verify", new, "--against", old, "--out=run", "--size=4M", *SMALL[2:], expect=1)
+    assert "No recommendation" in done.stdout and "With new.json the job diverges" in done.stdout
+    result = json.loads(Path("run/best.json").read_text(), parse_constant=pytest.fail)
+    assert (result["verdict"], result["losses_agree"]) == ("inconclusive", False) and 0 not in result["config"][
+        "losses"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "agree"),
+    [
+        ([[2, 1], [2, 1]], [[2, 1.001]], True),
+        ([[2, 1], [2, 1]], [[2, 1], [2, 1.1]], False),
+        ([[2, 1]], [[2, math.inf]], False),
+        ([[2, math.nan]], [[2, math.nan]], None),
+        ([[2, 1], [2, 3]], [[2, 1]], None),
+        ([[]], [[]], None),
+    ],
+)
+def test_losses_agree_only_if_they_are_finite_repeatable_and_equal(old, new, agree):
+    sides = ([with_results(Sample(Request("", "", "step")), losses) for losses in side] for side in (old, new))
+    assert losses_agree(*sides) is agree
 
 
 @pytest.mark.parametrize("buffer_size", [10**8, 10**6])

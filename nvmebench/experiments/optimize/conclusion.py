@@ -23,25 +23,20 @@ from nvmebench.zero.checkpoints import checkpoint_findings
 
 
 def _figures(standings: Standings, key: str, confirmation: Comparison | None) -> JobFigures:
-    """The step is the one from which the gain follows, and it is split into phases as the median launch's is."""
     launches = [one for one in (confirmation.samples if confirmation else ()) if one.request.key == key]
     middle = median_sample(launches or standings.launches[key])
-    seconds = confirmation.step_seconds()[key] if confirmation and launches else middle.seconds
-    scale = seconds / middle.seconds
-    phases = {
-        name: replace(phase, seconds=scale * phase.seconds, wait_seconds=scale * phase.wait_seconds)
-        for name, phase in phases_in(middle).items()
-    }
+    phases = phases_in(middle)
     written = sum(phase.written_bytes for phase in phases.values())
     return JobFigures(
         key=key,
         launches=len(launches or standings.launches[key]),
-        step_seconds=seconds,
+        step_seconds=middle.seconds,
+        mean_step_seconds=confirmation.step_seconds()[key] if confirmation and launches else middle.seconds,
         peak_ram_bytes=standings.peak(key),
         peak_gpu_bytes=standings.peak(key, PEAK_GPU) or None,
         read_bytes_per_step=sum(phase.read_bytes for phase in phases.values()),
         written_bytes_per_step=written,
-        written_bytes_per_day=written / seconds * SECONDS_PER_DAY,
+        written_bytes_per_day=written / middle.seconds * SECONDS_PER_DAY,
         phases=phases,
     )
 

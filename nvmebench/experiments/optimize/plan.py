@@ -104,6 +104,8 @@ class JobFigures:
     key: str
     launches: int
     step_seconds: float
+    # The geometric mean over the confirming pairs, so that the gain is the two sides' quotient.
+    mean_step_seconds: float
     peak_ram_bytes: int
     peak_gpu_bytes: int | None
     read_bytes_per_step: int

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from statistics import median
@@ -28,6 +29,17 @@ def _spelled(value: object) -> str:
     return "not set" if value is None else json.dumps(value, ensure_ascii=False)
 
 
+def _at_its_mean(side: JobFigures) -> JobFigures:
+    """With the step from which the gain follows, split into phases as the median launch's is."""
+    scale = side.mean_step_seconds / side.step_seconds
+    phases = {
+        name: replace(phase, seconds=scale * phase.seconds, wait_seconds=scale * phase.wait_seconds)
+        for name, phase in side.phases.items()
+    }
+    written = side.written_bytes_per_day / scale
+    return replace(side, step_seconds=side.mean_step_seconds, phases=phases, written_bytes_per_day=written)
+
+
 class OptimizeReport(RunReport[OptimizePlan, OptimizeResult]):
     @cached_property
     def _standings(self) -> Standings | None:
@@ -42,7 +54,7 @@ class OptimizeReport(RunReport[OptimizePlan, OptimizeResult]):
     @property
     def _sides(self) -> dict[str, JobFigures]:
         sides = {"before": self.best.before, "after": self.best.after}
-        return {name: side for name, side in sides.items() if side}
+        return {name: _at_its_mean(side) for name, side in sides.items() if side}
 
     def side_labels(self) -> tuple[str, str]:
         is_repaired = self.plan.seen and self.plan.seen.repairs.changes

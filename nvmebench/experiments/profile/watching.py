@@ -48,6 +48,8 @@ IDLE_SECONDS, BUSY_SECONDS = 120.0, 1800.0
 _IDLE_CPU_SHARE, _IDLE_BYTES = 0.1, MIB
 # fp16 halves its loss scale at each overflow, from 2**32 at most.
 _MAX_OVERFLOWS = 100
+# With the same exception: once DeepSpeed is imported, and before that, when it may come from a script's helpers.
+_MAX_CRASHES, _MAX_EARLY_CRASHES = 3, 20
 # What the job must leave free of the disk that holds its discarded writes, or half of what there was.
 _RESERVED_DISK_BYTES = GIB
 
@@ -106,6 +108,8 @@ class _Watcher:
         self._looked_at = time.monotonic()
         self._scratch: dict[str, Path] = {}
         self._caches: dict[str, bool] = {}
+        # By a message's text and the step: the processes that were alive each time that the job sent it.
+        self._rounds: dict[tuple[str, int], list[set[int]]] = {}
         self._started: set[int] = set()
         self._finished: set[int] = set()
         of_trial = trial and {"seed": trial.seed, "changes": trial.changes}
@@ -148,12 +152,24 @@ class _Watcher:
                     self._caches[folder] = True
         return self._caches[folder]
 
+    def _repeats(self, message: Message) -> int:
+        """In how many starts of the job it came with no step between. A script may restart its job for ever."""
+        rounds = self._rounds.setdefault((message.text, self._progress.count("step")), [])
+        if not rounds or message.pid not in rounds[-1]:
+            rounds.append({message.pid, *(process.pid for process in self.job.look())})
+        return len(rounds)
+
     def _note(self, message: Message) -> None:
         watched, steps_before = self.watched, self._progress.count("step")
         if message.kind != "step" or message.count > steps_before:
             self._progress.add(message)
         self._activity.told_at = time.monotonic()
         match message.kind:
+            case "configured" if self._repeats(message) > _MAX_CRASHES:
+                raise NvmebenchError(
+                    f"The command restarted the job {_MAX_CRASHES} times, and it stopped each time "
+                    f"{self._progress}. Its own output above should say why."
+                )
             case "configured":
                 watched.rank_pids.add(message.pid)
             case "given":
@@ -169,6 +185,10 @@ class _Watcher:
                 self._observer.step(message.count, WARM_UP_STEPS + self._progress.wanted_steps)
             case "skipped" if message.text not in watched.skipped_saves:
                 watched.skipped_saves.append(message.text)
+            case "raised" if self._repeats(message) >= (
+                _MAX_CRASHES if "imported" in self._progress.latest else _MAX_EARLY_CRASHES
+            ):
+                raise self._explain_end(1, self.job.status()[1])
             case "program":
                 raise InputError(causes.other_program(message.text, self._guard.obstacle))
             case "overflow" if message.count >= _MAX_OVERFLOWS:
@@ -179,25 +199,40 @@ class _Watcher:
             case "refused":
                 raise NvmebenchError(message.text)
 
-    def _receive(self, seconds: float) -> bool:
-        """Whether a process called within that time."""
-        if not self._selector.select(seconds):
-            return False
+    def _reply_to(self, message: Message) -> object:
+        match message.kind:
+            case "scratch":
+                return self._scratch_for(message.text, message.given)
+            case "cache":
+                return self._share_cache(message.text)
+        return None
+
+    def _accept(self) -> None:
         connection, _ = self._listener.accept()
         with ExitStack() as closing, suppress(ConnectionError):
             closing.enter_context(connection)
-            line = closing.enter_context(connection.makefile("rb")).readline()
+            with connection.makefile("rb") as stream:
+                line = stream.readline()
             if line.endswith(b"\n"):  # Otherwise its sender was killed.
                 pid, *_ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
                 message = MESSAGE.validate_python({**json.loads(line), "pid": pid})
-                self._note(message)
-                if message.kind == "scratch":
-                    connection.sendall(json.dumps(self._scratch_for(message.text, message.given)).encode() + b"\n")
-                elif message.kind == "cache":
-                    connection.sendall(json.dumps(self._share_cache(message.text)).encode() + b"\n")
-                elif message.kind == "alive":
+                if message.kind == "alive":  # It stays open for as long as both ends live.
+                    self._selector.register(connection, selectors.EVENT_READ, connection)
                     self._stack.enter_context(closing.pop_all())
-        return True
+                else:
+                    self._note(message)
+                    connection.sendall(json.dumps(self._reply_to(message)).encode() + b"\n", socket.MSG_NOSIGNAL)
+
+    def _receive(self, seconds: float) -> bool:
+        """Whether a process called or ended within that time."""
+        ready = self._selector.select(seconds)
+        for key, _ in ready:
+            if key.data:
+                self._selector.unregister(key.data)
+                key.data.close()
+            else:
+                self._accept()
+        return bool(ready)
 
     @property
     def _is_done(self) -> bool:

@@ -11,6 +11,7 @@ import os
 import posix
 import stat
 import sys
+import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ from . import caches, parent, shadow
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # It gets the resolved path, and returns the place that the real function is to work on.
-Placer = Callable[..., str]
+Placer = typing.Callable[..., str]
 
 
 def _to_list(path: str) -> str:
@@ -191,11 +192,12 @@ def _guard_functions() -> None:
     abilities: Any = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids)
     for supporting in abilities:
         supporting.update([guarded[id(function)] for function in supporting if id(function) in guarded])
-    # Up to Python 3.10, pathlib keeps its own references, and a `.pth` file may have imported it already.
-    for holder in (builtins, io, os, getattr(sys.modules.get("pathlib"), "_NormalAccessor", os)):
+    # In some releases these keep their own references, and a `.pth` file may have imported them already.
+    early = (("pathlib", "_NormalAccessor"), ("glob", "_Globber"), ("glob", "_StringGlobber"))
+    for holder in (builtins, io, os, *(getattr(sys.modules.get(module), name, os) for module, name in early)):
         for name, value in list(vars(holder).items()):
-            if id(value) in guarded:
-                setattr(holder, name, guarded[id(value)])
+            if (real := id(value.__func__ if isinstance(value, staticmethod) else value)) in guarded:
+                setattr(holder, name, guarded[real])
 
 
 def _guard_library(name: str, placers: dict[str, Any], module: Any) -> None:

@@ -19,7 +19,7 @@ _SHELLS = ("sh", "bash", "dash")
 _HARMLESS = re.compile(
     r"([\w-]+-)?(cc|c\+\+|gcc|g\+\+|clang(\+\+)?|nvcc|hipcc|ld|objdump)(-\d+)?|ninja|ptxas|cuobjdump|nvdisasm|"
     r"pkg-config|dpkg|rpm|pacman|ldconfig|which|uname|hostname|lscpu|nproc|getconf|sysctl|file|df|cat|grep|head|"
-    r"tail|wc|echo|true|sleep|nvidia-smi|rocminfo|rocm-smi|torch_shm_manager"
+    r"dmesg|sestatus|cpufreq-info|lsprop|tail|wc|echo|true|sleep|nvidia-smi|rocminfo|rocm-smi|torch_shm_manager"
 )
 _READING_GIT = ("rev-parse", "describe", "log", "show", "diff", "status", "version", "--version")
 _HARMLESS_REDIRECTION = re.compile(r"[\d&]?>>? *(/dev/null|&\d)")

@@ -33,7 +33,7 @@ def _dump_stacks_on_request() -> None:
 
 def _report_exception(real: Callable[..., None], kind: type, error: BaseException, trace: Any) -> None:
     frames = [(frame.filename, frame.lineno, frame.name) for frame in traceback.extract_tb(trace)]
-    parent.tell("raised", text=f"{kind.__name__}: {error}", frames=frames[::-1])
+    parent.ask("raised", text=f"{kind.__name__}: {error}", frames=frames[::-1])
     real(kind, error, trace)
 
 
@@ -73,6 +73,7 @@ def _refuse_other_programs(event: str, args: tuple[Any, ...]) -> None:
 def _install_python_guard() -> None:
     from . import files
 
+    parent.end_with_parent()  # The keeper ends the job, unless it was killed too.
     files.install()
     if parent.settings()["guard"] == "python":
         sys.addaudithook(_refuse_other_programs)

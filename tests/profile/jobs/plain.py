@@ -34,7 +34,7 @@ for step in range(1, given.steps + 1):  # noqa: B007  each_step.py reads it.
         engine.backward(engine(inputs).float().square().mean())
         engine.step()
     counters = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
-    with open(f"rank{os.environ['RANK']}.log", "a") as log:
-        print(time.perf_counter(), counters["read_bytes"], counters["write_bytes"], file=log)
+    figures = f"{time.perf_counter()} {counters['read_bytes']} {counters['write_bytes']}"
+    os.write(2, f"\nrank{os.environ['RANK']}: {figures}\n".encode())
     if Path("each_step.py").exists():
         exec(Path("each_step.py").read_text())
