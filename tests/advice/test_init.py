@@ -8,6 +8,7 @@ import pytest
 
 from nvmebench import check_config, init_config
 from nvmebench.errors import NvmebenchError
+from nvmebench.host import limits
 from nvmebench.units import GIB, MIB
 from tests.support import cli
 from tests.support.jobs import needs_memlock, write_json
@@ -108,3 +109,12 @@ def test_a_drive_that_is_too_small_stops_it_but_one_that_is_not_mounted_here_doe
     result = init_config(nvme_path=tmp_path / "elsewhere", **large)
     assert "swap-space" in {finding.code for finding in result.findings}
     assert json.loads(Path("ds.json").read_text()) == result.config
+
+
+def test_what_the_cgroup_already_uses_is_not_planned_with(monkeypatch, tmp_path):
+    """A 100M model's states alone take 1.5 GiB in RAM, and 2.1 GiB are then left."""
+    monkeypatch.setattr(limits, "_cgroup_limits", lambda: {tmp_path: 6 << 30})
+    for used, device in ((0, "cpu"), (4000 << 20, "nvme")):
+        Path("memory.stat").write_text(f"anon {used}\nshmem 0\nfile {1 << 30}\n")
+        config = init_config(model="100M", nvme_path=tmp_path).config
+        assert config["zero_optimization"]["offload_optimizer"]["device"] == device

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -419,3 +420,44 @@ def test_no_gain_does_not_edit_a_file_just_to_add_defaults(aio):
     config = write_json("c.json", zero3("/mnt/nvme", **({} if aio is None else {"aio": aio})))
     assert apply_settings(result, config).edit.diff == ""
     assert sorted(os.listdir()) == ["best.json", "c.json"]
+
+
+LAUNCH = "deepspeed train.py --deepspeed ds.json\n"
+OWN_FOLDER = 'HERE=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)'
+
+
+@pytest.mark.parametrize(
+    ("script", "text", "files", "edited"),
+    [
+        ("../other/run.sh", LAUNCH, ["../other"], "../other"),
+        ("../other/run.sh", LAUNCH, [".", "../other"], None),
+        ("../other/run.sh", LAUNCH, ["."], None),
+        ("../other/run.sh", f'cd "$(dirname "$0")"\n{LAUNCH}', [".", "../other"], "../other"),
+        ("scripts/run.sh", LAUNCH, [".", ".."], "."),
+        (
+            "scripts/run.sh",
+            f"{OWN_FOLDER}\ncd $HERE/../a\n{LAUNCH}",
+            [".", "a"],
+            "a",
+        ),
+        ("run.sh", f"cd a || exit\ncd b && {LAUNCH}cd ..\n", [".", "a", "a/b"], "a/b"),
+        ("run.sh", f"JOB=a\npushd $JOB >/dev/null\n{LAUNCH}", [".", "a"], "a"),
+        ("run.sh", f"cd $SLURM_SUBMIT_DIR\n# cd a\n{LAUNCH}", [".", "a"], "."),
+        ("run.sh", f"cd a\n{LAUNCH}", ["."], None),
+        ("run.sh", f'cd "$1"\n{LAUNCH}', [".", "a"], None),
+        ("run.sh", f"if [ -d a ]; then cd a; fi\n{LAUNCH}", [".", "a"], None),
+        ("train.py", 'import os\nos.chdir("a")\nTrainingArguments(deepspeed="ds.json")\n', [".", "a"], None),
+    ],
+)
+def test_apply_edits_the_file_that_the_script_would_use_or_none(monkeypatch, script, text, files, edited):
+    best = Path("best.json").absolute()
+    Path("here").mkdir()
+    monkeypatch.chdir("here")
+    for folder in (Path(script).parent, *map(Path, files)):
+        folder.mkdir(parents=True, exist_ok=True)
+    for folder in files:
+        write(f"{folder}/ds.json", CONFIG)
+    write(script, text)
+    with nullcontext() if edited else pytest.raises(InputError, match="directly"):
+        apply_settings(best, script, fresh=True)
+    assert [folder for folder in files if Path(folder, "ds.json").read_text() != CONFIG] == [edited] * bool(edited)

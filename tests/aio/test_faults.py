@@ -238,7 +238,9 @@ def test_a_write_that_is_lost_in_the_confirmation_disqualifies_the_challenger_lo
         "--write-budget",
         "600M",
     )
-    done = cli.run("sweep", drive, *flags, env=env)
+    done = cli.run("sweep", drive, *flags, env=env, expect=1)
+    assert "nvmebench apply" not in done.stdout
+    assert "came back wrong" in cli.run("apply", RUN, config, "--fresh", expect=1).stderr
     (wrong,) = [sample["request"] for sample in samples_in(RUN) if sample["wrong_data"]]
     assert (wrong["stage"], wrong["side"]) == ("confirm", "challenger")
     assert f"Error: {wrong['key']} is disqualified" in done.stderr

@@ -269,7 +269,7 @@ def test_a_run_that_spent_its_budget_says_so_early_and_resumes_with_a_larger_one
     with pytest.raises(NvmebenchError, match="optimize --resume run --write-budget 50G -- COMMAND"):
         optimize(job, ram=LIMIT, write_budget="25G", out="run", observer=observer)
     first = format_size(15 * 5 * job.truth({}, {})[3])
-    assert any("15 more launches: about" in line and first in line and "allow 1 of them" in line for line in said)
+    assert any("15 more launches: about" in line and first in line and "allow 2 of them" in line for line in said)
     with pytest.raises(InputError, match="at least as much"):
         optimize(job, resume="run", write_budget="20G")
     job.inference = True

@@ -281,6 +281,19 @@ def test_nothing_is_launched_on_a_drive_that_another_run_has(drive, command):
     assert f"process {first.pid} of" in said and "lAUNCHED" not in said and "not-to-be-shown" not in said
 
 
+def test_optimize_launches_nothing_on_a_busy_drive(mount):
+    point = mount("200M", 512)
+    write_json("c.json", zero3(point))
+    writing = f"while :; do dd if=/dev/zero of={point}/other bs=4M count=20 oflag=direct conv=notrunc; done"
+    other = subprocess.Popen(["sh", "-c", writing], stderr=subprocess.DEVNULL, start_new_session=True)
+    try:
+        said = cli.run("optimize", "--", "sh", "-c", "echo LAUNCHED | tr L l", "c.json", expect=1).stderr
+    finally:
+        os.killpg(other.pid, signal.SIGKILL)
+        other.wait()
+    assert "--allow-busy" in said and "lAUNCHED" not in said
+
+
 @pytest.mark.parametrize("command", [["optimize"], ["verify", "c.json"]], ids=["optimize", "verify"])
 def test_a_hang_is_ended_by_timeout_and_little_of_the_output_is_kept(drive, command):
     write_json("c.json", zero3(drive))

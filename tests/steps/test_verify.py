@@ -203,3 +203,10 @@ def test_a_size_in_billions_is_understood(tmp_path):
     ]
     with pytest.raises(InputError, match="too few"):
         parse_parameters("7")
+
+
+def test_the_users_old_swap_files_are_not_room_for_a_trial(mount):
+    point = mount("200M", 512)
+    (old := point / "zero_stage_3/optimizer/rank0/0.tensor.swp").parent.mkdir(parents=True)
+    old.write_bytes(b"x" * (150 << 20))
+    assert "too little" in cli.run("verify", write_json("c.json", zero3(point)), *SMALL, expect=1).stderr

@@ -83,6 +83,10 @@ class Search:
                 break
 
     def _challenger(self) -> str:
+        """If the only one has failed in its pairs, the search goes on until there is another."""
+        while self._session.taken("confirm") and not self._standings.usable and self._launches_left > 0:
+            if not self._try_next(0):
+                break
         standings, plan = self._standings, self._tunings.plan
         leader = standings.leader(standings.usable)
         if leader or standings.fits(BASELINE):
