@@ -1,6 +1,6 @@
 """The Python guard's backstop for C, C++ and Rust: the kernel asks us before a system call changes a file.
 
-This needs Linux 5.5 and libseccomp 2.5, but no privilege, so it also works in an ordinary container.
+This needs Linux 5.7 and libseccomp 2.5, but no privilege, so it also works in an ordinary container.
 """
 
 import ctypes
