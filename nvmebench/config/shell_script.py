@@ -29,6 +29,7 @@ _VARIABLE = re.compile(r"\$(?:\{(\w+)\}|(\w+))")
 # Without its quotes: `$(dirname $0)`, perhaps with realpath, or within `$(cd ... && pwd)`.
 _DIRNAME = r"\$\(dirname (?:-- )?(?:\$\((?:realpath|readlink -f) )?\$\{?(?:0|BASH_SOURCE(?:\[0\])?)\}?\)?\)"
 _OWN_FOLDER = rf"(?:\$\( ?cd (?:-- )?{_DIRNAME}[^()]*pwd[^()]*\)|{_DIRNAME})"
+_SUBMITTED_FROM = re.compile(r"^\$\{(SLURM_SUBMIT_DIR|PBS_O_WORKDIR)\}")
 _REST_OF_COMMAND = re.compile(r"(?:\\\r?\n|[^\n])*\n?")
 
 
@@ -94,6 +95,8 @@ class Script:
             if re.match(r"(cd|pushd|popd)(\s|$)", text[node.start_byte : node.end_byte])
             and "command_substitution" not in (within := _kinds_around(node))
         ]
+        kinds = ("function_definition", "variable_assignment", "heredoc_body", "for_statement", "while_statement")
+        self._used_later = [(node.start_byte, node.end_byte) for kind in kinds for node in nodes[kind]]
         heredocs = [self._heredoc(node.start_byte) for node in nodes["heredoc_start"]]
         strings = [node for node in nodes["raw_string"] if _WHOLE_JSON_STRING.match(text, node.start_byte)]
         self.embedded = [*filter(None, heredocs), *(self._string(node.start_byte, node.end_byte) for node in strings)]
@@ -123,28 +126,35 @@ class Script:
         }
 
     def directory_at(self, line: int) -> str | None:
-        """Where `cd` has led by that line, from where the script was launched. None if only a run would tell."""
-        directory: str | None = ""
-        for start, end, is_certain in self._changes_of_directory:
-            if self._line(start) <= line:
-                command, _, word = self.text[start:end].partition(" ")
-                step = self._folder_named(word.strip() or "~")
-                is_known = is_certain and command != "popd" and not re.search(r"[$`*?]|^-", step)
-                directory = (
-                    os.path.join(directory or "", step)
-                    if is_known and (directory is not None or step[0] == "/")
-                    else None
-                )
+        """Where `cd` has led when the flags of that line are used, from where the script was launched.
+
+        It is None if only a run would tell.
+        """
+        start = sum(map(len, self.text.splitlines(keepends=True)[: line - self.origin.first_line]))
+        position = start + max(0, self._without_comments[start:].partition("\n")[0].find("--"))
+        is_used_later = any(begin <= position < end for begin, end in self._used_later)
+        if re.search(r"--chdir|\benv +-C\b", self._without_comments):
+            return None
+        of_slurm = re.search(rf"(?m)^#SBATCH[ \t]+(?:--chdir[ =]|-D ?)({_WORD})", self.text)
+        directory: str | None = _unquoted(of_slurm[1]) if of_slurm else ""
+        for begin, end, is_certain in self._changes_of_directory:
+            if begin > position:
+                return None if is_used_later else directory
+            command, _, word = self.text[begin:end].partition(" ")
+            step, restarts = _SUBMITTED_FROM.subn(".", self._folder_named(word.strip() or "~"))
+            base = "" if restarts or step[0] == "/" else directory
+            is_known = is_certain and command != "popd" and not re.search(r"[$`*?]|^-", step)
+            directory = os.path.join(base, step) if is_known and base is not None else None
         return directory
 
     def _folder_named(self, word: str) -> str:
-        """Scripts commonly name their own folder, or the one from which they were submitted."""
+        """Scripts commonly name their own folder."""
         own = [
             _OWN_FOLDER,
             *(rf"\$\{{?{name}\b\}}?" for name in re.findall(rf"(\w+)={_OWN_FOLDER}\s", _unquoted(self.text))),
         ]
         word = re.sub("|".join(own), lambda _: str(self.origin.path.absolute().parent), _unquoted(word))
-        return self.filled(re.sub(r"\$\{?(SLURM_SUBMIT_DIR|PBS_O_WORKDIR|PWD)\b\}?", ".", word)) or "."
+        return self.filled(re.sub(r"^\$\{?PWD\b\}?", ".", word)) or "."
 
     def _line(self, position: int) -> int:
         """Counts on from the last position, as they mostly come in order."""

@@ -29,7 +29,7 @@ OTHER_USER = 54321
 AS_OTHER_USER = ["setpriv", f"--reuid={OTHER_USER}", f"--regid={OTHER_USER}", "--clear-groups"]
 FILES = ("train.log", "notes.txt", "config.yaml", "native.h5", "array.npy", "last.pt", "model.safetensors")
 FILES += ("out/README.md", "out/model.bin", "out/latest", "out/step9/states.pt", "runs/a/events")
-FILES += ("elsewhere/linked.bin", "swap/zero_stage_3/their.swp")
+FILES += ("out/config.json", "elsewhere/linked.bin", "swap/zero_stage_3/their.swp")
 RESTARTING_SCRIPT = """rm -rf out/step9/* && echo ours > last.pt && echo ours > out/step9/states.pt
 setsid sh -c 'while :; do echo ours > stray; sleep 0.01; done' &
 while :; do "$@"; done"""
@@ -239,6 +239,26 @@ time.sleep(99)"""
     cli.interrupt(process)
     assert os.listdir(at.root / "operators/op") == ["a.o"] and (at.root / "hf/hub/model").read_text() == "downloaded"
     assert at.tree() == at.before
+
+
+@each_guard
+def test_a_cache_variable_opens_no_folder_of_the_users_and_hides_nothing_of_the_jobs(site, guard):
+    code = """import os, pathlib, shutil
+shutil.copytree("runs", "staged/xet")
+os.environ.update(HF_HOME="staged", HF_HUB_CACHE="out", HF_MODULES_CACHE="new/modules")
+import huggingface_hub, transformers
+shutil.rmtree("out/step9")
+pathlib.Path("out/latest").write_text("ours")
+print(pathlib.Path("staged/xet/a/events").read_text())"""
+    assert "theirs runs/a/events" in site(guard).run("--", sys.executable, "-c", code, expect=1)
+
+
+def test_a_script_may_write_below_a_project_folder_of_another_group(site):
+    at = site(user="another user")
+    at.prefix, at.owner = [*AS_OTHER_USER[:-1], "--groups=54400"], os.geteuid()
+    subprocess.run(["chown", "-R", f"{OTHER_USER}:54400", at.root], check=True)
+    assert "WRITTEN" in at.run("--", "sh", "-c", "echo written > runs/a/new && tr a-z A-Z < runs/a/new", expect=1)
+    assert "newgrp" in at.run("--", "sh", "-c", "echo more >> train.log", expect=1)
 
 
 def test_a_colon_in_tmpdir_does_not_shake_the_guard_off(site):

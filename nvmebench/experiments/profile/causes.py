@@ -15,6 +15,10 @@ _RUNTIME = "/nvmebench/runtime/"
 _LIBRARY_PLACES = ("/site-packages/", "/dist-packages/", "/lib/python", _RUNTIME, "<")
 _LAUNCHER_PLACES = ("/deepspeed/launcher/", "/torch/distributed/run.py", "/accelerate/commands/")
 _CHECK = "`nvmebench check CONFIG --model MODEL` gives a value that works."
+OTHER_GROUP = (
+    'If it says "Value too large for defined data type", the job changed a file of another group, which the kernel '
+    "guard cannot copy. Run `newgrp` with that group first."
+)
 # By a part of the exception, or of the path and function that raised it.
 _REMEDIES = {
     "Not enough swap in buffers": f"offload_param.buffer_count is too small. {_CHECK}",

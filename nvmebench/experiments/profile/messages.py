@@ -74,7 +74,8 @@ class Message:
     pid: int
     # A path, the name of a function that was skipped, an exception or a reason.
     text: str = ""
-    # With `scratch`: the nvme_path as the config spells it, where `text` has no links.
+    # With `scratch`: the nvme_path as the config spells it, where `text` has no links. With `cache`: the nearest
+    # folder that the job sees, and in `count` how many entries it sees in the cache.
     given: str = ""
     count: int = 0
     # Where an exception was raised: file, line and function, innermost first.

@@ -100,6 +100,11 @@ class _Activity:
         return quiet if is_idle or quiet > BUSY_SECONDS else None
 
 
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
 class _Watcher:
     def __init__(self, stack: ExitStack, steps: int, guard: Guard, observer: Observer, trial: Trial | None) -> None:
         self._stack, self._guard, self._observer = stack, guard, observer
@@ -140,17 +145,25 @@ class _Watcher:
             self.watched.drives[given] = str(describe_drive(directory))
         return str(self._scratch[nvme_path])
 
-    def _share_cache(self, folder: str) -> bool:
-        """A variable may name a folder that holds much else. Then the job's writes to it are discarded too."""
-        if folder not in self._caches:
-            self._caches[folder] = False
+    def _share_cache(self, asked: Message) -> bool:
+        """Not one that holds the job itself, or one in which the real folder would hide what the job has put there."""
+        if asked.text not in self._caches:
+            self._caches[asked.text], folder = False, Path(asked.text)
             others = (os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir(), self._folder.path)
-            if not any(Path(os.path.realpath(other)).is_relative_to(folder) for other in others):
+            nearest, holds_job = (
+                nearest_existing(folder),
+                any(Path(one).resolve().is_relative_to(folder) for one in others),
+            )
+            # A folder that we made for another cache is real, but the job's view may not show it yet.
+            if not holds_job and nearest.is_relative_to(asked.given):
                 with suppress(OSError):
-                    os.makedirs(folder, exist_ok=True)
-                    self.job.share(Path(folder))
-                    self._caches[folder] = True
-        return self._caches[folder]
+                    for missing in reversed([one for one in (folder, *folder.parents) if not one.exists()]):
+                        missing.mkdir()
+                        self._stack.callback(_remove_if_empty, missing)
+                    if asked.count <= len(os.listdir(folder)):
+                        self.job.share(folder)
+                        self._caches[asked.text] = True
+        return self._caches[asked.text]
 
     def _repeats(self, message: Message) -> int:
         """In how many starts of the job it came with no step between. A script may restart its job for ever."""
@@ -204,7 +217,7 @@ class _Watcher:
             case "scratch":
                 return self._scratch_for(message.text, message.given)
             case "cache":
-                return self._share_cache(message.text)
+                return self._share_cache(message)
         return None
 
     def _accept(self) -> None:
@@ -259,9 +272,11 @@ class _Watcher:
         self.watched.config_may_be_the_cause = causes.may_be_the_config(self._progress, status)
         kept = self._progress.latest.get("kept")
         path = kept.text if kept else refused_path
-        return NvmebenchError(
-            " ".join([causes.ending(self._progress, status), *([causes.kept_from(path)] if path else [])])
+        of_groups = self._guard.kind == "kernel" and status and os.geteuid() and set(os.getgroups()) - {os.getegid()}
+        hint = (
+            causes.kept_from(path) if path else causes.OTHER_GROUP if of_groups and not self._progress.exception else ""
         )
+        return NvmebenchError(f"{causes.ending(self._progress, status)} {hint}".strip())
 
     def _look(self) -> None:
         job = self.job

@@ -112,7 +112,9 @@ class Comparing(Experiment[Compared, StepResult]):
             yield Finding("note", "I/O share", seen, "No aio setting can save more than that.", code="not-io-bound")
         if pairs and pairs.pairs < self.plan.pairs:
             seen = f"The budgets paid for {pairs.pairs} of the {self.plan.pairs} pairs."
-            yield Finding("note", "pairs", seen, "Raise them for a narrower interval.", code="few-pairs")
+            yield Finding(
+                "note", "pairs", seen, "For a narrower interval, start a new run with larger ones.", code="few-pairs"
+            )
         elif pairs and pairs.gain.inconclusive:
             yield Finding(
                 "note", "gain", "A gain of 10% is still possible.", "Raise --pairs.", code="gain-inconclusive"

@@ -6,13 +6,13 @@ import builtins
 import contextlib
 import errno
 import functools
-import io
 import os
 import posix
 import stat
 import sys
 import typing
 from collections.abc import Callable
+from importlib.machinery import PathFinder
 from typing import Any
 
 from ..patching import after_import, wrap
@@ -56,11 +56,10 @@ _to_overwrite = functools.partial(_to_write, keep_content=False)
 _FUNCTIONS: dict[str, tuple[bool, dict[str, Placer | None]]] = {
     **dict.fromkeys(("stat", "access", "getxattr", "listxattr", "statvfs"), (True, {"path": shadow.find})),
     **dict.fromkeys(("lstat", "readlink"), (False, {"path": shadow.find})),
-    **dict.fromkeys(("listdir", "scandir"), (True, {"path": _to_list})),
+    "listdir": (True, {"path": _to_list}),
     **dict.fromkeys(("truncate", "chmod", "chown", "utime", "setxattr", "removexattr"), (True, {"path": _to_write})),
     **dict.fromkeys(("mkdir", "mkfifo"), (False, {"path": shadow.entry})),
     **dict.fromkeys(("remove", "unlink"), (False, {"path": _to_remove})),
-    **dict.fromkeys(("rename", "replace"), (False, {"src": _to_remove, "dst": shadow.whole_folder})),
     "rmdir": (False, {"path": _to_remove_if_empty}),
     "chdir": (True, {"path": _to_enter}),
     "symlink": (False, {"src": None, "dst": shadow.entry}),
@@ -71,9 +70,11 @@ _OF_LIBRARIES: dict[tuple[str, str], dict[str, Placer | None]] = {
     ("torch.serialization", "save"): {"obj": None, "f": _to_overwrite},
     ("torch.serialization", "load"): {"f": shadow.find},
     ("safetensors.torch", "save_file"): {"tensors": None, "filename": _to_overwrite},
-    ("safetensors.torch", "load_file"): {"filename": shadow.find},
     ("tokenizers", "Tokenizer.save"): {"self": None, "path": _to_overwrite},
-    ("sqlite3", "connect"): {"database": _to_write},
+    ("safetensors", "safe_open"): {"filename": shadow.find},
+    ("tokenizers", "Tokenizer.from_file"): {"path": shadow.find},
+    ("sqlite3.dbapi2", "connect"): {"database": _to_write},
+    ("subprocess", "Popen.__init__"): {**dict.fromkeys(map(str, range(10))), "cwd": _to_enter},
 }
 # For each audit event that changes a file: the positions of each such path and of its `dir_fd`.
 _EVENTS: dict[str, tuple[tuple[int, int | None], ...]] = {
@@ -101,6 +102,8 @@ def _placed(value: Any, placer: Placer, *, follow: bool, dir_fd: int | None = No
     """A descriptor, a stream, and a path that stays where it is, are returned as they came."""
     if not isinstance(value, (str, bytes, os.PathLike)) or value in ("", b"", ":memory:"):
         return value
+    if isinstance(value, str) and value.startswith("file:"):  # sqlite takes such an address.
+        return value
     given = _absolute(os.fsdecode(value), dir_fd)
     path = shadow.resolve(given, follow=follow)
     place = path if _is_free(path) else placer(path)
@@ -124,7 +127,12 @@ def _divert(follow: bool, placers: dict[str, Any], real: Callable[..., Any], /, 
 
 def _open(real: Callable[..., Any], /, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
     placer = shadow.find if set(mode).isdisjoint("wax+") else _to_overwrite if "w" in mode else _to_write
-    return real(_placed(file, placer, follow=True), mode, *args, **kwargs)
+    place = _placed(file, placer, follow=True)
+    stream = real(place, mode, *args, **kwargs)
+    if place is not file:
+        buffer = getattr(stream, "buffer", stream)
+        getattr(buffer, "raw", buffer).name = os.fspath(file)
+    return stream
 
 
 def _open_descriptor(real: Callable[..., Any], /, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
@@ -133,10 +141,77 @@ def _open_descriptor(real: Callable[..., Any], /, path: Any, flags: int, *args: 
     return real(path, flags, *args, **kwargs)
 
 
+def _rename(real: Callable[..., Any], /, src: Any, dst: Any, **kwargs: Any) -> Any:
+    """What leaves the tree has to be a copy, and for a folder `shutil.move` makes that."""
+    source = _placed(src, _to_remove, follow=False, dir_fd=kwargs.get("src_dir_fd"))
+    target = _placed(dst, shadow.whole_folder, follow=False, dir_fd=kwargs.get("dst_dir_fd"))
+    if shadow.holds(source) and not shadow.holds(target):
+        if stat.S_ISDIR(shadow.mode_of(source)):
+            raise OSError(errno.EXDEV, os.strerror(errno.EXDEV), src)
+        source = _placed(src, _to_write, follow=False, dir_fd=kwargs.get("src_dir_fd"))
+    return real(source, target, **kwargs)
+
+
+class _Entry:
+    """An `os.DirEntry` for the job's view of a file, where the real one would show the link that stands for it."""
+
+    def __init__(self, folder: Any, name: Any) -> None:
+        self.name, self.path = name, os.path.join(folder, name)
+
+    def __fspath__(self) -> Any:
+        return self.path
+
+    def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
+        return os.stat(self.path, follow_symlinks=follow_symlinks)
+
+    def inode(self) -> int:
+        return os.lstat(self.path).st_ino
+
+    def is_symlink(self) -> bool:
+        return os.path.islink(self.path)
+
+    def is_junction(self) -> bool:
+        return False
+
+    def is_dir(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isdir(self.path) and (follow_symlinks or not self.is_symlink())
+
+    def is_file(self, *, follow_symlinks: bool = True) -> bool:
+        return os.path.isfile(self.path) and (follow_symlinks or not self.is_symlink())
+
+
+class _Entries(contextlib.ExitStack):
+    def __init__(self, folder: Any) -> None:
+        super().__init__()
+        self._entries = iter([_Entry(folder, name) for name in os.listdir(folder)])
+
+    def __iter__(self) -> _Entries:
+        return self
+
+    def __next__(self) -> _Entry:
+        return next(self._entries)
+
+
+def _scan(real: Callable[..., Any], /, path: Any = None) -> Any:
+    path = "." if path is None else path
+    return real(path) if _placed(path, _to_list, follow=True) is path else _Entries(os.fspath(path))
+
+
+class _WrittenModules:
+    """The last of the finders. Python's own look for modules past the functions that are wrapped here."""
+
+    @staticmethod
+    def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
+        places = [_placed(folder or ".", _to_list, follow=True) for folder in path or sys.path]
+        for place in filter(shadow.holds, places):
+            sys.path_importer_cache.pop(place, None)
+        return PathFinder.find_spec(name, list(filter(shadow.holds, places)))
+
+
 def _remove_folder(real: Callable[..., Any], path: Any, *args: Any, **kwargs: Any) -> Any:
     """`rmtree` would notice that each real folder becomes another while it is emptied."""
     place = _placed(path, _to_remove, follow=False, dir_fd=kwargs.get("dir_fd"))
-    if os.fsdecode(place).startswith(f"{shadow.ROOT}/") and stat.S_ISDIR(shadow.mode_of(place)):
+    if shadow.holds(place) and stat.S_ISDIR(shadow.mode_of(place)):
         return posix.rename(place, f"{shadow.ROOT}-removed-{os.urandom(8).hex()}")
     return real(path, *args, **kwargs)
 
@@ -187,14 +262,16 @@ class _Guarded:
 
 def _guard_functions() -> None:
     guards: dict[tuple[Any, str], Callable[..., Any]] = {(builtins, "open"): _open, (os, "open"): _open_descriptor}
+    guards.update({(os, "scandir"): _scan, (os, "rename"): _rename, (os, "replace"): _rename})
     guards.update({(os, name): functools.partial(_divert, *how) for name, how in _FUNCTIONS.items()})
     guarded = {id(getattr(*key)): _Guarded(*key, guard) for key, guard in guards.items()}
     abilities: Any = (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids)
     for supporting in abilities:
         supporting.update([guarded[id(function)] for function in supporting if id(function) in guarded])
-    # In some releases these keep their own references, and a `.pth` file may have imported them already.
+    # Modules that are imported already may have their own references, and so do these classes in some releases.
+    modules = [module for name, module in sys.modules.items() if module and name not in ("posix", "_io")]
     early = (("pathlib", "_NormalAccessor"), ("glob", "_Globber"), ("glob", "_StringGlobber"))
-    for holder in (builtins, io, os, *(getattr(sys.modules.get(module), name, os) for module, name in early)):
+    for holder in (*modules, *(getattr(sys.modules.get(module), name, os) for module, name in early)):
         for name, value in list(vars(holder).items()):
             if (real := id(value.__func__ if isinstance(value, staticmethod) else value)) in guarded:
                 setattr(holder, name, guarded[real])
@@ -210,6 +287,7 @@ def install() -> None:
     sys.dont_write_bytecode = True
     _guard_functions()
     sys.addaudithook(_audit)
+    sys.meta_path.append(_WrittenModules)
     after_import("shutil", lambda module: wrap(module, "rmtree", _remove_folder))
     for (module, name), placers in _OF_LIBRARIES.items():
         after_import(module, functools.partial(_guard_library, name, placers))

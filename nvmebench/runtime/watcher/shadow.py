@@ -40,6 +40,10 @@ def mode_of(path: str) -> int:
         return 0
 
 
+def holds(place: str | bytes) -> bool:
+    return os.fsdecode(place).startswith(f"{ROOT}/")
+
+
 def is_kernels(path: str) -> bool:
     return path.startswith(("/proc/", "/sys/", "/dev/")) and not f"{path}/".startswith("/dev/shm/")
 

@@ -150,7 +150,10 @@ def _candidates(script: Script) -> list[Candidate]:
 def _in_directory(script: Script, candidate: Candidate) -> Candidate:
     if not isinstance(candidate.content, Pointer):
         return candidate
-    return replace(candidate, content=replace(candidate.content, directory=script.directory_at(candidate.line)))
+    flags = (flag for named in script.flags().values() for flag in named if flag.value == candidate.content.target)
+    directories = {script.directory_at(line) for line in (candidate.line, *(flag.line for flag in flags))}
+    directory = directories.pop() if len(directories) == 1 else None
+    return replace(candidate, content=replace(candidate.content, directory=directory))
 
 
 def candidates_in_shell(text: str, origin: Origin) -> list[Candidate]:

@@ -239,7 +239,7 @@ def _follow(pointer: Pointer, source: Path, line: int, directories: list[Path]) 
     found: dict[str, list[tuple[Path, Path]]] = defaultdict(list)
     if pointer.directory is None and not os.path.isabs(os.path.expanduser(target)):
         raise InputError(
-            f"{source}, line {line} names {target} after a change of directory that is known only at run time, so it "
+            f"{source}, line {line} names {target} in a directory that is known only at run time, so it "
             "is not certain which file that is. Nothing is changed. Give that file directly."
         )
     is_below_here = Path(os.path.abspath(source)).is_relative_to(Path.cwd())

@@ -12,6 +12,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+import tarfile
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -43,6 +44,20 @@ def change_files():
     texts = ["ours", "oursrs out/model.bin", "oursrs out/latest", "th", "ours", "ours"]
     assert [Path(name).read_text() for name in seen] == texts
     assert Path("runs.old/a/events").read_text() == "theirs runs/a/events" and not os.path.exists("runs")
+
+    shutil.copytree("out", "backup")
+    assert Path("backup/config.json").read_text() == "theirs out/config.json" and not os.path.islink(
+        "backup/config.json"
+    )
+    assert Path(shutil.move("out/config.json", tempfile.mkdtemp())).read_text() == "theirs out/config.json"
+    with tarfile.open("backup.tar", "w") as archive:
+        archive.add("backup/config.json")
+    with tarfile.open("backup.tar") as archive:
+        assert archive.extractfile("backup/config.json").read() == b"theirs out/config.json"
+    Path("backup/generated.py").write_text("VALUE = 7")
+    sys.path.append("backup")
+    assert __import__("generated").VALUE == 7
+    subprocess.run([sys.executable, "-c", "open('generated.py')"], cwd="backup", check=True)
 
     shutil.rmtree("out")
     os.makedirs("out/checkpoint-1")

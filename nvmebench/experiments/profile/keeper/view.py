@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
@@ -21,6 +21,7 @@ _OPTIONS = ("redirect_dir=on,volatile", "redirect_dir=on", "userxattr,volatile")
 _SHARED_MEMORY = "/dev/shm"
 # A killed job leaves these behind, and the next one opens them again under the same names.
 _STALE_SEGMENTS = "deepspeed_allreduce_buffer_"
+_MAX_FOREIGN_FOLDERS = 200
 _LIBC = ctypes.CDLL(None, use_errno=True)
 
 
@@ -46,14 +47,27 @@ def _enter_namespaces(*, as_user: bool) -> None:
     _mount("none", "/", flags=_RECURSIVE | _PRIVATE)
 
 
-def _nearest_foreign_folder(path: str) -> str:
-    """In a user namespace, an overlay cannot copy a folder of another user or group. So one has to begin there."""
-    for folder in (Path(path), *Path(path).parents):
+def _is_foreign_folder(path: Path) -> bool:
+    with suppress(OSError):
+        found = path.lstat()
+        return stat.S_ISDIR(found.st_mode) and (found.st_uid, found.st_gid) != (os.geteuid(), os.getegid())
+    return False
+
+
+def _foreign_folders(working_directory: str, named: Iterable[str]) -> set[str]:
+    """In a user namespace, an overlay cannot copy a folder of another user or group. So one has to begin at each.
+
+    These are the nearest above each named path, and the first that the job may write to in a group's project folder.
+    """
+    above = [next(filter(_is_foreign_folder, (Path(path), *Path(path).parents)), Path("/")) for path in named]
+    below = [Path(working_directory)]
+    for folder in below:
         with suppress(OSError):
-            found = folder.stat()
-            if stat.S_ISDIR(found.st_mode) and (found.st_uid, found.st_gid) != (os.geteuid(), os.getegid()):
-                return str(folder)
-    return "/"
+            entries = itertools.islice(folder.glob("[!.]*"), _MAX_FOREIGN_FOLDERS)
+            below += (one for one in entries if _is_foreign_folder(one) and os.access(one, os.W_OK))
+        if len(below) > _MAX_FOREIGN_FOLDERS:
+            break
+    return set(map(str, (*above, *below[1:_MAX_FOREIGN_FOLDERS])))
 
 
 def _listening_sockets() -> set[str]:
@@ -73,7 +87,7 @@ class View:
         # A user namespace would take away powers that a job of root's has, such as locking any amount of memory.
         as_user = bool(re.search(r"(?m)^CapEff:\s*0+$", Path("/proc/self/status").read_text()))
         self._points = {part.mountpoint for part in psutil.disk_partitions(all=True)}
-        self._points |= {_SHARED_MEMORY, *(map(_nearest_foreign_folder, self._named) if as_user else ())}
+        self._points |= {_SHARED_MEMORY, *(_foreign_folders(working_directory, self._named) if as_user else ())}
         sockets = _listening_sockets()
         _enter_namespaces(as_user=as_user)
 
