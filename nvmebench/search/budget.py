@@ -39,7 +39,9 @@ class Budget:
         return min(by_time, other.written_bytes / self.written_bytes) if self.written_bytes else by_time
 
     def __str__(self) -> str:
-        return f"{format_duration(max(0, self.seconds))} and {format_size(max(0, self.written_bytes))} of writes"
+        time = format_duration(max(0, self.seconds)) if self.seconds < UNLIMITED_SECONDS / 2 else "any time"
+        size = format_size(max(0, self.written_bytes)) if self.written_bytes < UNLIMITED_BYTES / 2 else "any amount"
+        return f"{time} and {size} of writes"
 
 
 NOTHING = Budget(0, 0)
