@@ -251,3 +251,10 @@ def test_a_script_that_restarts_a_job_which_aborts_is_stopped(drive):
     code = "import deepspeed, os; deepspeed.DeepSpeedConfig({'train_batch_size': 1}); os.abort()"
     error = profile("sh", "-c", 'while :; do "$@"; done', "sh", sys.executable, "-c", code, expect=1)["error"]
     assert "restarted the job 3 times" in error and not running_here()
+
+
+def test_a_job_that_its_script_restarts_after_a_crash_is_profiled_in_its_second_start(drive):
+    write_json("c.json", zero3(drive))
+    Path("each_step.py").write_text("assert os.path.exists('second')")
+    result = profile("sh", "-c", '"$@" || { touch second; "$@"; }', "sh", sys.executable, PLAIN, "c.json")
+    assert result["steps"] == 3 and not Path("second").exists()

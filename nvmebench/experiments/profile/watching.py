@@ -6,12 +6,10 @@ import selectors
 import shutil
 import socket
 import struct
-import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -24,19 +22,17 @@ from nvmebench.experiments.profile.keeper.starter import GuardUnavailable
 from nvmebench.experiments.profile.launch_folder import launch_folder
 from nvmebench.experiments.profile.messages import MESSAGE, Message, Profile
 from nvmebench.experiments.profile.processes import JobProcesses, has_ranks_elsewhere, usage
+from nvmebench.experiments.profile.real_folders import RealFolders
 from nvmebench.experiments.profile.redaction import Redaction
 from nvmebench.experiments.profile.steps import WARM_UP_STEPS
 from nvmebench.experiments.profile.trial import OutOfRam, Trial, Usage
-from nvmebench.files import nearest_existing
 from nvmebench.findings import Finding
 from nvmebench.host.activity import DriveInUse
-from nvmebench.host.drives import describe_drive
 from nvmebench.observer import Observer
 from nvmebench.shell import cannot_start
 from nvmebench.units import GIB, MIB, format_size
 from nvmebench.workers.pool import COMPILING
 from nvmebench.workers.process import is_compiling
-from nvmebench.workers.scratch import scratch_folder
 
 # An unguarded process needs seconds to import DeepSpeed, so it is found in time. Steps are disturbed less often.
 _STARTING_LOOK_SECONDS, _STEPPING_LOOK_SECONDS = 0.2, 2.0
@@ -100,19 +96,11 @@ class _Activity:
         return quiet if is_idle or quiet > BUSY_SECONDS else None
 
 
-def _remove_if_empty(folder: Path) -> None:
-    with suppress(OSError):
-        folder.rmdir()
-
-
 class _Watcher:
     def __init__(self, stack: ExitStack, steps: int, guard: Guard, observer: Observer, trial: Trial | None) -> None:
         self._stack, self._guard, self._observer = stack, guard, observer
-        self.watched = Watched(usage=Usage(trial) if trial else None)
         self._progress, self._activity = Progress(steps), _Activity()
         self._looked_at = time.monotonic()
-        self._scratch: dict[str, Path] = {}
-        self._caches: dict[str, bool] = {}
         # By a message's text and the step: the processes that were alive each time that the job sent it.
         self._rounds: dict[tuple[str, int], list[set[int]]] = {}
         self._started: set[int] = set()
@@ -129,41 +117,8 @@ class _Watcher:
         self._selector = stack.enter_context(selectors.DefaultSelector())
         self._selector.register(self._listener, selectors.EVENT_READ)
         self.job = JobProcesses(self._folder, keeps_output=bool(trial))
-
-    def _scratch_for(self, nvme_path: str, given: str) -> str:
-        """DeepSpeed would make a missing folder, on the file system of its nearest parent."""
-        if nvme_path not in self._scratch:
-            directory = nearest_existing(Path(nvme_path))
-            if not directory.is_dir():
-                raise InputError(f"The job's nvme_path is {given}, and {directory} is a file. Give it a folder.")
-            self.watched.findings += self._guard.claim(self._stack, [directory])
-            scratch = self._scratch[nvme_path] = self._stack.enter_context(
-                scratch_folder(directory, self._guard.run_id)
-            )
-            self._folder.remove_with_job(scratch)
-            self.job.share(scratch)
-            self.watched.drives[given] = str(describe_drive(directory))
-        return str(self._scratch[nvme_path])
-
-    def _share_cache(self, asked: Message) -> bool:
-        """Not one that holds the job itself, or one in which the real folder would hide what the job has put there."""
-        if asked.text not in self._caches:
-            self._caches[asked.text], folder = False, Path(asked.text)
-            others = (os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir(), self._folder.path)
-            nearest, holds_job = (
-                nearest_existing(folder),
-                any(Path(one).resolve().is_relative_to(folder) for one in others),
-            )
-            # A folder that we made for another cache is real, but the job's view may not show it yet.
-            if not holds_job and nearest.is_relative_to(asked.given):
-                with suppress(OSError):
-                    for missing in reversed([one for one in (folder, *folder.parents) if not one.exists()]):
-                        missing.mkdir()
-                        self._stack.callback(_remove_if_empty, missing)
-                    if asked.count <= len(os.listdir(folder)):
-                        self.job.share(folder)
-                        self._caches[asked.text] = True
-        return self._caches[asked.text]
+        real = self._real = RealFolders(stack, guard, self._folder, self.job)
+        self.watched = Watched(drives=real.drives, findings=real.findings, usage=Usage(trial) if trial else None)
 
     def _repeats(self, message: Message) -> int:
         """In how many starts of the job it came with no step between. A script may restart its job for ever."""
@@ -215,9 +170,9 @@ class _Watcher:
     def _reply_to(self, message: Message) -> object:
         match message.kind:
             case "scratch":
-                return self._scratch_for(message.text, message.given)
+                return self._real.scratch_for(message)
             case "cache":
-                return self._share_cache(message)
+                return self._real.is_cache_shared(message)
         return None
 
     def _accept(self) -> None:
@@ -249,7 +204,8 @@ class _Watcher:
 
     @property
     def _is_done(self) -> bool:
-        return bool(self._finished) and self._started <= self._finished
+        """A rank of an earlier start, which the job's script has given up, is not waited for."""
+        return bool(self._finished) and not any(map(psutil.pid_exists, self._started - self._finished))
 
     def _count_compiling(self, alive: Sequence[psutil.Process]) -> None:
         before, self._looked_at, used = self._looked_at, time.monotonic(), self.watched.usage
@@ -270,13 +226,12 @@ class _Watcher:
         if self._guard.kind == "kernel" and (fault := causes.overlay_fault(self._progress)):
             return _OverlayFault(fault)
         self.watched.config_may_be_the_cause = causes.may_be_the_config(self._progress, status)
-        kept = self._progress.latest.get("kept")
-        path = kept.text if kept else refused_path
-        of_groups = self._guard.kind == "kernel" and status and os.geteuid() and set(os.getgroups()) - {os.getegid()}
-        hint = (
-            causes.kept_from(path) if path else causes.OTHER_GROUP if of_groups and not self._progress.exception else ""
-        )
-        return NvmebenchError(f"{causes.ending(self._progress, status)} {hint}".strip())
+        said, kept = causes.ending(self._progress, status), self._progress.latest.get("kept")
+        if path := kept.text if kept else refused_path:
+            return NvmebenchError(f"{said} {causes.kept_from(path)}")
+        has_other_groups = os.geteuid() and set(os.getgroups()) - {os.getegid()}
+        may_be_a_group = self._guard.kind == "kernel" and has_other_groups and status and not self._progress.exception
+        return NvmebenchError(f"{said} {causes.OTHER_GROUP}" if may_be_a_group else said)
 
     def _look(self) -> None:
         job = self.job
