@@ -70,18 +70,19 @@ def _ninja_log_format(ninja: str | None) -> int | None:
 
 
 def _has_other_builder(env: Mapping[str, str]) -> bool:
-    """Whether the user's jobs compile into torch's cache with another ninja, or from another copy of DeepSpeed."""
-    ninjas = shutil.which("ninja", path=env["PATH"]), shutil.which("ninja")
+    """Whether the user's jobs have built in torch's cache with another ninja, or from another copy of DeepSpeed."""
     spec = find_spec("deepspeed")
     for operator in (folder / name for folder in _operator_folders(env) for name in _OPERATORS):
         with contextlib.suppress(OSError):
             if spec and spec.origin and os.path.isfile(operator / "build.ninja"):
                 sources = os.fsencode(os.path.dirname(spec.origin)).replace(b" ", b"$ ")
                 log = re.match(rb"# ninja log v(\d+)", (operator / ".ninja_log").read_bytes())
-                is_other_format = log and min(7, int(log[1])) != _ninja_log_format(ninjas[0])
+                is_other_format = log and min(7, int(log[1])) != _ninja_log_format(
+                    shutil.which("ninja", path=env["PATH"])
+                )
                 if is_other_format or sources not in (operator / "build.ninja").read_bytes():
                     return True
-    return bool(ninjas[1]) and ninjas[0] != ninjas[1] and len(set(map(_ninja_log_format, ninjas))) > 1
+    return False
 
 
 def child_environment(extra: Mapping[str, str | None] | None = None) -> dict[str, str]:

@@ -95,9 +95,11 @@ class _Coordinator:
         # The parameters that have a buffer, and the free buffers that were used before, of which the last goes first.
         self._buffered: dict[str, int] = {}
         self._free: list[int] = []
-        # The buffer that each parameter was last read into, and the parameter that each buffer now holds.
-        self._read_into: dict[str, int] = {}
+        # The parameter that each buffer was last given to, and the gathered ones whose buffer has gone to another.
         self._contents: dict[int, str] = {}
+        self._spoiled: set[str] = set()
+        # The gathered parameters that have given up their buffer.
+        self._lent: set[str] = set()
         self.overwritten: set[str] = set()
         self._gathered: set[str] = set()
         self._gathered_elements = 0
@@ -116,8 +118,10 @@ class _Coordinator:
         missing = list(filter(self._is_on_drive, names))
         for name in missing:
             buffer = self._free.pop() if self._free else len(self._contents)
-            self._buffered[name] = self._read_into[name] = buffer
-            self._contents[buffer] = name
+            # Reading a gathered one again does not mend it: it may get another buffer, and nothing waits for that read.
+            if (earlier := self._contents.get(buffer, name)) != name and earlier in self._lent:
+                self._spoiled.add(earlier)
+            self._buffered[name], self._contents[buffer] = buffer, name
         self.reads.update(missing)
         self.most_buffers = max(self.most_buffers, len(self._buffered))
         if len(self._buffered) > self._limits.buffers:
@@ -135,6 +139,7 @@ class _Coordinator:
         self._gathered_elements += elements
         self.most_gathered = max(self.most_gathered, self._gathered_elements)
         if not keeps_buffers:
+            self._lent |= missing & self._parameters.persistent
             self._give_up_buffers(sorted(missing & self._parameters.persistent))
 
     def _give_up_buffers(self, names: Iterable[str]) -> None:
@@ -144,6 +149,8 @@ class _Coordinator:
         if name in self._gathered and name not in self._in_flight and not self._users[name]:
             self._gathered.remove(name)
             self._give_up_buffers([name])
+            self._spoiled.discard(name)
+            self._lent.discard(name)
             self._live -= self._elements[name]
             self._gathered_elements -= self._elements[name]
 
@@ -190,9 +197,7 @@ class _Coordinator:
                 self._queue_start += 1
             if self._limits.prefetch > 0:
                 self._prefetch()
-        self.overwritten.update(
-            name for name in names if name in self._read_into and self._contents[self._read_into[name]] != name
-        )
+        self.overwritten.update(self._spoiled.intersection(names))
         self._position += 1
 
     def _to_release(self, event: Event) -> set[str]:

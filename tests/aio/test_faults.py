@@ -195,7 +195,7 @@ def test_a_second_sweep_on_the_drive_is_refused_and_names_the_first(drive, tmp_p
     refusal = cli.run("sweep", tmp_path, *TINY, expect=1).stderr
     first.send_signal(signal.SIGCONT)
     assert f"process {first.pid}" in refusal
-    assert "--out run" in refusal
+    assert "--out run" not in refusal  # Another user's command line may hold a secret.
     cli.interrupt(first)
 
 

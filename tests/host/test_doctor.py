@@ -73,13 +73,10 @@ def test_doctor_and_check_give_the_same_warning_about_a_drive(drive):
     assert warnings("drive", "doctor", drive) == warnings("nvme_path", "check", "ds.json")
 
 
-@pytest.mark.parametrize("other", [None, "ninja on the path", "ninja in the log", "DeepSpeed"])
+@pytest.mark.parametrize("other", [None, "ninja in the log", "DeepSpeed"])
 def test_operators_are_built_apart_from_those_of_jobs_that_would_build_them_again(tmp_path, monkeypatch, other):
     ours = child_environment()["PATH"]
     monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path / "shared"))
-    monkeypatch.setenv("PATH", str(tmp_path) if other == "ninja on the path" else ours)
-    Path("ninja").write_text("#!/bin/sh\necho 1.11.1\n")
-    Path("ninja").chmod(0o755)
     (build := Path("shared/async_io")).mkdir(parents=True)
     package = "/elsewhere/deepspeed" if other == "DeepSpeed" else Path(find_spec("deepspeed").origin).parent
     (build / "build.ninja").write_text(f"rule r\n  command = : {package}/a.cpp\nbuild a: r\n")

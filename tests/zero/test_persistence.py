@@ -9,7 +9,7 @@ from tests.support import cli
 from tests.support.jobs import needs_memlock, write_json, write_model, zero3
 
 # Only the matrices with 600 rows or columns stay gathered.
-WIDTHS = [(600, 1024), (600, 1024, 1024, 1024), (1024, 1024, 1024, 600), (600, 1024, 1024, 600)]
+WIDTHS = [(600, 1024), (600, 1024, 1024, 1024), (600, 1024, 1024, 600)]
 
 
 def config_for(drive, accumulation, reuse_distance):
@@ -35,3 +35,5 @@ def test_the_finding_is_given_where_the_losses_are_wrong_and_nowhere_else(drive)
         return [found.code for found in checked.findings if found.severity == "error"] == ["persistent-overwritten"]
 
     assert [fails(*case) for case in cases] == is_wrong
+    # Here DeepSpeed reads the last matrix again and does not wait for it. About one real launch in nine was wrong.
+    assert fails(config_for(drive, 0, 0), (1024, 1024, 1024, 600))
