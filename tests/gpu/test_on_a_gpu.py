@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from nvmebench.host.gds import cufile_library
-from nvmebench.host.toolchain import child_environment
+from nvmebench.host.toolchain import child_environment, installed_version
 from tests.support import cli
 from tests.support.gpus import standin_environment
 from tests.support.jobs import needs_memlock, write_json, write_model, zero3
@@ -48,7 +48,8 @@ def test_sweep(run, drive, env):
 def test_checkpoint(run, drive, on_gpu):
     _, samples = run("checkpoint", drive, "--ranks", 1, "--size", "24M", "--allow-busy")
     keys = {sample["request"]["key"] for sample in samples}
-    assert ("fsdp2-async-t1-rank" in keys, "ddp-fast-writer" in keys) == (True, on_gpu)
+    has_fast_writer = on_gpu or installed_version("deepspeed").release >= (0, 20, 4)
+    assert ("fsdp2-async-t1-rank" in keys, "ddp-fast-writer" in keys) == (True, has_fast_writer)
 
 
 @needs_memlock
