@@ -43,7 +43,7 @@ def _keep_own(recommended: Recommendation, situation: Situation, findings: list[
             )
             values["block_size"] = own.block_size
     own_key, wanted = replace(own, use_gds=False).key, replace(DEFAULTS, **values)
-    if not best or own == wanted or own_key in (*best.slower, *best.disqualified):
+    if not best or own == wanted or own_key in best.slower:
         return values
     settle = f"To settle it, run: {situation.settling_command}"
     if best.verdict == "no-gain" and set(situation.own) - {"use_gds"}:

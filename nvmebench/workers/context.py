@@ -68,13 +68,19 @@ def _refuse(findings: Sequence[Finding]) -> None:
         raise NvmebenchError(" ".join([*(problem.seen for problem in problems), *fixes]))
 
 
-def busy_findings(seen: str | None, *, allowed: bool) -> list[Finding]:
+def _busy_findings(seen: str | None, *, allowed: bool) -> list[Finding]:
     if seen and not allowed:
         raise DriveInUse(
             f"{seen}. Measuring now would slow that work down and give wrong speeds. "
             "Wait for it to end, or pass --allow-busy."
         )
     return [Finding("warning", "busy", f"{seen}.", "Measure again when it is idle.", code="busy")] if seen else []
+
+
+def load_findings(directory: Path, drive: Drive, *, allowed: bool) -> list[Finding]:
+    """A drive that is busy is refused, unless that is allowed."""
+    load = sustained_load(drive)
+    return _busy_findings(load and f"The drive behind {directory} is busy: {load}", allowed=allowed)
 
 
 @dataclass(frozen=True)
@@ -131,10 +137,8 @@ class _Preparation:
                 found = self._claim(directory, drive)
                 drive = describe_drive(directory)  # The leftovers' space is free now.
                 if drive.hardware not in loads:
-                    load = sustained_load(drive)
-                    seen = load and f"The drive behind {directory} is busy: {load}"
-                    loads[drive.hardware] = busy_findings(seen, allowed=allow_busy)
-                found += loads[drive.hardware] + busy_findings(gpu.occupation if gpu else None, allowed=allow_busy)
+                    loads[drive.hardware] = load_findings(directory, drive, allowed=allow_busy)
+                found += loads[drive.hardware] + _busy_findings(gpu.occupation if gpu else None, allowed=allow_busy)
                 folder = self.stack.enter_context(scratch_folder(directory, self.run_id))
                 found.append(round_trip(folder))
                 if needs.deepspeed:

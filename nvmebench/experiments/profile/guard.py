@@ -16,12 +16,12 @@ from nvmebench.experiments.profile.keeper.starter import GuardKind, GuardUnavail
 from nvmebench.experiments.profile.launch_folder import REMOTE_PROGRAMS, launch_folder
 from nvmebench.experiments.profile.processes import JobProcesses
 from nvmebench.findings import Finding
-from nvmebench.host.activity import claim_drive, is_claimed, sustained_load
+from nvmebench.host.activity import claim_drive, is_claimed
 from nvmebench.host.drives import describe_drive
 from nvmebench.runtime.environment import HOOK_FOLDER
 from nvmebench.runtime.watcher.programs import unguarded_program
 from nvmebench.units import parse_duration
-from nvmebench.workers.context import busy_findings
+from nvmebench.workers.context import load_findings
 from nvmebench.workers.launchers import is_launched
 from nvmebench.workers.scratch import clear_leftovers
 
@@ -67,10 +67,10 @@ def _kernel_obstacle() -> str | None:
 
 def _run_id(command: Sequence[str]) -> str:
     """It is the same for all parts of one job, since those may share a drive."""
-    line, is_one_node = _NODE_RANK.subn("", " ".join(command))
+    line, node_ranks = _NODE_RANK.subn("", " ".join(command))
     if is_launched(srun=True):
         line = " ".join(os.environ.get(name, "") for name in ("SLURM_JOB_ID", "SLURM_STEP_ID", "MASTER_PORT"))
-    elif not is_one_node:
+    elif not node_ranks:
         return uuid.uuid4().hex[:16]
     return hashlib.sha256(os.fsencode(line)).hexdigest()[:16]
 
@@ -119,11 +119,10 @@ class Guard:
         """Holds their drives against other runs until `stack` closes. A busy one is refused, or gets a finding."""
         findings = []
         for directory in directories:
-            if not is_claimed(drive := describe_drive(directory)):
+            if is_claimed(drive := describe_drive(directory)):
+                clear_leftovers(directory)
+            else:
                 stack.enter_context(claim_drive(directory, drive, self.run_id))
                 clear_leftovers(directory, self.run_id)
-                load = sustained_load(drive)
-                seen = load and f"The drive behind {directory} is busy: {load}"
-                findings += busy_findings(seen, allowed=self._allow_busy)
-            clear_leftovers(directory)
+                findings += load_findings(directory, drive, allowed=self._allow_busy)
         return findings

@@ -12,6 +12,8 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
+from nvmebench.host.limits import status_field
+
 _NEW_MOUNTS, _NEW_USERS, _NEW_PIDS = 0x20000, 0x10000000, 0x20000000
 _READ_ONLY, _REMOUNT, _BIND, _MOVE, _RECURSIVE, _PRIVATE = 1, 32, 4096, 8192, 16384, 1 << 18
 # A user namespace may not drop these from a mount. `statvfs` and `mount` give them the same numbers.
@@ -85,7 +87,7 @@ class View:
         # Resolving them also mounts those that an automounter serves, which it could not do inside.
         self._named = {os.path.realpath(path) for path in (working_directory, *named_paths)}
         # A user namespace would take away powers that a job of root's has, such as locking any amount of memory.
-        as_user = bool(re.search(r"(?m)^CapEff:\s*0+$", Path("/proc/self/status").read_text()))
+        as_user = not int(status_field("CapEff"), 16)
         self._points = {part.mountpoint for part in psutil.disk_partitions(all=True)}
         self._points |= {_SHARED_MEMORY, *(_foreign_folders(working_directory, self._named) if as_user else ())}
         sockets = _listening_sockets()
