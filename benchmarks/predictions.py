@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from nvmebench import check_config
-from nvmebench.advice.check import CheckResult
+from nvmebench.commands.check.command import CheckResult
 from nvmebench.units import MIB
 from nvmebench.zero.models.flags import flag_words, job_flags
 from tests.support.jobs import write_json

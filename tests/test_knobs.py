@@ -3,7 +3,7 @@ from dataclasses import fields
 import pytest
 
 from nvmebench.cli.commands import cli
-from nvmebench.experiments.aio.options import Definition
+from nvmebench.drive.options import Definition
 from nvmebench.knobs import AXES, KNOBS, flag_of
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.zero.aio import KNOWN_KEYS

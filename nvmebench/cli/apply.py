@@ -32,7 +32,7 @@ def command(output: Output, best: str, config: str, target: str | None, **argume
     YAML, a Python or shell script, or a launcher's file. Where it has several configs, give FILE:NAME or FILE:LINE.
     Either may be - for standard input.
     """
-    from nvmebench.advice.apply import apply_settings
+    from nvmebench.commands.apply.command import apply_settings
 
     result = apply_settings(best, config, output=target, **arguments)
     edit = result.edit

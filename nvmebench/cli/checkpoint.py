@@ -22,6 +22,6 @@ from nvmebench.cli.output import Output
 def command(output: Output, **arguments: Any) -> int:
     """Time checkpoint saves and loads for DDP and FSDP2."""
     from nvmebench.cli.runs import show_run
-    from nvmebench.experiments.checkpoint.experiment import time_checkpoints
+    from nvmebench.commands.checkpoint.experiment import time_checkpoints
 
     return show_run(output, time_checkpoints(observer=output, **arguments))

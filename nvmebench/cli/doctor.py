@@ -11,7 +11,7 @@ from nvmebench.findings import errors_in
 @click.argument("directory", metavar="[DIR]", required=False, type=PATH)
 def command(output: Output, directory: str | None) -> int:
     """Say whether this machine and drive can do DeepNVMe."""
-    from nvmebench.advice.doctor import diagnose
+    from nvmebench.commands.doctor import diagnose
 
     findings = diagnose(directory, output)
     output.checklist(findings)

@@ -12,6 +12,6 @@ from nvmebench.cli.output import Output
 def command(output: Output, log_dir: str, out: str | None) -> int:
     """Turn existing ds_nvme_tune logs into a run."""
     from nvmebench.cli.runs import show_run
-    from nvmebench.experiments.aio.importing import import_logs
+    from nvmebench.commands.tune.importing import import_logs
 
     return show_run(output, import_logs(log_dir, out=out, observer=output))

@@ -36,7 +36,7 @@ def command(output: Output, **arguments: Any) -> int:
     and whatever else it writes is discarded. Without a script, give CONFIG and --model.
     """
     from nvmebench.cli.runs import show_run
-    from nvmebench.experiments.optimize.planning import optimize_job
+    from nvmebench.commands.optimize.planning import optimize_job
     from nvmebench.stored import to_document
 
     output.says_result = arguments["dry_run"]

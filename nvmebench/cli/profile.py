@@ -20,7 +20,7 @@ def command(output: Output, words: tuple[str, ...], **arguments: Any) -> int:
     discarded. Other commands take the run as --model.
     """
     from nvmebench.cli.runs import show_run
-    from nvmebench.experiments.profile.planning import profile_job
+    from nvmebench.commands.profile.planning import profile_job
 
     result = profile_job(words, observer=output, **arguments)
     if result is None:

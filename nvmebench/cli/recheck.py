@@ -25,7 +25,7 @@ def command(output: Output, **arguments: Any) -> int:
     slower, and with 3 if it could not be measured.
     """
     from nvmebench.cli.runs import show_run
-    from nvmebench.experiments.aio.recheck.planning import recheck_run
+    from nvmebench.commands.recheck.planning import recheck_run
 
     result = recheck_run(observer=output, **arguments)
     failed = show_run(output, result)

@@ -15,7 +15,7 @@ def command(output: Output, runs: tuple[str, ...], out: str | None, formats: str
 
     RUN is a run folder or its best.json.
     """
-    from nvmebench.experiments.reporting import write_report
+    from nvmebench.commands.report import write_report
 
     result = write_report(runs, out=out, formats=formats)
     output.warn_all(result.findings)

@@ -15,7 +15,7 @@ def command(output: Output, words: tuple[str, ...], best: str | None) -> None:
     COMMAND is your launch line, unchanged. It takes the place of this process, so its output, input, signals and exit
     code are its own. The job saves ordinary ZeRO-3 checkpoints, and resumes from them exactly.
     """
-    from nvmebench.advice.run import become_job
+    from nvmebench.commands.run import become_job
 
     become_job(words, best)
 

@@ -46,9 +46,9 @@ def _axis_options(function: Callable[..., int]) -> Callable[..., int]:
 def command(output: Output, no_huge_pages: bool, **arguments: Any) -> int:
     """Measure a drive and pick its aio settings."""
     from nvmebench.cli.runs import show_run
-    from nvmebench.experiments.aio.forecast import forecast
-    from nvmebench.experiments.aio.options import SweepOptions
-    from nvmebench.experiments.aio.sweep import run_sweep
+    from nvmebench.commands.sweep.command import run_sweep
+    from nvmebench.commands.sweep.forecast import forecast
+    from nvmebench.drive.options import SweepOptions
     from nvmebench.stored import to_document
 
     output.says_result = arguments["dry_run"]

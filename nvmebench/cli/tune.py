@@ -34,6 +34,6 @@ def _theirs(name: str, **settings: Any) -> Callable[[Any], Any]:
 def command(output: Output, directories: tuple[str, ...], nvme_dir: tuple[str, ...], **arguments: Any) -> int:
     """Run ds_nvme_tune, then confirm its leaders."""
     from nvmebench.cli.runs import show_run
-    from nvmebench.experiments.aio.tune import TuneOptions, run_tune
+    from nvmebench.commands.tune.command import TuneOptions, run_tune
 
     return show_run(output, run_tune(TuneOptions((*nvme_dir, *directories), **arguments), output))

@@ -44,8 +44,8 @@ def command(
     The steps are those of a small synthetic job, or with COMMAND those of your own launch line.
     """
     from nvmebench.cli.runs import show_run
-    from nvmebench.experiments.steps.proof.planning import ProofPlanner, is_proof
-    from nvmebench.experiments.steps.verify import comparing_planner
+    from nvmebench.commands.verify.proof.planning import ProofPlanner, is_proof
+    from nvmebench.commands.verify.verify import comparing_planner
     from nvmebench.runs.execute import execute, execute_alone
 
     if not checkpoint and not is_proof(arguments["resume"]):

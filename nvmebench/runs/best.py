@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+from nvmebench.change import Change
 from nvmebench.findings import Finding
 from nvmebench.host.health import Health
 from nvmebench.runs.migrations import upgrade_best
@@ -139,19 +140,8 @@ class Best(Result):
         return Measured(self.key or "", self.aio, *speeds, self.read_interval, self.write_interval)
 
 
-@dataclass(frozen=True)
-class Tuning:
-    """How a job is to differ from what the user has."""
-
-    # By dotted key. None removes the key.
-    changes: dict[str, Any] = field(default_factory=dict)
-    env: dict[str, str] = field(default_factory=dict)
-    # Those to bind it to, as `taskset --cpu-list` takes them.
-    cpus: str | None = None
-
-
 @dataclass(frozen=True, kw_only=True)
-class KeptLayout(Tuning):
+class KeptLayout(Change):
     """The best with which an existing checkpoint still loads. It was launched, but not confirmed."""
 
     estimated_ratio: float
@@ -180,8 +170,8 @@ class JobBest(Best):
     keeping_layout: KeptLayout | None = None
 
     @property
-    def tuning(self) -> Tuning:
-        return Tuning(self.changes, self.env, self.cpus)
+    def tuning(self) -> Change:
+        return Change(self.changes, self.env, self.cpus)
 
 
 def read_best(document: dict[str, Any], where: str) -> Best:

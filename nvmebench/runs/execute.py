@@ -12,6 +12,7 @@ from typing import Generic
 
 from nvmebench import stored
 from nvmebench.errors import InputError, Interrupted, NvmebenchError
+from nvmebench.host.launchers import is_launched
 from nvmebench.observer import SILENT, Observer, command_began
 from nvmebench.runs.best import R
 from nvmebench.runs.deadline import Deadline
@@ -39,7 +40,6 @@ from nvmebench.search.session import DeadEnd, Sampler, Session
 from nvmebench.signals import uninterrupted
 from nvmebench.units import counted, format_duration
 from nvmebench.workers.context import RunContext, open_context
-from nvmebench.workers.launchers import is_launched
 from nvmebench.workers.pool import OutOfTime
 
 _MIN_MEASURING_SECONDS = 1.0

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nvmebench.config.document import parse_text
+from nvmebench.config.launchers.found import is_deepspeed_config, is_result
 from nvmebench.config.spans import is_strict_json
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import read_text
@@ -15,7 +16,6 @@ from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import few_of
 from nvmebench.zero.aio import KNOWN_KEYS, meant_values
 from nvmebench.zero.changes import TUNED_BLOCKS
-from nvmebench.zero.sources.found import is_deepspeed_config, is_result
 
 # What a terminal, a batch system or a paste puts before each line: an indent, and labels such as srun's `0: `,
 # pdsh's `node1: `, torchrun's `[rank0]:` and a log's `[time]`.

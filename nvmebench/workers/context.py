@@ -15,14 +15,14 @@ from nvmebench.host.checks import directory_findings, machine_findings, round_tr
 from nvmebench.host.drives import Drive, describe_drive, require_directory
 from nvmebench.host.gpu import job_gpus, visible_gpus
 from nvmebench.host.health import read_health
+from nvmebench.host.launchers import Launch, current_launch
 from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE, huge_pages_obstacle
 from nvmebench.host.ranks import RankInfo, describe_rank
+from nvmebench.host.scratch import clear_leftovers, scratch_folder
 from nvmebench.observer import Observer
 from nvmebench.shell import added_to
-from nvmebench.workers.launchers import Launch, current_launch
 from nvmebench.workers.messages import Assignment, Greeting
 from nvmebench.workers.pool import WorkerPool, WorkerSpec
-from nvmebench.workers.scratch import clear_leftovers, scratch_folder
 
 MAX_RANKS = 256
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 from packaging.version import Version
 
 from nvmebench.config.document import dotted
+from nvmebench.config.launchers.found import Launch
 from nvmebench.findings import Finding
 from nvmebench.shell import run_line
 from nvmebench.zero.job import OPTIMIZER, PARAM, RUN_MARK, ZERO, Job
-from nvmebench.zero.sources.found import Launch
 
 # From the first of these, load_checkpoint skips the optimizer's shard. The second is the newest that was examined.
 _FIRST_FAULTY, _LAST_EXAMINED = (0, 18, 0), (0, 20, 4)

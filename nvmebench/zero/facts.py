@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from nvmebench.config.launchers.found import Launch
 from nvmebench.errors import InputError
 from nvmebench.findings import Finding
 from nvmebench.host.gpu import job_gpus
@@ -11,7 +12,6 @@ from nvmebench.zero.models.flags import flag_words
 from nvmebench.zero.models.model import JobFlags, Model
 from nvmebench.zero.models.profiled import is_profile
 from nvmebench.zero.models.reading import read_model
-from nvmebench.zero.sources.found import Launch
 
 INFERENCE_ASSUMED = "inference-assumed"
 

@@ -9,6 +9,7 @@ from typing import Any
 from packaging.version import Version
 
 from nvmebench.config.document import KeyPath, lookup
+from nvmebench.config.launchers.found import ZERO as ZERO
 from nvmebench.config.placeholders import Placeholder
 from nvmebench.config.values import DictEditor
 from nvmebench.errors import InputError
@@ -16,7 +17,6 @@ from nvmebench.runtime.repairs import MARK, is_marked
 from nvmebench.settings import Setting
 from nvmebench.units import parse_switch
 from nvmebench.zero.aio import effective_setting
-from nvmebench.zero.sources.found import ZERO as ZERO
 
 PARAM: KeyPath = (ZERO, "offload_param")
 OPTIMIZER: KeyPath = (ZERO, "offload_optimizer")

@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from nvmebench.config.document import dotted
+from nvmebench.config.launchers.locate import open_config
 from nvmebench.errors import InputError
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.job import ZERO, Job
-from nvmebench.zero.sources.locate import open_config
 
 
 def read_known_job(path: Path, *, uses_paths: bool = True) -> Job:

@@ -2,11 +2,11 @@
 
 from functools import partial
 
+from nvmebench.config.launchers.found import ANY_LAUNCH, Launch
 from nvmebench.config.values import DictEditor
 from nvmebench.zero.buffers import Advice, buffer_advice
 from nvmebench.zero.job import Job
 from nvmebench.zero.layout import Layout
-from nvmebench.zero.sources.found import ANY_LAUNCH, Launch
 from nvmebench.zero.validation.all_rules import validate
 from nvmebench.zero.validation.problem import Problem
 

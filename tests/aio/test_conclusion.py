@@ -1,6 +1,6 @@
 from dataclasses import replace
 
-from nvmebench.experiments.stored import conclude_stored
+from nvmebench.commands.kinds import conclude_stored
 from nvmebench.search.samples import RankSample
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import MIB

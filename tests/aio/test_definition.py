@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvmebench.config.document import parse_text
+from nvmebench.drive.definition import expand_grid, parse_definition, read_preset, resolve_definition
+from nvmebench.drive.options import Definition, SweepOptions
 from nvmebench.errors import InputError
-from nvmebench.experiments.aio.definition import expand_grid, parse_definition, read_preset, resolve_definition
-from nvmebench.experiments.aio.options import Definition, SweepOptions
 from nvmebench.knobs import AXES
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import KIB, MIB

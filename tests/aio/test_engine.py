@@ -19,8 +19,8 @@ FILE = Path("tensor-0.swp")
 def engine(drive, monkeypatch):
     for name, value in child_environment().items():
         monkeypatch.setenv(name, value)
-    from nvmebench.experiments.aio.child.backends import AioBackend
-    from nvmebench.experiments.aio.child.engine import Engine
+    from nvmebench.drive.child.backends import AioBackend
+    from nvmebench.drive.child.engine import Engine
 
     engine = Engine(AioBackend(pool_slots=1000), generic_workload("stream"))
     engine.create_files(2 * MIB, DEFAULTS)

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
-from nvmebench.experiments.aio.gds_mode import mode_of_process
+from nvmebench.drive.gds_mode import mode_of_process
 from nvmebench.host.gds import KernelPath
 from nvmebench.zero.aio import target_version
 from tests.support import cli
@@ -80,8 +80,8 @@ def test_the_mode_follows_the_evidence(log, is_direct, mode):
 PASSES = """
 import json
 from dataclasses import replace
-from nvmebench.experiments.aio.child.engine import make_engine
-from nvmebench.experiments.aio.messages import AioOptions
+from nvmebench.drive.child.engine import make_engine
+from nvmebench.drive.messages import AioOptions
 from nvmebench.settings import DEFAULTS
 from nvmebench.workers.child import cuda
 from nvmebench.workload import Traffic, Workload, generic_workload

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvmebench import import_logs
+from nvmebench.commands.tune.logs import parse_log
 from nvmebench.errors import InputError
-from nvmebench.experiments.aio.logs import parse_log
 from nvmebench.settings import Setting
 from nvmebench.units import GIB, MIB
 from tests.support import cli

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from nvmebench.experiments.aio.drive_limit import read_limit
-from nvmebench.experiments.stored import conclude_stored
+from nvmebench.commands.kinds import conclude_stored
+from nvmebench.drive.drive_limit import read_limit
 from nvmebench.observer import Observer
 from nvmebench.search.samples import SEARCH_STAGES, in_stages
 from nvmebench.settings import DEFAULTS, Setting

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 import pytest
 
-from nvmebench.experiments.aio.probe import read_probe
+from nvmebench.drive.probe import read_probe
 from nvmebench.search.samples import Request, Sample
 
 # A cgroup's limits, with passes of 4 MiB, and of 32 MiB for the last.

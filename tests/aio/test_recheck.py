@@ -12,10 +12,10 @@ from pathlib import Path
 import pytest
 
 import nvmebench
-from nvmebench.experiments.aio.recheck.judging import judge, speed_ratios
-from nvmebench.experiments.aio.recheck.measuring import take_processes
-from nvmebench.experiments.aio.recheck.speeds import DriveSpeeds
-from nvmebench.experiments.stored import conclude_stored
+from nvmebench.commands.kinds import conclude_stored
+from nvmebench.commands.recheck.judging import judge, speed_ratios
+from nvmebench.commands.recheck.measuring import take_processes
+from nvmebench.commands.recheck.speeds import DriveSpeeds
 from nvmebench.findings import Finding
 from nvmebench.host.activity import claim_drive
 from nvmebench.host.disks import Disk

@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 
-from nvmebench.experiments.aio import sizing
+from nvmebench.drive import sizing
 from nvmebench.search import race
 from nvmebench.search.samples import in_stages
 from nvmebench.settings import Setting

@@ -6,8 +6,8 @@ from statistics import median
 
 import pytest
 
-from nvmebench.experiments.aio import sustained
-from nvmebench.experiments.stored import conclude_stored
+from nvmebench.commands.kinds import conclude_stored
+from nvmebench.drive import sustained
 from nvmebench.search.budget import BudgetSpent
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import GIB, KIB, MIB

@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 import nvmebench
+from nvmebench.commands.kinds import conclude_stored
 from nvmebench.errors import NvmebenchError
-from nvmebench.experiments.stored import conclude_stored
 from nvmebench.search.samples import Sample
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import GIB, MIB

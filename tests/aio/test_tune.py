@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvmebench.experiments.aio.definition import expand_grid
-from nvmebench.experiments.aio.ds_nvme_tune import whole_grids
-from nvmebench.experiments.aio.options import Definition
-from nvmebench.experiments.aio.tune import DEFAULT_GRID, TuneOptions, run_tune
+from nvmebench.commands.tune.command import DEFAULT_GRID, TuneOptions, run_tune
+from nvmebench.commands.tune.ds_nvme_tune import whole_grids
+from nvmebench.drive.definition import expand_grid
+from nvmebench.drive.options import Definition
 from nvmebench.runs.journal import Journal
 from tests.support import cli
 from tests.support.jobs import write_json

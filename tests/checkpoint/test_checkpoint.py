@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from nvmebench.experiments.checkpoint.methods import METHODS, snippet, writer_saves
+from nvmebench.commands.checkpoint.methods import METHODS, snippet, writer_saves
 from nvmebench.host.toolchain import installed_version
 from nvmebench.settings import DEFAULTS, Setting
 from tests.support import cli

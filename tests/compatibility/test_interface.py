@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import nvmebench
 from nvmebench import observer
-from nvmebench.experiments.stored import conclude_stored
+from nvmebench.commands.kinds import conclude_stored
 from nvmebench.runs.best import DriveLimit
 from nvmebench.stored import to_document
 from tests.support import cli

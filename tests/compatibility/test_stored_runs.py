@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import nvmebench
-from nvmebench.experiments.stored import conclude_stored
+from nvmebench.commands.kinds import conclude_stored
 from nvmebench.host.toolchain import child_environment
 from nvmebench.stored import to_document
 from tests.support import cli

@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 from nvmebench import check_config
-from nvmebench.experiments.optimize.stand_in import make_stand_in
-from nvmebench.experiments.profile.guard import Guard, GuardOptions
-from nvmebench.experiments.profile.launches import Command
-from nvmebench.experiments.profile.losses import LOSSES, losses_agree
+from nvmebench.change import Change
+from nvmebench.commands.optimize.stand_in import make_stand_in
 from nvmebench.host.gpu import visible_gpus
 from nvmebench.host.toolchain import child_environment
+from nvmebench.jobs.guard import Guard, GuardOptions
+from nvmebench.jobs.launcher import Command
+from nvmebench.jobs.losses import LOSSES, losses_agree
 from nvmebench.observer import SILENT
-from nvmebench.runs.best import Tuning
 from nvmebench.search.budget import Budget, BudgetSpent
 from nvmebench.search.samples import Request
 from nvmebench.units import GIB, MIB
@@ -80,15 +80,15 @@ def test_without_a_script_it_tunes_the_architecture(drive):
 def test_a_launch_is_stopped_at_its_limits_and_says_if_it_loads_a_checkpoint(drive):
     write_json("c.json", zero3(drive))
     command, plenty = one_step_of([sys.executable, str(PLAIN), "c.json"], child_environment()), Budget(600, GIB)
-    greedy = Tuning({"zero_optimization.offload_param.buffer_size": 5 * 10**7})
+    greedy = Change({"zero_optimization.offload_param.buffer_size": 5 * 10**7})
     stopped = command.sample(Request("launch", "greedy", "step"), command.launch(greedy, plenty, ram_bytes=600 * MIB))
     assert stopped.ruled_out and "more than 600 MiB" in stopped.error and LOSSES not in stopped.series
     with pytest.raises(BudgetSpent, match="--time-budget"):
-        command.launch(Tuning(), Budget(0.5, GIB))
+        command.launch(Change(), Budget(0.5, GIB))
     Path("each_step.py").write_text("step == 1 and engine.load_checkpoint('broken')")
     Path("broken").mkdir()
     Path("broken/latest").write_text("global_step1")
-    assert command.launch(Tuning(), plenty).watched.loads_checkpoint
+    assert command.launch(Change(), plenty).watched.loads_checkpoint
     assert os.listdir(drive) == []
 
 
@@ -104,9 +104,9 @@ def test_outputs_from_overwritten_parameters_differ_and_check_fails_that_config(
     own, in_ram, overwritten = (
         [command.sample(Request("launch", "any", "step"), command.launch(tuning, Budget(600, GIB)))]
         for tuning in (
-            Tuning(),
-            Tuning({"zero_optimization.offload_param.device": "cpu"}, {"OMP_NUM_THREADS": "1"}),
-            Tuning(persistent),
+            Change(),
+            Change({"zero_optimization.offload_param.device": "cpu"}, {"OMP_NUM_THREADS": "1"}),
+            Change(persistent),
         )
     )
     assert losses_agree(own, in_ram) is True

@@ -12,11 +12,11 @@ from pathlib import Path
 import pytest
 
 from nvmebench import InputError, NvmebenchError, apply_settings, load_run, optimize_job, tuned_config, write_report
-from nvmebench.experiments.optimize import observing, planning
-from nvmebench.experiments.profile import launches
+from nvmebench.commands.optimize import observing, planning
 from nvmebench.host.cpus import cpus_beside
 from nvmebench.host.disks import Disk
 from nvmebench.host.drives import Drive
+from nvmebench.jobs import launcher as launches
 from nvmebench.observer import Observer
 from nvmebench.units import GIB, MIB, format_size
 from nvmebench.zero.changes import changed, difference

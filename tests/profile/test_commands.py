@@ -8,9 +8,9 @@ import psutil
 import pytest
 
 from nvmebench import InputError, NvmebenchError, profile_job
-from nvmebench.experiments.profile import watching
-from nvmebench.experiments.profile.redaction import Redaction
-from nvmebench.experiments.profile.report import without
+from nvmebench.commands.profile.report import without
+from nvmebench.jobs import watching
+from nvmebench.jobs.redaction import Redaction
 from nvmebench.zero.kept_keys import kept_config
 from tests.support.jobs import zero3
 

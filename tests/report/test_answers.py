@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from nvmebench import write_report
 from nvmebench.cli.commands import cli as command
-from nvmebench.experiments.stored import conclude_stored
+from nvmebench.commands.kinds import conclude_stored
 from nvmebench.findings import Finding
 from nvmebench.settings import Setting
 from nvmebench.units import GIB, KIB, MIB

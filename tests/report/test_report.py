@@ -14,8 +14,8 @@ from playwright.sync_api import sync_playwright
 
 from nvmebench import load_run, write_report
 from nvmebench.cli.commands import cli as command
-from nvmebench.experiments.reporting import FORMATS
-from nvmebench.experiments.stored import conclude_stored
+from nvmebench.commands.kinds import conclude_stored
+from nvmebench.commands.report import FORMATS
 from nvmebench.report.canvas import styled
 from nvmebench.runs.side_by_side import side_by_side
 from nvmebench.search.samples import RankSample
@@ -91,7 +91,7 @@ def test_a_baseline_on_gds_outside_the_grid_is_drawn(tmp_path):
 @pytest.mark.parametrize(
     ("broken", "status", "said"),
     [
-        ("nvmebench.experiments.aio.report.heat_maps", 0, "Warning: A figure is missing"),
+        ("nvmebench.drive.report.heat_maps", 0, "Warning: A figure is missing"),
         ("nvmebench.report.canvas.Panel.render", 0, "Warning: A figure is missing"),
         ("nvmebench.report.page.render_page", 1, "The report could not be drawn"),
     ],

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 import nvmebench
 from nvmebench.cli.commands import cli as command
+from nvmebench.commands.kinds import conclude_stored
 from nvmebench.errors import InputError
-from nvmebench.experiments.stored import conclude_stored
 from nvmebench.runs.journal import read_journal
 from tests.support import cli
 from tests.support.jobs import write_json, zero3

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import nvmebench
-from nvmebench.experiments.steps.proof.job import control_config, proof_config, proof_model
-from nvmebench.experiments.stored import conclude_stored
+from nvmebench.commands.kinds import conclude_stored
+from nvmebench.commands.verify.proof.job import control_config, proof_config, proof_model
 from nvmebench.host.gpu import visible_gpus
 from nvmebench.host.toolchain import OLDEST_DEEPSPEED
 from nvmebench.zero.aio import target_version

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from nvmebench import InputError
-from nvmebench.experiments.profile.losses import losses_agree, with_results
-from nvmebench.experiments.steps.planning import parse_parameters
-from nvmebench.experiments.steps.synthetic import make_synthetic, runnable_config, synthetic_for
+from nvmebench.commands.verify.planning import parse_parameters
+from nvmebench.commands.verify.synthetic import make_synthetic, runnable_config, synthetic_for
 from nvmebench.host.activity import read_counters
 from nvmebench.host.drives import describe_drive
 from nvmebench.host.toolchain import child_environment
+from nvmebench.jobs.losses import losses_agree, with_results
 from nvmebench.search.samples import Request, Sample
 from nvmebench.zero.job import PARAM, Job
 from nvmebench.zero.layout import Layout

@@ -5,9 +5,9 @@ import math
 import random
 from dataclasses import dataclass
 
-from nvmebench.experiments.aio.preparation import SearchSpec
-from nvmebench.experiments.aio.search import search_settings
-from nvmebench.experiments.transfers.plan import Limits, TransferCosts
+from nvmebench.drive.preparation import SearchSpec
+from nvmebench.drive.search import search_settings
+from nvmebench.drive.transfers.plan import Limits, TransferCosts
 from nvmebench.observer import SILENT
 from nvmebench.search.budget import Budget
 from nvmebench.search.comparison import read_comparison

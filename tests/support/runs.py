@@ -3,11 +3,11 @@
 import random
 from dataclasses import replace
 
-from nvmebench.experiments.aio.plan import AioPlan
-from nvmebench.experiments.aio.recheck.plan import RecheckPlan
-from nvmebench.experiments.aio.recheck.reference import read_reference
-from nvmebench.experiments.stored import conclude_stored
-from nvmebench.experiments.transfers.plan import Limits
+from nvmebench.commands.kinds import conclude_stored
+from nvmebench.commands.recheck.plan import RecheckPlan
+from nvmebench.commands.recheck.reference import read_reference
+from nvmebench.drive.plan import AioPlan
+from nvmebench.drive.transfers.plan import Limits
 from nvmebench.host.disks import Disk
 from nvmebench.host.drives import Drive
 from nvmebench.host.health import Health

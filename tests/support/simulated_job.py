@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from packaging.version import Version
 
 from nvmebench.errors import NvmebenchError
-from nvmebench.experiments.profile.messages import Process, Profile, Step, Transfer
-from nvmebench.experiments.profile.trial import OutOfRam
-from nvmebench.experiments.profile.watching import Watched
+from nvmebench.jobs.limits import OutOfRam
+from nvmebench.jobs.messages import Process, Profile, Step, Transfer
+from nvmebench.jobs.watching import Watched
 from nvmebench.units import GIB, MIB
 from nvmebench.zero.changes import changed
 from nvmebench.zero.job import Job

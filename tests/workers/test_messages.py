@@ -6,8 +6,8 @@ from multiprocessing import Pipe
 import pytest
 from pydantic import ValidationError
 
-from nvmebench.experiments.aio.messages import Measure
-from nvmebench.experiments.steps.messages import Stepped
+from nvmebench.commands.verify.messages import Stepped
+from nvmebench.drive.messages import Measure
 from nvmebench.settings import Setting
 from nvmebench.workers.messages import Call, Channel, ChannelClosed, Crashed, Replies, decode, encode
 

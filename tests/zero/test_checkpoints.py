@@ -1,7 +1,7 @@
 import pytest
 from packaging.version import Version
 
-from nvmebench.advice import doctor
+from nvmebench.commands import doctor
 from nvmebench.findings import Finding
 from nvmebench.host import toolchain
 from nvmebench.zero.checkpoints import checkpoint_findings

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 from nvmebench import check_config
+from nvmebench.config.launchers.found import Launch
 from nvmebench.config.values import DictEditor
 from nvmebench.findings import errors_in
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.codes import CHECK_CODES
 from nvmebench.zero.job import Job
-from nvmebench.zero.sources.found import Launch
 from nvmebench.zero.validation.all_rules import validate
 from nvmebench.zero.validation.batch import batch_problems
 from tests.support import cli
@@ -70,7 +70,7 @@ def test_every_code_of_check_is_listed_and_explained():
     assert sorted(re.findall(r"(?m)^\| `(.*?)`", (ROOT / "docs/findings.md").read_text())) == list(CHECK_CODES)
     sources = [
         *(ROOT / "nvmebench/zero").rglob("*.py"),
-        ROOT / "nvmebench/advice/check.py",
+        ROOT / "nvmebench/commands/check/command.py",
     ]
     used = {code for path in sources for code in re.findall(r'code="([\w-]+)"', path.read_text())}
     assert used <= set(CHECK_CODES)

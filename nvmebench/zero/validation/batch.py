@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from nvmebench.config.launchers.found import ANY_LAUNCH, Launch
 from nvmebench.units import counted
 from nvmebench.zero.job import MICRO, STAGE, STEPS, TOTAL, Job, is_unresolved
-from nvmebench.zero.sources.found import ANY_LAUNCH, Launch
 from nvmebench.zero.validation.combinations import HPZ
 from nvmebench.zero.validation.problem import Problem, error, warning
 from nvmebench.zero.validation.training import remedy_for

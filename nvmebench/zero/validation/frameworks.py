@@ -10,10 +10,10 @@ from functools import partial
 from typing import Any
 
 from nvmebench.config.document import KeyPath
+from nvmebench.config.launchers.found import Framework, Launch
 from nvmebench.config.values import DictEditor
 from nvmebench.zero.job import MICRO, OPTIMIZER, PARAM, STAGE, STEPS, TOTAL, ZERO, Job
 from nvmebench.zero.schema import MODELS, accepted_keys
-from nvmebench.zero.sources.found import Framework, Launch
 from nvmebench.zero.validation.blocks import BLOCKS, removal_remedy
 from nvmebench.zero.validation.problem import Problem, error, shown, warning
 from nvmebench.zero.validation.training import WANTED, remedy_for

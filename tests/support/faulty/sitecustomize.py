@@ -28,7 +28,7 @@ class _Handle:
 
 
 def _lose_a_write(journal):
-    from nvmebench.experiments.aio.child.backends import AioBackend
+    from nvmebench.drive.child.backends import AioBackend
 
     real = AioBackend.handle
 

@@ -1,1 +1,0 @@
-"""The commands that advise instead of measuring: `init`, `apply`, `check` and `doctor`."""

@@ -1,0 +1,1 @@
+"""The commands. Each has its steps and its report here, and its options in `options.py`."""

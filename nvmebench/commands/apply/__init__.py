@@ -1,0 +1,1 @@
+"""`apply`: write a result into a config."""

@@ -1,0 +1,1 @@
+"""`check`: say whether a config will run, and what it will cost."""

@@ -1,0 +1,1 @@
+"""`init`: write a complete config for someone who has none."""

@@ -1,0 +1,68 @@
+"""The drive's speeds and `aio` values that the search starts from."""
+
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from nvmebench.commands.optimize.plan import DriveSpeeds
+from nvmebench.commands.sweep.command import run_sweep
+from nvmebench.drive.options import SweepOptions
+from nvmebench.errors import NvmebenchError
+from nvmebench.findings import Finding
+from nvmebench.observer import Observer
+from nvmebench.runs.recommendation import Recommendation
+from nvmebench.search.budget import Budget
+from nvmebench.settings import Setting
+from nvmebench.units import GIB
+
+_SWEEP, _LEAST_SWEEP = Budget(30, 3 * GIB), Budget(15, GIB)
+# Of the user's budgets.
+_SWEEP_SHARE = 0.15
+
+
+def speeds_in(recommended: Recommendation, own: Setting) -> DriveSpeeds:
+    best, setting = recommended.best, replace(recommended.setting, use_gds=own.use_gds)
+    is_better = setting != own and not (best and best.verdict == "no-gain")
+    return DriveSpeeds(
+        aio=setting if is_better else None,
+        gain=best.gain.ratio if is_better and best and best.gain and best.baseline else 1.0,
+        read_bytes_per_second=best.read_bytes_per_second if best else None,
+        write_bytes_per_second=best.write_bytes_per_second if best else None,
+    )
+
+
+def short_sweep(
+    directory: Path, own: Setting, ranks: int, left: Budget, observer: Observer, *, allow_busy: bool
+) -> tuple[DriveSpeeds, int, list[Finding]]:
+    """The speeds, the bytes that it wrote at most, and why there are no speeds if there are none."""
+    budget, fix = _SWEEP.at_most(left.scaled(_SWEEP_SHARE)), "Give the result of `nvmebench sweep` as --best."
+    if _LEAST_SWEEP.times_in(budget) < 1:
+        return (
+            DriveSpeeds(),
+            0,
+            [Finding("note", "aio", "The budgets leave no room for a sweep.", fix, code="no-sweep")],
+        )
+    observer.progress("Sweeping the drive", 0, None)
+    with tempfile.TemporaryDirectory(prefix="nvmebench-") as folder:
+        Path(folder, "config.json").write_text(json.dumps({"aio": own.on_libaio.as_dict(), "train_batch_size": 1}))
+        options = SweepOptions(
+            directories=[directory],
+            config=Path(folder, "config.json"),
+            ranks=ranks,
+            time_budget=budget.seconds,
+            write_budget=int(budget.written_bytes),
+            allow_busy=allow_busy,
+            out=Path(folder, "run"),
+        )
+        try:
+            result = run_sweep(options)
+        except NvmebenchError as error:
+            seen = f"The short sweep gave no result: {str(error).splitlines()[0]}"
+            return DriveSpeeds(), int(budget.written_bytes), [Finding("note", "aio", seen, fix, code="no-sweep")]
+    assert result and result.best and result.best.aio
+    best = result.best
+    recommended = Recommendation(result.best.aio.as_dict(), best)
+    if recommended.objection:
+        raise NvmebenchError(f"A short sweep of {directory} failed, so the job is not tuned. {recommended.objection}")
+    return speeds_in(recommended, own), best.written_bytes, []

@@ -1,0 +1,128 @@
+"""What a run of `optimize` stores before its search, and what it gives."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from nvmebench.change import Change
+from nvmebench.jobs.command_plan import CommandPlan
+from nvmebench.jobs.steps import PhaseShare
+from nvmebench.runs.best import JobBest
+from nvmebench.runs.plan import require
+from nvmebench.settings import Setting
+from nvmebench.zero.models.model import JobFlags, Observed, Shapes
+from nvmebench.zero.models.profiled import ProfiledModel
+
+BASELINE = "your config"
+STAGE = "launch"
+MAX_LAUNCHES = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class StandIn:
+    """A job without the user's script: transformers' model for `architecture`, or else a stack of `shapes`."""
+
+    config: dict[str, Any]
+    flags: JobFlags
+    ranks: int
+    architecture: dict[str, Any] | None = None
+    lora: dict[str, Any] | None = None
+    shapes: Shapes = field(default_factory=dict)
+    frozen: tuple[str, ...] = ()
+    # Where the model is cut down: the layers that are run, and those that it has.
+    layers: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DriveSpeeds:
+    """From --best or a short sweep, for all ranks."""
+
+    # None unless it beats the job's own values, as far as is known.
+    aio: Setting | None = None
+    gain: float = 1.0
+    read_bytes_per_second: float | None = None
+    write_bytes_per_second: float | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Seen:
+    """The job, as its first launch that worked showed it."""
+
+    # The user's own, with "auto" resolved.
+    config: dict[str, Any]
+    # What that needs in order to run here. The baseline has these changes.
+    repairs: Change
+    model: ProfiledModel
+    observed: Observed
+    deepspeed: str
+    threads: int
+    peak_gpu_bytes: int
+    # The model that the config is for, where the one that is launched is cut down.
+    whole: ProfiledModel | None = None
+    # Whether its launch line or its config brings the repairs of `nvmebench run`.
+    is_repaired: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Offers:
+    """What this machine lets a candidate use."""
+
+    ram_bytes: int
+    nvme_path: str | None = None
+    huge_pages: bool = False
+    malloc: bool = False
+    cores: int = 1
+    # Those on the drive's NUMA node.
+    near_cpus: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizePlan(CommandPlan):
+    ram_bytes: int
+    # For one GPU. None without any.
+    gpu_bytes: int | None
+    keep_layout: bool
+    allow_pipelining: bool
+    stock: bool = False
+    # The file that `apply` is to be given, if it is known.
+    config_file: str | None
+    offers: Offers
+    drive: DriveSpeeds = field(default_factory=DriveSpeeds)
+    stand_in: StandIn | None = None
+    # Those that it took to repair the config, before the baseline's first.
+    earlier_launches: int = 0
+    # None in a dry run, which launches nothing.
+    seen: Seen | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(self.ram_bytes > 0 and self.baseline == BASELINE, "it has no RAM limit or no baseline")
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobFigures:
+    """Times and bytes are those of the median launch, and the peaks are the highest of any. All are for the node."""
+
+    key: str
+    launches: int
+    step_seconds: float
+    # The geometric mean over the confirming pairs, so that the gain is the two sides' quotient.
+    mean_step_seconds: float
+    peak_ram_bytes: int
+    peak_gpu_bytes: int | None
+    read_bytes_per_step: int
+    written_bytes_per_step: int
+    written_bytes_per_day: float
+    phases: dict[str, PhaseShare]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizeResult(JobBest):
+    before: JobFigures | None = None
+    # The challenger, also if it was not chosen.
+    after: JobFigures | None = None
+    # For each key of `changes` and `env`, and for `cpus`.
+    reasons: dict[str, str] = field(default_factory=dict)
+    # None if they could not be compared.
+    losses_agree: bool | None = None
+    launches: int = 0
+    ram_limit_bytes: int = 0

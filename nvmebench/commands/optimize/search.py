@@ -1,0 +1,120 @@
+"""Launching the few candidates that could win, and confirming the best against the user's config."""
+
+import math
+from dataclasses import replace
+
+from nvmebench.change import Change
+from nvmebench.commands.optimize.plan import BASELINE, MAX_LAUNCHES, STAGE
+from nvmebench.commands.optimize.prediction import headroom
+from nvmebench.commands.optimize.proposal import Proposal, is_unbeatable
+from nvmebench.commands.optimize.reasons import summary
+from nvmebench.commands.optimize.space import Space
+from nvmebench.commands.optimize.standings import Standings
+from nvmebench.commands.optimize.tuned import Tuned, Tunings
+from nvmebench.findings import errors_in
+from nvmebench.jobs.samples import outcome_of
+from nvmebench.search.confirm import Pairing, confirm, pair_allowance
+from nvmebench.search.samples import Request, SampleSize
+from nvmebench.search.session import DeadEnd, Session
+from nvmebench.units import format_size
+from nvmebench.zero.capacity import capacity_findings
+
+_MIN_PAIRS, _USUAL_PAIRS, _MAX_PAIRS = 2, 4, 5
+SEARCH_LAUNCHES = MAX_LAUNCHES - 2 * _USUAL_PAIRS
+# Beyond this ratio, either way, three pairs tell the sides apart. Within the second, all that are left may be needed.
+_OBVIOUS_RATIO, _CLOSE_RATIO = 2.0, 1.3
+# A challenger that is applied for its RAM alone only has to be no slower. Beyond this ratio, three pairs show that.
+_NOT_SLOWER_RATIO = 1.15
+# The first and the last launches go to the likeliest winner. Those between may also be chosen for what they teach.
+_OPTIMISM, _LAST_LAUNCHES = 0.7, 2
+_PAIRING = Pairing(SampleSize(), min_pairs=_MIN_PAIRS, fresh_processes=True)
+
+
+class Search:
+    """Adds each candidate to `named` before it is launched."""
+
+    def __init__(self, tunings: Tunings, session: Session, named: dict[str, Change]) -> None:
+        self._tunings, self._session, self._named = tunings, session, named
+        self._space = Space(tunings)
+
+    @property
+    def _standings(self) -> Standings:
+        return Standings(self._tunings, self._session.samples)
+
+    @property
+    def _launches_left(self) -> int:
+        return SEARCH_LAUNCHES - self._tunings.plan.earlier_launches - len(self._session.taken(STAGE))
+
+    def _affords(self, key: str) -> bool:
+        session = self._session
+        pairs = _USUAL_PAIRS if self._standings.usable else _MIN_PAIRS
+        spare = session.left - pair_allowance(session, _PAIRING, BASELINE).scaled(pairs)
+        return session.costs.of_trial(SampleSize(), key, fresh_process=True).times_in(spare) >= 1
+
+    def _launch(self, key: str) -> None:
+        session, number = self._session, len(self._session.taken(STAGE))
+        session.begin(f"Launch {number + 1}, {key}: {summary(self._tunings.of(self._named[key]))}", 0)
+        sample = session.take(Request(STAGE, key, "step", round=number, process=f"{STAGE}-{number}"))
+        session.observer.say(f"  {outcome_of(sample)}")
+
+    def _can_run_here(self, tuned: Tuned) -> bool:
+        """By the locked memory, the aio slots and the drive's room and sectors."""
+        return not errors_in(capacity_findings(tuned.job, tuned.launched, tuned.launched.ranks, in_scratch=True))
+
+    def _try_next(self, optimism: float) -> bool:
+        proposal = Proposal(self._space, self._standings, optimism)
+        tuned = next(filter(self._can_run_here, proposal.candidates()), None)
+        if tuned is None:
+            return False
+        key = f"candidate {len(self._named)}"
+        self._named[key] = tuned.tuning
+        if self._standings.usable and not self._affords(key):
+            return False
+        self._launch(key)
+        standings = self._standings
+        if standings.losses_agree(key) is False and len(standings.launches[BASELINE]) == 1:
+            self._launch(BASELINE)  # Perhaps the job does not repeat its own losses either.
+        return True
+
+    def _explore(self) -> None:
+        while ((left := self._launches_left) > 0 or not self._standings.usable) and not self._standings.obstacle:
+            is_greedy = left <= _LAST_LAUNCHES or not self._standings.usable
+            if left <= -_USUAL_PAIRS or not self._try_next(0 if is_greedy else _OPTIMISM):
+                break
+
+    def _challenger(self) -> str:
+        """If the only one has failed in its pairs, the search goes on until there is another."""
+        while self._session.taken("confirm") and not self._standings.usable and self._launches_left > 0:
+            if not self._try_next(0):
+                break
+        standings, plan = self._standings, self._tunings.plan
+        leader = standings.leader(standings.usable)
+        if leader or standings.fits(BASELINE):
+            return leader or BASELINE
+        proposal = Proposal(self._space, standings, 0)
+        peaks = (headroom(each) * standings.prediction.whole_ram_bytes(each) for each in proposal.scores)
+        least = min(peaks, default=math.inf)
+        limit = f"{format_size(plan.ram_bytes)} of RAM"
+        limit += f" and {format_size(plan.gpu_bytes)} on a GPU" if plan.gpu_bytes else ""
+        fixes = ["raise --ram", *(["give --nvme-path"] if not plan.offers.nvme_path else [])]
+        fixes += ["start afresh, without --keep-layout or a checkpoint"] if plan.keep_layout else []
+        seen = f" The leanest is predicted to need {format_size(least)}." if least < math.inf else ""
+        raise DeadEnd(f"No config was found that runs within {limit}.{seen} To go on, {', or '.join(fixes)}.")
+
+    def _pairing(self, challenger: str) -> Pairing:
+        """The number of pairs is fixed before the first, so that the interval is a true 95% one."""
+        standings = Standings(self._tunings, self._session.taken(STAGE))
+        ratio = standings.estimated_ratio(challenger)
+        apart = max(ratio, 1 / ratio)
+        lost = max((n for n, sample in enumerate(self._session.taken("confirm"), 1) if sample.error), default=0)
+        room = max(_MIN_PAIRS, _USUAL_PAIRS + (self._launches_left - lost) // 2)
+        is_obvious = apart > _OBVIOUS_RATIO or (ratio > _NOT_SLOWER_RATIO and standings.is_leaner(challenger, ratio))
+        wanted = _USUAL_PAIRS - 1 if is_obvious else _USUAL_PAIRS if apart > _CLOSE_RATIO else _MAX_PAIRS
+        pairs = _MIN_PAIRS if challenger == BASELINE else min(room, wanted)
+        return replace(_PAIRING, max_pairs=pairs, label=f"Confirming {challenger} in {pairs} pairs of launches")
+
+    def run(self) -> None:
+        if not self._session.taken("confirm"):
+            self._explore()
+        if not self._standings.obstacle and not is_unbeatable(self._standings):
+            confirm(self._session, BASELINE, self._challenger, self._pairing)

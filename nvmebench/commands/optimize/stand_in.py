@@ -1,0 +1,150 @@
+"""A job for `optimize CONFIG --model M`, which has no script: the model's architecture on random tokens."""
+
+import re
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nvmebench import stored
+from nvmebench.commands.optimize.plan import StandIn
+from nvmebench.commands.verify.synthetic import Synthetic, runnable_config
+from nvmebench.findings import Finding
+from nvmebench.host.drives import describe_drive
+from nvmebench.host.gpu import visible_gpus
+from nvmebench.host.toolchain import child_environment
+from nvmebench.jobs.guard import Guard
+from nvmebench.jobs.launcher import Command
+from nvmebench.observer import Observer
+from nvmebench.zero.buffers import RAM_TOLERANCE
+from nvmebench.zero.job import ZERO
+from nvmebench.zero.layout import Layout
+from nvmebench.zero.memory import peak_ram_bytes
+from nvmebench.zero.models.model import Model
+from nvmebench.zero.models.profiled import ProfiledModel
+from nvmebench.zero.models.reading import build_request
+from nvmebench.zero.remedies import fitting_changes
+
+TOKENS = 32
+_LAYER = re.compile(r"(?:^|\.)(\d+)\.")
+_DEPTH_KEY = re.compile(r"num_hidden_layers|n_layers?|num_(decoder_)?layers|(en|de)coder_layers")
+_MIN_LAYERS = 2
+
+
+def _layer_of(name: str) -> int:
+    found = _LAYER.search(name)
+    return int(found[1]) if found else 0
+
+
+def _first_layers(model: Model, layers: int) -> Model:
+    shapes = {name: shape for name, shape in model.shapes.items() if _layer_of(name) < layers}
+    return replace(model, shapes=shapes, frozen=model.frozen & set(shapes), forward=None, groups=(), observed=None)
+
+
+def _shallower(architecture: dict[str, Any], layers: int) -> dict[str, Any]:
+    """A list with a value for each layer is cut too."""
+    depths = [value for key, value in architecture.items() if _DEPTH_KEY.fullmatch(key)]
+
+    def cut(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return _shallower(value, layers)
+        if isinstance(value, list) and len(value) in depths:
+            return value[:layers]
+        return min(value, layers) if _DEPTH_KEY.fullmatch(key) and isinstance(value, int) else value
+
+    return {key: cut(key, value) for key, value in architecture.items()}
+
+
+def _can_run(layout: Layout, ram_bytes: int, write_bytes: float, *, may_repair: bool) -> bool:
+    on_gpu, job = bool(visible_gpus()), layout.job
+
+    def peak(each: Layout) -> int:
+        return peak_ram_bytes(each, each.ranks, on_gpu=on_gpu)
+
+    limit = int(ram_bytes / RAM_TOLERANCE)
+    paths = [path for block in job.swapping if (path := job.nvme_path(block))]
+    room = min([write_bytes, *(describe_drive(Path(path)).free_bytes for path in paths)])
+    fits_ram = (fitting_changes(layout, peak, limit).cost_bytes if may_repair else peak(layout)) <= limit
+    return fits_ram and layout.ranks * layout.disk_bytes <= room
+
+
+def _with_automatic_values(layout: Layout) -> Layout:
+    """As Trainer and accelerate fill them in."""
+    job = layout.job
+    values = {
+        (ZERO, "reduce_bucket_size"): layout.bucket_elements,
+        job.stage3_key("prefetch_bucket_size"): layout.prefetch_elements,
+        job.stage3_key("param_persistence_threshold"): 10 * layout.model.hidden_size,
+    }
+    return layout.with_values({path: value for path, value in values.items() if job.get(*path) == "auto"})
+
+
+def make_stand_in(layout: Layout, ram_bytes: int, write_bytes: float, *, is_for_here: bool) -> tuple[StandIn, float]:
+    """The job, and its share of the model's parameters. It is cut down only if this machine cannot run it whole.
+
+    `write_bytes` is the most that its swap files may hold. `is_for_here` is false if --ram is more than there is.
+    """
+    layout = _with_automatic_values(layout)
+    whole, flags = layout.model, layout.model.flags
+    model, depth = whole, 1 + max(map(_layer_of, whole.shapes))
+    layers = depth
+    if not _can_run(layout, ram_bytes, write_bytes, may_repair=is_for_here):
+        while layers > _MIN_LAYERS and not _can_run(
+            replace(layout, model=model), ram_bytes, write_bytes, may_repair=False
+        ):
+            layers = max(_MIN_LAYERS, layers * 3 // 4)
+            model = _first_layers(whole, layers)
+    request = build_request(whole.name, flags) if whole.from_transformers else None
+    architecture = request.config if request else None
+    config = runnable_config(layout.job, Synthetic(1, (1,), flags=flags), {})
+    if layout.element_bytes == 2 and not visible_gpus():  # Few CPUs have fp16; bf16 moves the same bytes.
+        config |= {"fp16": {"enabled": False}, "bf16": {"enabled": True}}
+    stand_in = StandIn(
+        config=config,
+        flags=flags,
+        ranks=layout.ranks,
+        architecture=_shallower(architecture, layers) if architecture and layers < depth else architecture,
+        lora=request.lora if request else None,
+        shapes={} if request else model.shapes,
+        frozen=() if request else tuple(sorted(model.frozen)),
+        layers=(layers, depth) if layers < depth else None,
+    )
+    return stand_in, model.parameters / whole.parameters
+
+
+def as_profiled(model: Model) -> ProfiledModel:
+    return ProfiledModel(
+        name=model.name,
+        shapes=model.shapes,
+        frozen=tuple(sorted(model.frozen)),
+        groups=model.groups,
+        forward=model.forward,
+        inference=model.flags.inference,
+        gradient_checkpointing=model.flags.gradient_checkpointing,
+        dtype=model.flags.dtype,
+        hidden_size=model.hidden_size if model.from_transformers else 0,
+    )
+
+
+def stand_in_command(stand_in: StandIn, folder: Path, steps: int, guard: Guard, observer: Observer) -> Command:
+    stored.save(stand_in, folder / "job.json")
+    words = ["-m", "nvmebench.commands.optimize.child.job", str(folder / "job.json")]
+    if stand_in.ranks > 1:
+        loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        words = ["-m", "torch.distributed.run", f"--nproc-per-node={stand_in.ranks}", *loopback, *words]
+    env = child_environment({"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"})
+    return Command([sys.executable, *words], steps, guard, observer, env)
+
+
+def uncertainty(stand_in: StandIn) -> Finding:
+    what = "The model's architecture" if stand_in.architecture else "A stack of tensors with the model's shapes"
+    seen = (
+        f"{what} ran on {TOKENS} random tokens a micro-batch. Your job computes for longer, so it gains less, and its "
+        "activations and data take more memory."
+    )
+    if stand_in.layers:
+        seen += (
+            f" Only {stand_in.layers[0]} of its {stand_in.layers[1]} layers ran, since this machine or the write "
+            "budget does not allow more: the times and peaks are theirs, and the embeddings weigh more in them."
+        )
+    return Finding("warning", "job", seen, "`nvmebench optimize -- COMMAND` measures your own.", code="stand-in")

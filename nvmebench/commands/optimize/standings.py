@@ -1,0 +1,95 @@
+"""What the launches so far say of each candidate, and who leads."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from nvmebench.commands.optimize.plan import BASELINE
+from nvmebench.commands.optimize.prediction import Prediction, headroom
+from nvmebench.commands.optimize.tuned import Tuned, Tunings
+from nvmebench.findings import Finding
+from nvmebench.jobs.losses import losses_agree, obstacle_to_comparing
+from nvmebench.jobs.samples import PEAK_GPU, PEAK_RAM, tuning_of
+from nvmebench.search.samples import Sample, failed_keys
+
+# In the log of the time: a candidate this close to the fastest counts as equally fast.
+TIE = 0.03
+# torch reserves GPU memory in blocks, so two launches of one config can differ by this much.
+GPU_TOLERANCE = 1.02
+# A result that is no faster must take at most this share of the RAM or of the writes, and must not look slower.
+_LEANER_SHARE = 0.8
+
+
+class Standings:
+    def __init__(self, tunings: Tunings, samples: Sequence[Sample]) -> None:
+        self.tunings, self._plan = tunings, tunings.plan
+        self.prediction = Prediction(tunings, samples)
+        self.tuned = {sample.request.key: tunings.of(tuning_of(sample)) for sample in samples}
+        self.failed = failed_keys(samples)
+        self.out_of_ram = {sample.request.key for sample in samples if sample.ruled_out}
+        self.launches: dict[str, list[Sample]] = defaultdict(list)
+        for sample in samples:
+            if not sample.error:
+                self.launches[sample.request.key].append(sample)
+
+    def peak(self, key: str, name: str = PEAK_RAM) -> int:
+        return int(max(sample.series[name][0] for sample in self.launches[key]))
+
+    def ram_bytes(self, key: str) -> float:
+        """Measured, unless the model is cut down."""
+        return self.prediction.whole_ram_bytes(self.tuned[key]) if self.tunings.seen.whole else self.peak(key)
+
+    def fits(self, key: str, margin: float = 1.0) -> bool:
+        """The user's own job has run, so it fits any limit that the user did not set."""
+        plan, is_own = self._plan, key == BASELINE
+        gpu = self.prediction.gpu_bytes(self.tuned[key]) if self.tunings.seen.whole else self.peak(key, PEAK_GPU)
+        fits_gpu = gpu <= GPU_TOLERANCE * (plan.gpu_bytes or math.inf) or (is_own and not plan.flag("--gpu-memory"))
+        is_exempt = is_own and not plan.flag("--ram") and not self.tunings.seen.whole
+        return fits_gpu and (is_exempt or self.ram_bytes(key) * margin <= plan.ram_bytes)
+
+    def estimated_ratio(self, key: str) -> float:
+        """The baseline's time over its own."""
+        time = self.prediction.log_seconds
+        return math.exp(time(self.tunings.baseline) - time(self.tuned[key]))
+
+    def advantages(self, key: str) -> list[str]:
+        """What it does better than the baseline, apart from speed."""
+        tunings, own, tuned = self.tunings, self.tunings.baseline, self.tuned[key]
+        reasons = {
+            "fit your limits": not self.fits(BASELINE),
+            "save RAM": self.ram_bytes(key) <= _LEANER_SHARE * self.ram_bytes(BASELINE),
+            "spare the drive": tuned.traffic[1] < _LEANER_SHARE * own.traffic[1],
+            "resume safely": tunings.spoils_checkpoints(own) and not tunings.spoils_checkpoints(tuned),
+        }
+        return [reason for reason, holds in reasons.items() if holds]
+
+    def is_leaner(self, key: str, ratio: float) -> bool:
+        return not self.fits(BASELINE) or (bool(self.advantages(key)) and math.log(ratio) > -TIE)
+
+    @property
+    def obstacle(self) -> Finding | None:
+        """Why no candidate can be shown to compute what the user's config does."""
+        return obstacle_to_comparing(self.launches[BASELINE], BASELINE)
+
+    def losses_agree(self, key: str) -> bool | None:
+        return losses_agree(self.launches[BASELINE], self.launches[key])
+
+    @property
+    def usable(self) -> list[str]:
+        """The candidates that could be applied."""
+        keys = (key for key in self.tuned if key != BASELINE and key not in self.failed)
+        return [key for key in keys if self.fits(key) and self.losses_agree(key)]
+
+    def footprint(self, tuned: Tuned) -> float:
+        """RAM and wear, each as a share of the baseline's."""
+        baseline, ram = self.tunings.baseline, self.prediction.whole_ram_bytes
+        return ram(tuned) / ram(baseline) + tuned.traffic[1] / max(1, baseline.traffic[1], tuned.traffic[1])
+
+    def leader(self, among: Iterable[str]) -> str | None:
+        """One that needs no NVMe, if any does without; then the fastest; among ties the one that takes least."""
+        keys = list(among)
+        keys = [key for key in keys if not self.tuned[key].uses_nvme] or keys
+        keys = [key for key in keys if self.fits(key, headroom(self.tuned[key]))] or keys
+        times = {key: self.prediction.log_seconds(self.tuned[key]) for key in keys}
+        tied = [key for key in keys if times[key] <= min(times.values()) + TIE]
+        return min(tied, key=lambda key: self.footprint(self.tuned[key]), default=None)

@@ -1,0 +1,72 @@
+"""`report`: draw runs again from their stored samples."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from nvmebench.arguments import StrPath, argument, optional, parse_path, parse_paths, parse_words
+from nvmebench.commands.kinds import conclude_stored
+from nvmebench.errors import InputError, NvmebenchError
+from nvmebench.files import replace_file
+from nvmebench.findings import Finding
+from nvmebench.report.content import Content
+from nvmebench.report.markdown import render_markdown
+from nvmebench.report.page import render_page
+from nvmebench.report.prometheus import render_prometheus
+from nvmebench.report.spreadsheet import render_csv
+from nvmebench.runs.folder import REPORT
+from nvmebench.runs.metrics import latest_metrics
+from nvmebench.runs.report import RunReport, draw_sections
+from nvmebench.runs.side_by_side import run_labels, side_by_side
+
+FORMATS = ("html", "png", "svg", "md", "csv", "prom")
+COMPARISON_FOLDER = Path("nvmebench-comparison")
+
+
+@dataclass(frozen=True)
+class ReportResult:
+    headline: str
+    findings: list[Finding]
+    files: list[Path]
+    # Each run's verdict, speeds and findings, under best.json's names.
+    runs: list[dict[str, Any]] = field(default_factory=list)
+
+
+def _files(reports: Sequence[RunReport[Any, Any]], content: Content, kind: str) -> Iterator[tuple[str, bytes]]:
+    if kind == "html":
+        yield REPORT, render_page(content).encode()
+    elif kind == "md":
+        yield "report.md", render_markdown(content).encode()
+    elif kind == "csv":
+        frames = {label: report.frames() for label, report in zip(run_labels(reports), reports, strict=True)}
+        for name in dict.fromkeys(name for of_run in frames.values() for name in of_run):
+            yield f"{name}.csv", render_csv({label: found[name] for label, found in frames.items() if name in found})
+    elif kind == "prom":
+        yield "nvmebench.prom", render_prometheus(latest_metrics(reports))
+    else:
+        further, _ = draw_sections(reports[0].further_sections() if len(reports) == 1 else [])
+        panels = {panel.name: panel for section in (*further, *content.sections) for panel in section.panels}
+        yield from ((f"{name}.{kind}", panel.render(kind)) for name, panel in panels.items())
+
+
+def write_report(
+    runs: Sequence[StrPath], *, out: StrPath | None = None, formats: Collection[str] = ("html",)
+) -> ReportResult:
+    """One run is drawn into its own folder, and a comparison into ./nvmebench-comparison, unless `out` is given."""
+    runs, out, formats = argument("RUN", runs, parse_paths), optional("--out", out, parse_path), parse_words(formats)
+    if not runs or not formats or not set(formats) <= set(FORMATS):
+        raise InputError(f"Give at least one run, and formats from {', '.join(FORMATS)}; got {', '.join(formats)}.")
+    reports = [conclusion.experiment.report(conclusion) for conclusion in map(conclude_stored, runs)]
+    content = reports[0].content() if len(reports) == 1 else side_by_side(reports)
+    folder = Path(out) if out else reports[0].run.folder if len(reports) == 1 else COMPARISON_FOLDER
+    files = []
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for kind in dict.fromkeys(formats):
+            for name, data in _files(reports, content, kind):
+                replace_file(folder / name, data)
+                files.append(folder / name)
+    except OSError as error:
+        raise NvmebenchError(f"Cannot write to {folder}: {error.strerror}. Give --out a writable directory.") from error
+    return ReportResult(content.headline, content.findings, files, [report.summary() for report in reports])

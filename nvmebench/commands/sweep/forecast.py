@@ -1,0 +1,81 @@
+"""What a sweep is expected to take, and its plan in words."""
+
+from dataclasses import dataclass
+
+from nvmebench.drive.candidates import candidates_of
+from nvmebench.drive.gds import COMPARISONS, PROCESS_PAIRS
+from nvmebench.drive.plan import AioPlan
+from nvmebench.drive.sizing import SMALL_PASS_BYTES, round_transfer_size
+from nvmebench.drive.transfers.plan import FAST_BYTES_PER_SECOND, MAX_WRITE_BUDGET
+from nvmebench.search.confirm import RESERVED_PAIRS
+from nvmebench.search.costs import FRESH_PROCESS_SECONDS
+from nvmebench.search.grid import ROUNDS
+from nvmebench.search.race import screening_samples, trials_for
+from nvmebench.settings import Setting
+from nvmebench.units import GIB, format_duration, format_size
+from nvmebench.workers.context import RunContext
+
+# Nothing has been measured yet, so the drive is taken to be this fast, and calibration to choose this size.
+_TYPICAL_BYTES_PER_SECOND, _TYPICAL_PASS_BYTES = 2 * GIB, SMALL_PASS_BYTES
+_START_AND_REPORT_SECONDS, _HUGE_PAGES_SECONDS = 7, 2
+# The files are written for calibration, and again for the search.
+_CALIBRATION_TRIALS, _FILE_WRITES = 2, 2
+
+
+@dataclass(frozen=True)
+class Forecast:
+    distinct_settings: int
+    seconds: float
+    written_bytes: int
+    write_budget_bytes: int
+
+
+def forecast(plan: AioPlan) -> Forecast:
+    workload, limits = plan.workload, plan.limits
+    size = limits.io_bytes or min(_TYPICAL_PASS_BYTES, round_transfer_size(limits.largest_bytes))
+    budget = limits.write_budget(plan.ranks, size_bytes=size)
+    on_libaio = [setting for setting in map(Setting.from_key, plan.settings) if not setting.use_gds]
+    on_gds = len(plan.settings) - len(on_libaio)
+    baseline = Setting.from_key(plan.baseline).on_libaio
+    distinct = len(candidates_of(on_libaio, baseline, workload.largest_tensor_bytes(size)))
+    trials, screened = (ROUNDS * distinct, 0)
+    if plan.strategy == "race":
+        trials, screened = trials_for(distinct), screening_samples(distinct)
+    trials += 2 * RESERVED_PAIRS + _CALIBRATION_TRIALS
+    # A pass that is too short to time is repeated.
+    each_bytes = max(size, _TYPICAL_PASS_BYTES // plan.ranks)
+    written = (
+        trials * workload.pass_bytes("write", each_bytes) + _FILE_WRITES * workload.footprint_bytes(size)
+    ) * plan.ranks
+    written = budget if plan.sustain and "write" in workload.weights else min(budget, written)
+    read = (trials + screened) * workload.pass_bytes(
+        "read", each_bytes
+    ) * plan.ranks + written  # Every write is read back.
+    seconds = _START_AND_REPORT_SECONDS + (read + written) / (_TYPICAL_BYTES_PER_SECOND * limits.drives)
+    if plan.huge_pages:
+        seconds += _HUGE_PAGES_SECONDS
+    if on_gds:
+        seconds += FRESH_PROCESS_SECONDS * (on_gds + COMPARISONS * 2 * PROCESS_PAIRS)
+    return Forecast(distinct + on_gds, min(seconds, plan.time_budget_seconds or seconds), written, budget)
+
+
+def describe_plan(plan: AioPlan, context: RunContext) -> str:
+    expected = forecast(plan)
+    drives = dict.fromkeys(f"{place.path}: {place.drive}" for place in context.places)
+    writes = f"about {format_size(expected.written_bytes)}; limit {format_size(expected.write_budget_bytes)}"
+    if not plan.limits.write_budget_bytes:
+        fast, most = format_size(FAST_BYTES_PER_SECOND), format_size(MAX_WRITE_BUDGET)
+        writes += f", more if the drive passes {fast}/s or has burst credit ({most} a drive at most)"
+    count = len({plan.baseline, *plan.settings})
+    lines = [
+        *(("Drive", drive) for drive in drives),
+        ("Ranks", f"{plan.ranks} ({context.ranks_note})"),
+        ("Workload", f"{plan.workload.describe()}, through {plan.engine} on {plan.device} tensors"),
+        ("Baseline", str(Setting.from_key(plan.baseline))),
+        ("Settings", f"{count} with the baseline, about {expected.distinct_settings} of them distinct"),
+        ("Strategy", plan.strategy),
+        *(("Left out", f"{len(keys)}, such as {keys[0]}: {reason}") for reason, keys in plan.left_out.items()),
+        ("Time", f"about {format_duration(expected.seconds)} on a {format_size(_TYPICAL_BYTES_PER_SECOND)}/s drive"),
+        ("Writes", writes),
+    ]
+    return "\n".join(f"{name:<9} {text}" for name, text in lines)

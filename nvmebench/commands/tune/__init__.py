@@ -1,0 +1,1 @@
+"""`tune` runs ds_nvme_tune, and `import` reads the logs that it has left."""

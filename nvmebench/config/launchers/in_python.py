@@ -1,0 +1,246 @@
+"""The configs in a Python file: dict literals, JSON in strings, and the arguments of launchers' classes."""
+
+import ast
+import os
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+from nvmebench.config.document import AT_RUN_TIME, KeyPath, Origin, parse_fragment
+from nvmebench.config.launchers import accelerate, lightning, trainers
+from nvmebench.config.launchers.found import (
+    CERTAIN_KEYS,
+    FRAMEWORKS,
+    TELLING_KEYS,
+    ZERO,
+    Candidate,
+    Launch,
+    Options,
+    Pointer,
+    Unreadable,
+    Written,
+    generated,
+)
+from nvmebench.config.launchers.python_launch import (
+    PLUGIN,
+    arguments_of,
+    has_hidden_arguments,
+    launch_of,
+    lightning_trainer,
+    with_job,
+)
+from nvmebench.config.python_dicts import dict_document, nested_literal, with_changes
+from nvmebench.config.python_flow import Flow, trace
+from nvmebench.config.python_syntax import Module, callee, entries, is_literal, string_of
+from nvmebench.config.spans import is_strict_json
+from nvmebench.findings import Finding
+
+# The argument in which each function or class takes a config. Those of transformers' kind take it as `deepspeed`.
+_TAKERS = {
+    "initialize": ("config", "config_params"),
+    "Init": ("config_dict_or_path", "config"),
+    "HfDeepSpeedConfig": ("config_file_or_dict", None),
+    PLUGIN: ("hf_ds_config", None),
+    lightning.STRATEGY: ("config",),
+}
+
+
+def _takes_config(module: Module, call: ast.Call, argument: str | None) -> bool:
+    if callee(call) in ("initialize", "Init") and not any(
+        word in module.source(call.func) for word in ("deep", "ds", "zero")
+    ):
+        return False
+    return argument == trainers.KEY or argument in _TAKERS.get(callee(call), ())
+
+
+def _name(module: Module, node: ast.AST) -> str:
+    """What the value is assigned to or passed as, or the function that returns it."""
+    parent = module.parents.get(node)
+    if isinstance(parent, ast.Assign | ast.AnnAssign):
+        return module.source(parent.targets[0] if isinstance(parent, ast.Assign) else parent.target)
+    if isinstance(parent, ast.Return):
+        return str(getattr(module.scopes[parent], "name", ""))
+    keys = (key for key, value in entries(parent) or () if value is node) if parent else ()
+    return getattr(parent, "arg", None) or next(iter(keys), None) or ""
+
+
+def _assembled(module: Module, node: ast.AST, cause: str) -> Candidate:
+    line = module.line(node)
+    message = f"{module.origin.path}, line {line}: this config is assembled at run time, as {cause}. {AT_RUN_TIME}"
+    return Candidate(Unreadable(message), _name(module, node), line)
+
+
+def _is_part(module: Module, node: ast.AST) -> bool:
+    """Whether the dict is only merged into another."""
+    parent = module.parents[node]
+    return callee(parent) == "update" or isinstance(parent, ast.AugAssign) or node in module.merged
+
+
+def _may_change(module: Module, call: ast.Call, argument: str | None) -> bool:
+    """Whether the config goes to a function of another file, which may fill it in."""
+    is_known = callee(call) in module.functions or callee(call) in ("print", "pprint", "dump", "dumps", "info")
+    return not is_known and not _takes_config(module, call, argument)
+
+
+def _launch_with_changes(module: Module, flow: Flow, changes: Mapping[KeyPath, int]) -> Launch:
+    calls = [call for call, argument in flow.calls if _takes_config(module, call, argument)]
+    # These only build the model, and tell nothing of what runs it.
+    calls.sort(key=lambda call: callee(call) in ("Init", "HfDeepSpeedConfig"))
+    launch = launch_of(module, calls[0]) if calls else Launch()
+    if launch.frameworks == ("DeepSpeed",) and any(_may_change(module, call, name) for call, name in flow.calls):
+        launch = replace(launch, frameworks=FRAMEWORKS)
+    changed = sorted((line, ".".join(path)) for path, line in changes.items() if path[0] in TELLING_KEYS)
+    if not changed:
+        return launch
+    seen = f"This config is completed at run time: {', '.join(f'line {line} sets {key}' for line, key in changed)}."
+    return replace(
+        launch, findings=(*launch.findings, Finding("warning", "file", seen, AT_RUN_TIME, code="completed-at-run-time"))
+    )
+
+
+def _literal(module: Module, node: ast.AST, flow: Flow, untraced: Mapping[KeyPath, int]) -> Candidate | None:
+    """`untraced` are changes to some config, which may be this one."""
+    keys = {key for key, _ in entries(node) or ()}
+    is_taken = any(_takes_config(module, call, argument) for call, argument in flow.calls)
+    if not is_taken and not keys & set(CERTAIN_KEYS) and (ZERO,) not in flow.changes:
+        return None
+    if not is_literal(node):
+        return _assembled(module, node, "some of its keys come from elsewhere")
+    if _is_part(module, node):
+        return _assembled(module, node, "this dict is merged into another")
+    if () in flow.changes:
+        return _assembled(module, node, f"line {flow.changes[()]} merges other keys into it")
+    changes = {**untraced, **flow.changes}
+    launch = _launch_with_changes(module, flow, changes)
+    document = with_changes(dict_document(module, node), changes)
+    return Candidate(Written(document), _name(module, node), module.line(node), launch)
+
+
+def _literals(module: Module) -> Iterator[Candidate]:
+    dicts = [node for node in module.nodes if entries(node) is not None]
+    inner = {nested_literal(module, value) for node in dicts for _, value in entries(node) or ()}
+    # A dict within another is a config only if it says so itself.
+    literals = [node for node in dicts if node not in inner or ZERO in dict(entries(node) or ())]
+    flows, untraced = trace(module, literals, TELLING_KEYS)
+    for node, flow in flows.items():
+        if candidate := _literal(module, node, flow, untraced):
+            yield candidate
+
+
+def _json_strings(module: Module) -> Iterator[Candidate]:
+    """Only a string whose text is its value can be edited: one in triple quotes, without escapes."""
+    assigned = [node.value for node in module.nodes if isinstance(node, ast.Assign)]
+    loads = {module.only_value(argument): call for call in module.calls.get("loads", ()) for argument in call.args[:1]}
+    traced = None
+    for node in dict.fromkeys((*assigned, *loads)):
+        content = string_of(node)
+        if not content or ZERO not in content or not is_strict_json(content):
+            continue
+        spelled, line = module.text[module.start(node) : module.end(node)], module.line(node)
+        if spelled[:3] in ('"""', "'''") and spelled[3:-3].replace("\r\n", "\n") == content:
+            document = parse_fragment(spelled[3:-3], replace(module.origin, first_line=line), "hjson")
+            flows, untraced = traced = traced or trace(module, loads.values(), TELLING_KEYS)
+            flow = flows[loads[node]] if node in loads else Flow()
+            if () in flow.changes:
+                yield _assembled(module, node, f"line {flow.changes[()]} merges other keys into it")
+            elif isinstance(document.data, dict):
+                changes = {**untraced, **flow.changes}
+                written = Written(with_changes(document, changes), (), module.start(node) + 3)
+                yield Candidate(written, line=line, launch=_launch_with_changes(module, flow, changes))
+
+
+def _replace_arguments(module: Module, call: ast.Call, keys: Collection[str], argument: str, name: str) -> list[str]:
+    path = module.origin.path
+    steps = [f"{path}, line {module.line(word)}: remove {word.arg}" for word in call.keywords if word.arg in keys]
+    return [*steps, f"{path}, line {module.line(call)}: give {callee(call)} the argument `{argument}={name!r}`"]
+
+
+def _options(module: Module, call: ast.Call) -> Candidate | None:
+    """A strategy or a plugin that builds the config from its own arguments."""
+    arguments, argument = arguments_of(module, call), str(_TAKERS[callee(call)][0])
+    is_plugin = callee(call) == PLUGIN
+    if arguments.get(argument) is not None or (is_plugin and not set(arguments) & set(accelerate.FLAT_KEYS)):
+        return None
+    if has_hidden_arguments(call):
+        return _assembled(module, call, f"some arguments of {callee(call)} come from elsewhere")
+
+    def steps(name: str) -> list[str]:
+        keys = accelerate.FLAT_KEYS if is_plugin else lightning.DEFAULTS
+        return _replace_arguments(module, call, keys, argument, name)
+
+    if is_plugin:
+        config = accelerate.flat_config(arguments, None)
+        options = Options(
+            config, config, f"has the arguments of accelerate's {PLUGIN}, which cannot carry `aio`", steps
+        )
+    else:
+        options = lightning.options_of(arguments, steps)
+    return Candidate(options, callee(call), module.line(call), launch_of(module, call))
+
+
+def _preset(module: Module, word: ast.keyword) -> Candidate:
+    arguments = lightning.PRESETS[str(string_of(word.value))]
+    kept = "".join(f", {key}={value!r}" for key, value in arguments.items() if key not in lightning.DEFAULTS)
+
+    def steps(name: str) -> list[str]:
+        strategy = f"strategy={lightning.STRATEGY}(config={name!r}{kept})"
+        return [f"{module.origin.path}, line {module.line(word)}: write `{strategy}`, and import {lightning.STRATEGY}"]
+
+    launch = with_job(module, lightning.launch_of(arguments, lightning_trainer(module)))
+    return Candidate(lightning.options_of(arguments, steps), "strategy", module.line(word), launch)
+
+
+def _given(module: Module) -> Iterator[tuple[ast.Call, ast.expr]]:
+    """What the file's calls are given as a config."""
+    for call in (call for calls in module.calls.values() for call in calls):
+        given = [*((None, value) for value in call.args[:1]), *((word.arg, word.value) for word in call.keywords)]
+        for name, value in given:
+            if _takes_config(module, call, name) and getattr(value, "value", ...) not in (None, True, False):
+                yield call, value
+
+
+def _opens_for_writing(call: ast.Call) -> bool:
+    modes = (*call.args[1:2], *(word.value for word in call.keywords if word.arg == "mode"))
+    return any("w" in (string_of(mode) or "") for mode in modes)
+
+
+def _written_files(module: Module) -> dict[str, int]:
+    """The files that it opens for writing, each with a line that does so."""
+    opened = list(filter(_opens_for_writing, module.calls.get("open", ())))
+    opened += [
+        call
+        for call in module.calls.get("Path", ())
+        if getattr(module.parents[call], "attr", "") in ("write_text", "write_bytes")
+    ]
+    names = ((string_of(module.only_value(first)), call) for call in opened for first in call.args[:1])
+    return {os.path.normpath(name): module.line(call) for name, call in names if name}
+
+
+def candidates_in_python(text: str, origin: Origin) -> list[Candidate]:
+    module = Module(text, origin)
+    found = [*_literals(module), *_json_strings(module)]
+    calls = [call for name in (lightning.STRATEGY, PLUGIN) for call in module.calls.get(name, ())]
+    found += filter(None, (_options(module, call) for call in calls))
+    words = (node for node in module.nodes if isinstance(node, ast.keyword) and node.arg == "strategy")
+    found += [_preset(module, word) for word in words if string_of(word.value) in lightning.PRESETS]
+    named, unknown, rewritten, written = [], [], {}, _written_files(module)
+    for call, value in _given(module):
+        path = string_of(module.only_value(value))
+        if path and (line := written.get(os.path.normpath(path))):
+            rewritten[line] = generated(origin.path, line, path)
+        elif path:
+            named.append(
+                Candidate(
+                    Pointer(path, directory=None if "chdir(" in text else ""),
+                    path,
+                    module.line(value),
+                    launch_of(module, call),
+                )
+            )
+        else:
+            message = (
+                f"{origin.path}, line {module.line(value)}: {callee(call)} gets its config from "
+                f"`{module.source(value)}`, which is known only at run time. If that is a file, give that file. "
+                f"{AT_RUN_TIME}"
+            )
+            unknown.append(Candidate(Unreadable(message), line=module.line(value)))
+    return [*(found or rewritten.values()), *named] or unknown[:1]

@@ -1,0 +1,165 @@
+"""The configs in a shell or Slurm script: in heredocs and quoted strings, or named by a launcher's flags."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from nvmebench.config.document import AT_RUN_TIME, JSON_SUFFIXES, YAML_SUFFIXES, Origin, parse_fragment, syntax_of
+from nvmebench.config.launchers import accelerate, shell_launch, trainers
+from nvmebench.config.launchers.found import (
+    CERTAIN_KEYS,
+    ZERO,
+    Candidate,
+    Launch,
+    Pointer,
+    Unreadable,
+    Written,
+    generated,
+)
+from nvmebench.config.launchers.in_data import candidates_in_data
+from nvmebench.config.launchers.in_python import candidates_in_python
+from nvmebench.config.shell_script import Embedded, Flag, Script
+from nvmebench.errors import InputError
+from nvmebench.shell import command_line
+
+_MENTIONS_CONFIG = re.compile(rf"{ZERO}|train_(micro_)?batch_size|\baio\b|deepspeed|distributed_type", re.IGNORECASE)
+# Beside --deepspeed_config, --deepspeed is only a switch.
+_CONFIG_FLAGS = (accelerate.BLOCK, accelerate.CONFIG_FILE, trainers.KEY, "ds_config")
+
+
+def _in_program(text: str, embedded: Embedded) -> list[Candidate]:
+    """A heredoc that is itself a Python program or a job script."""
+    origin = embedded.origin
+    if not (origin.shell_expands and re.search(r"[$`\\]", text)) and not origin.strips_tabs:
+        if embedded.target.endswith(".py") or embedded.command_is_python:
+            return candidates_in_python(text, replace(origin, shell_expands=False))
+        return candidates_in_shell(text, replace(origin, shell_expands=False))
+    if ZERO not in text:
+        return []
+    raise InputError(
+        f"{origin.path}, line {embedded.line}: this heredoc is a program, which the shell changes before it runs, so "
+        f"its config is known only at run time. {AT_RUN_TIME}"
+    )
+
+
+def _in_embedded(script: Script, embedded: Embedded, flags: Mapping[str, str]) -> Iterator[Candidate]:
+    text, suffix = script.text[embedded.start : embedded.end], os.path.splitext(embedded.target)[1].lower()
+    if not _MENTIONS_CONFIG.search(text):
+        return
+    is_program = embedded.command_is_python or suffix in (".py", ".sh", ".slurm", ".sbatch") or text.startswith("#!")
+    is_piece = embedded.target in script.extended or text.lstrip().startswith('"')
+    if ZERO in text and is_piece and not is_program:
+        message = (
+            f"{script.origin.path}, line {embedded.line}: this config is assembled at run time, from several pieces. "
+            "It is unchanged. Run `nvmebench apply` or `check` on the finished file, just before the job starts."
+        )
+        yield Candidate(Unreadable(message), embedded.target, embedded.line)
+        return
+    try:
+        if is_program:
+            found = [(each, each.line) for each in _in_program(text, embedded)]
+        else:
+            document = parse_fragment(text, embedded.origin, syntax_of(text, suffix))
+            found = [(each, embedded.line) for each in candidates_in_data(document, flags)]
+    except InputError as error:
+        is_meant = is_program or suffix in (*JSON_SUFFIXES, *YAML_SUFFIXES) or text.lstrip().startswith("{")
+        message = str(error)
+        if embedded.unclosed:
+            message = (
+                f"{script.origin.path}, line {embedded.line}: the shell never finds the end of this heredoc. Put "
+                f"{embedded.unclosed} on a line of its own, with no spaces before or after it."
+            )
+        found = [(Candidate(Unreadable(message)), embedded.line)] if is_meant and ZERO in text else []
+    for candidate, line in found:
+        content = candidate.content
+        if isinstance(content, Written):
+            content = replace(content, offset=content.offset + embedded.start)
+        yield replace(candidate, content=content, name=embedded.target or candidate.name, line=line)
+
+
+def _flat_flags(script: Script, flags: Mapping[str, list[Flag]], values: Mapping[str, str]) -> Candidate:
+    path, given = script.origin.path, [key for key in accelerate.FLAT_KEYS if key in flags]
+    line = flags["use_deepspeed"][-1].line
+
+    def steps(name: str) -> list[str]:
+        removed = [f"{path}, line {flags[key][-1].line}: remove --{key}" for key in given]
+        return [*removed, f"{path}, line {line}: add `{command_line(f'--{accelerate.CONFIG_FILE}', Path(name))}`"]
+
+    flat = {key: values[key] for key in given}
+    options, findings = accelerate.launched_options(flat, values.get("mixed_precision"), steps)
+    return Candidate(options, "accelerate", line, replace(accelerate.launch_of(values), findings=tuple(findings)))
+
+
+def _named_by_flags(script: Script, own: Mapping[str, list[Flag]], values: Mapping[str, str]) -> list[Candidate]:
+    """`own` and `values` are the flags of `accelerate launch`."""
+    flags = script.flags()
+    for name in _CONFIG_FLAGS:
+        launch = accelerate.launch_of(values) if name == accelerate.CONFIG_FILE else Launch()
+        found = [
+            trainers.from_argument(flag.value, f"{script.origin.path}, line {flag.line}", flag.line, launch)
+            for flag in flags.get(name, ())
+            if flag.value.lower() not in ("", "true", "false")
+        ]
+        if found:
+            return found
+    if "config_file" in own:
+        return [Candidate(Pointer(flag.value, values), flag.value, flag.line) for flag in own["config_file"]]
+    return [_flat_flags(script, own, values)] if "use_deepspeed" in own and "zero_stage" in own else []
+
+
+def _is_other(name: str, configs: list[Candidate]) -> bool:
+    """Whether the file is certainly none of those that the script's own configs go to."""
+    return "$" not in name and all(
+        "$" not in (own := os.path.basename(each.name)) and own != os.path.basename(name) for each in configs
+    )
+
+
+def _candidates(script: Script) -> list[Candidate]:
+    origin = script.origin
+    own = script.flags(shell_launch.ACCELERATE_LAUNCH)
+    values = {name: each[-1].value for name, each in own.items()}
+    found = [candidate for embedded in script.embedded for candidate in _in_embedded(script, embedded, values)]
+    named = _named_by_flags(script, own, values)
+    # A script often writes a launcher's file too, which names the config that it has just written.
+    pointers = {
+        os.path.normpath(target): replace(each, content=replace(each.content, target=target))
+        for each in (*named, *found)
+        if isinstance(each.content, Pointer) and (target := script.filled(each.content.target))
+    }
+    configs = []
+    for each in found:
+        content, pointer = each.content, pointers.pop(os.path.normpath(each.name), None)
+        if isinstance(content, Written) and pointer:
+            configs.append(each if each.launch.name else replace(each, launch=pointer.launch))
+        elif isinstance(content, Written) and not content.prefix and not set(content.data) & set(CERTAIN_KEYS):
+            continue
+        elif not isinstance(content, Pointer):
+            configs.append(each)
+    written = script.written_files()
+    if configs:
+        # accelerate's own file may well name the config that the script writes.
+        launchers = {os.path.normpath(flag.value) for flag in own.get("config_file", ())}
+        others = (name for name in pointers if name not in written and name not in launchers)
+        return [*configs, *(pointers[name] for name in others if _is_other(name, configs))]
+    files = (generated(origin.path, written[name], name) if name in written else pointers[name] for name in pointers)
+    return [*files, *(each for each in named if not isinstance(each.content, Pointer))]
+
+
+def _in_directory(script: Script, candidate: Candidate) -> Candidate:
+    if not isinstance(candidate.content, Pointer):
+        return candidate
+    flags = (flag for named in script.flags().values() for flag in named if flag.value == candidate.content.target)
+    directories = {script.directory_at(line) for line in (candidate.line, *(flag.line for flag in flags))}
+    directory = directories.pop() if len(directories) == 1 else None
+    return replace(candidate, content=replace(candidate.content, directory=directory))
+
+
+def candidates_in_shell(text: str, origin: Origin) -> list[Candidate]:
+    """The configs that the script holds, and the other files that it names."""
+    if "\n" not in text and "\r" in text.rstrip():
+        raise InputError(f"{origin.path} ends its lines with a bare CR, so to a shell it is one line. Save it with LF.")
+    script = Script(text, origin)
+    launch = shell_launch.launch_of(script)
+    return [_in_directory(script, replace(each, launch=each.launch.within(launch))) for each in _candidates(script)]

@@ -1,0 +1,1 @@
+"""Measuring reads and writes on a drive, and searching for its best `aio` values."""

@@ -1,0 +1,69 @@
+"""Starting a fresh process for a command, and saying what mode cuFile ran in."""
+
+import os
+from functools import cache
+from pathlib import Path
+
+from nvmebench.drive.child import pages
+from nvmebench.drive.child.messages import Seals
+from nvmebench.drive.child.subprocess_engine import SubprocessEngine, SubprocessFailed
+from nvmebench.drive.gds_mode import mode_of_process
+from nvmebench.drive.messages import AioOptions, Measure
+from nvmebench.host.gds import kernel_path
+from nvmebench.host.sysfs import read_value
+
+_LOG = Path("cufile.log")
+
+
+class Launcher:
+    def __init__(self, options: AioOptions, gpu: int | None) -> None:
+        self._options, self._gpu = options, gpu
+        self._process: str | None = None
+        self._engine: SubprocessEngine | None = None
+        # How much of the latest process's buffer is on huge pages.
+        self.huge_bytes = 0
+        # Unknown until a GDS process has run, with cuFile's fallback forbidden if it can.
+        self._needs_fallback: bool | None = None
+        self._kernel_path = cache(kernel_path)
+
+    def engine_for(self, command: Measure, seals: Seals) -> SubprocessEngine:
+        """The process that the command names, started and warmed up with one whole read if it is new."""
+        if self._engine and command.process == self._process:
+            return self._engine
+        self.release()
+        if command.setting.use_gds and self._needs_fallback is None:
+            try:
+                engine, self._needs_fallback = self._spawn(command, seals, fallback=False), False
+            except SubprocessFailed:
+                engine, self._needs_fallback = self._spawn(command, seals, fallback=True), True
+        else:
+            engine = self._spawn(command, seals, fallback=bool(self._needs_fallback))
+        self._engine, self._process = engine, command.process
+        return engine
+
+    def release(self) -> None:
+        if self._engine:
+            self._engine.stop()
+        self._engine = None
+
+    def _spawn(self, command: Measure, seals: Seals, *, fallback: bool) -> SubprocessEngine:
+        _LOG.unlink(missing_ok=True)
+        env = {"CUFILE_LOGFILE_PATH": str(_LOG.absolute()), "CUFILE_ALLOW_COMPAT_MODE": str(fallback).lower()}
+        # DeepSpeed points cuFile at "$PWD/local_cufile.json".
+        engine = SubprocessEngine({**env, "PWD": os.getcwd()}, forked=self._gpu is None)
+        try:
+            engine.begin(self._options, self._gpu, command.setting)
+            engine.adopt_files(command.size_bytes, seals)
+            before = pages.huge_bytes(engine.pid)
+            engine.arm(command.setting, "read")
+            self.huge_bytes = max(0, pages.huge_bytes(engine.pid) - before)
+            engine.run()
+            engine.verify()
+        except RuntimeError:
+            engine.stop()
+            raise
+        return engine
+
+    def gds_notes(self) -> dict[str, str]:
+        mode, evidence = mode_of_process(bool(self._needs_fallback), read_value(_LOG), self._kernel_path())
+        return {"gds_mode": mode, "gds_evidence": evidence}

@@ -1,0 +1,45 @@
+"""Between a rank and an engine in another process: one message for each of the engine's methods."""
+
+from nvmebench.drive.messages import AioOptions
+from nvmebench.settings import Setting
+from nvmebench.workers.messages import Message
+
+# For each file, the first stamp and the checksum of its last write.
+Seals = dict[str, tuple[int, int]]
+
+
+class Begin(Message):
+    options: AioOptions
+    gpu: int | None
+    setting: Setting
+
+
+class AdoptFiles(Message):
+    size_bytes: int
+    seals: Seals
+
+
+class Arm(Message):
+    setting: Setting
+    op: str
+
+
+class Run(Message):
+    pass
+
+
+class Verify(Message):
+    read_follows: bool
+
+
+class GetSeals(Message):
+    pass
+
+
+class Ran(Message):
+    seconds: float
+    cpu_seconds: float
+
+
+class CurrentSeals(Message):
+    seals: Seals

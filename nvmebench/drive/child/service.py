@@ -1,0 +1,131 @@
+"""What a rank does for a sweep: take a sample in step with all other ranks."""
+
+from functools import partial
+
+from nvmebench.drive.child import pages
+from nvmebench.drive.child.engine import Engine, make_engine
+from nvmebench.drive.child.launcher import Launcher
+from nvmebench.drive.child.subprocess_engine import SubprocessEngine
+from nvmebench.drive.messages import AioOptions, Measure
+from nvmebench.drive.transfers.child import StepFailed, TimedSteps
+from nvmebench.drive.transfers.messages import Timed
+from nvmebench.settings import DEFAULTS, Setting
+from nvmebench.workers.child import cuda
+from nvmebench.workers.child.group import Group
+from nvmebench.workers.child.service import Service
+from nvmebench.workers.messages import Message, expect
+
+
+def _one_pass(
+    engine: Engine | SubprocessEngine, steps: TimedSteps, setting: Setting, op: str, *, read_follows: bool = False
+) -> None:
+    steps.untimed(lambda: engine.arm(setting, op))
+    steps.timed(engine.run)
+    steps.untimed(lambda: engine.verify(read_follows=read_follows))
+
+
+class AioService(Service[AioOptions]):
+    def prepare(self) -> None:
+        self._on_huge_pages, self._ballast = False, pages.Ballast()
+        if self.assignment.has_huge_pages or self.options.ordinary_pages:
+            pages.allow_huge_pages(False)
+        import deepspeed  # noqa: F401
+
+    def load(self) -> None:
+        self._engine = make_engine(self.options, self.assignment.gpu, DEFAULTS)
+        self.launcher = Launcher(self.options, self.assignment.gpu)
+        # The last command if it was a write, and the timed reads that checked it.
+        self._read_back: tuple[Measure, TimedSteps] | None = None
+        if self.options.gds:
+            cuda.load_gds()
+
+    def handle(self, command: Message) -> Message:
+        measure = expect(Measure, command)
+        try:
+            return self._measure(measure)
+        except StepFailed as error:
+            self._read_back = None
+            self.launcher.release()
+            self._engine.start_over(measure.setting)
+            return error.failure
+
+    def new_steps(self) -> TimedSteps:
+        return TimedSteps(self.group, self.assignment.counted_device)
+
+    def _steps_so_far(self, command: Measure) -> TimedSteps:
+        """The reads that checked a write serve as the same setting's read, if that is asked for next."""
+        read_back, self._read_back = self._read_back, None
+        if read_back and command.op == "read":
+            write, reads = read_back
+            if (
+                write.model_copy(update={"op": "read", "repeats": command.repeats}) == command
+                and reads.count <= command.repeats
+            ):
+                return reads
+        return self.new_steps()
+
+    def _choose_pages(self, command: Measure) -> None:
+        if self.assignment.has_huge_pages and (command.new_buffer or command.huge_pages != self._on_huge_pages):
+            freed_bytes = self._engine.free_buffer()
+            pages.return_free_memory()
+            if command.new_buffer and not self._on_huge_pages:
+                self._ballast.take(freed_bytes)
+            pages.allow_huge_pages(command.huge_pages)
+            self._on_huge_pages = command.huge_pages
+        if not command.new_buffer:
+            self._ballast.release()
+
+    def _warm_up_new_buffer(self, command: Measure) -> int:
+        """Returns how much of it is on huge pages."""
+        self._choose_pages(command)
+        before = pages.huge_bytes() if command.huge_pages else 0
+        self._engine.arm(command.setting, "read")
+        gained = pages.huge_bytes() - before if command.huge_pages else 0
+        self._engine.run()
+        self._engine.verify()
+        return max(0, gained)
+
+    def _on_new_buffers(self, steps: TimedSteps, command: Measure) -> Timed:
+        huge_bytes = []
+        for count in [command.repeats] if command.stream else range(1, command.repeats + 1):
+            huge_bytes.append(steps.untimed(lambda: self._warm_up_new_buffer(command)))
+            self._passes(self._engine, steps, command.model_copy(update={"repeats": count}))
+        return steps.reply(notes={"huge_bytes": str(min(huge_bytes))})
+
+    def _measure(self, command: Measure) -> Timed:
+        setting, steps = command.setting, self._steps_so_far(command)
+        self._choose_pages(command)
+        steps.untimed(lambda: self._engine.create_files(command.size_bytes, setting.on_libaio))
+        if command.new_buffer:
+            return self._on_new_buffers(steps, command)
+        if not command.process:
+            return self._passes(self._engine, steps, command).reply()
+        if self._engine.free_buffer():  # A forked process must not inherit it.
+            pages.return_free_memory()
+        engine = steps.untimed(lambda: self.launcher.engine_for(command, self._engine.seals))
+        timed = self._passes(engine, steps, command)
+        self._engine.seals = steps.untimed(engine.seals)
+        return timed.reply(notes=self.launcher.gds_notes() if setting.use_gds else {})
+
+    def _passes(self, engine: Engine | SubprocessEngine, steps: TimedSteps, command: Measure) -> TimedSteps:
+        """Returns the steps that were timed."""
+        setting = command.setting
+        if stream := command.stream:
+            timed = TimedSteps(Group(0, 1, None), self.assignment.counted_device) if command.streams_alone else steps
+            steps.untimed(lambda: engine.arm(setting, command.op))
+            run = partial(timed.streamed, engine.run, stream, command.repeats)
+            if command.streams_alone:
+                steps.untimed(run)
+            else:
+                run()
+            steps.untimed(engine.verify)
+            return timed
+        reads = None
+        if command.op == "write" and self.options.workload.reads_cover_writes(command.size_bytes):
+            reads = self.new_steps()
+            self._read_back = (command, reads)
+        while steps.count < command.repeats:
+            _one_pass(engine, steps, setting, command.op, read_follows=bool(reads))
+            if reads:
+                _one_pass(engine, reads, setting, "read")
+        return steps

@@ -1,0 +1,173 @@
+"""From a grid and the places at hand to a plan that can run."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from nvmebench.drive.options import Definition
+from nvmebench.drive.plan import AioPlan
+from nvmebench.drive.sizing import MIN_PASS_BYTES, SMALL_PASS_BYTES
+from nvmebench.drive.transfers.plan import Limits
+from nvmebench.errors import InputError, NvmebenchError
+from nvmebench.findings import Finding
+from nvmebench.host.limits import DEFAULT_AIO_SLOTS, HANDLES_PER_RANK, aio_slots_fix, memlock_fix
+from nvmebench.host.ranks import RankInfo, ranks_on_drive, ranks_on_host
+from nvmebench.runs.plan import CommonFields
+from nvmebench.search.confirm import MIN_TRIALS, RESERVED_PAIRS
+from nvmebench.search.grid import ROUNDS
+from nvmebench.settings import Setting
+from nvmebench.units import GIB, MIB, format_size
+from nvmebench.workload import Workload
+
+_PAGE_BYTES = 4096
+# Tensors are padded to a multiple that every parallelism can split. Beyond this, the padding would distort them.
+_MAX_ALIGN_BYTES = 4 * MIB
+# What a pass may take. A fresh process may hold a second buffer, and the drive's owner and libaio need some too.
+_RAM_SHARE, _DISK_SHARE, _MEMLOCK_SHARE = 0.4, 0.9, 15 / 16
+# Enough locked memory for the largest pass that calibration chooses.
+_AMPLE_MEMLOCK_BYTES = 2 * GIB
+_SHRINK_RATIO = 0.9
+# Beside a grid's own trials: the confirmation's, and half as many again for calibration and files.
+_TRIALS_BESIDE_GRID = 3 * RESERVED_PAIRS
+# A workload that only reads still writes its files, and does so again if the run is resumed.
+_MIN_FILE_WRITES = 2
+
+
+@dataclass(frozen=True)
+class _Room:
+    """The most that each rank can lock and write, and the limit that says so."""
+
+    size_bytes: int
+    limit: str
+    # None for the memlock limit, whose fix depends on the size.
+    remedy: str | None = None
+
+    def fix(self, needed_bytes: int) -> str:
+        return self.remedy or memlock_fix(needed_bytes)
+
+
+def _room_for(places: Sequence[RankInfo]) -> _Room:
+    rooms = []
+    for place in places:
+        ram, disk = place.available_ram_bytes, place.drive.free_bytes
+        limit = f"{place.host} has {format_size(ram)} of RAM available"
+        rooms.append(_Room(int(ram * _RAM_SHARE) // ranks_on_host(places, place), limit, "Free some RAM."))
+        limit = f"{place.path} has {format_size(disk)} free"
+        rooms.append(_Room(int(disk * _DISK_SHARE) // ranks_on_drive(places, place), limit, "Free some space."))
+        if place.memlock_bytes is not None:
+            limit = f"the memlock limit on {place.host} is {format_size(place.memlock_bytes)}"
+            rooms.append(_Room(int(place.memlock_bytes * _MEMLOCK_SHARE), limit))
+    return min(rooms, key=lambda room: room.size_bytes)
+
+
+def require_room(workload: Workload, places: Sequence[RankInfo], size_bytes: int, other_fix: str = "") -> None:
+    needed, room = workload.footprint_bytes(size_bytes), _room_for(places)
+    if needed > room.size_bytes:
+        fix = room.fix(math.ceil(needed / _MEMLOCK_SHARE)) + other_fix
+        raise InputError(
+            f"Each rank needs {format_size(needed)} of RAM and of disk, with some to spare, but {room.limit}. {fix}"
+        )
+
+
+def _largest_size(workload: Workload, room: _Room) -> int:
+    size = room.size_bytes
+    while size > MIN_PASS_BYTES and workload.footprint_bytes(size) > room.size_bytes:
+        size = int(size * _SHRINK_RATIO)
+    return size
+
+
+def slots_per_rank(places: Sequence[RankInfo]) -> int:
+    return min(place.free_aio_slots // ranks_on_host(places, place) for place in places)
+
+
+def _runnable(
+    grid: Sequence[Setting], baseline: Setting, places: Sequence[RankInfo], io_bytes: int | None
+) -> tuple[list[Setting], dict[str, tuple[str, ...]], int]:
+    """The settings that can run, the rest by reason, and the multiple of which all of them can split a tensor."""
+    slots, sector_bytes = slots_per_rank(places), max(place.drive.sector_bytes for place in places)
+
+    def lacks_slots(setting: Setting) -> bool:
+        return setting.aio_slots * HANDLES_PER_RANK > slots
+
+    def fault_of(setting: Setting) -> str | None:
+        if lacks_slots(setting):
+            return "a job's handles would need more aio slots than fs.aio-max-nr leaves free"
+        if io_bytes and io_bytes % (_PAGE_BYTES * setting.intra_op_parallelism):
+            return "--io-size is not a multiple of 4096 bytes × the parallelism"
+        return setting.fault(sector_bytes)
+
+    if fault := fault_of(baseline):
+        seen = f"The baseline ({baseline}) cannot run: {fault}."
+        if lacks_slots(baseline):
+            more = max(DEFAULT_AIO_SLOTS, baseline.aio_slots * HANDLES_PER_RANK * len(places))
+            raise NvmebenchError(f"{seen} {aio_slots_fix(more)}")
+        raise InputError(f"{seen} Correct that and run again.")
+    settings, left_out = [], defaultdict(list)
+    threads = baseline.intra_op_parallelism
+    for setting in sorted(grid, key=lambda s: (s.intra_op_parallelism.bit_count(), s.intra_op_parallelism)):
+        fault, together = fault_of(setting), math.lcm(threads, setting.intra_op_parallelism)
+        if not fault and not io_bytes and together * _PAGE_BYTES > _MAX_ALIGN_BYTES:
+            fault = "no modest transfer size divides by this parallelism and all the others; give --io-size"
+        if fault:
+            left_out[fault].append(setting.key)
+        else:
+            settings.append(setting)
+            threads = together
+    if not settings:
+        raise InputError(f"None of the grid's settings can run: {'; '.join(left_out)}. Change the grid.")
+    return sorted(settings), {reason: tuple(keys) for reason, keys in left_out.items()}, threads * _PAGE_BYTES
+
+
+def _require_write_budget(limits: Limits, workload: Workload, ranks: int) -> None:
+    passes = MIN_TRIALS if "write" in workload.weights else _MIN_FILE_WRITES
+    least = workload.footprint_bytes(limits.io_bytes or MIN_PASS_BYTES) * ranks * passes
+    if limits.write_budget(ranks) < least:
+        otherwise = ", or lower --io-size" if limits.io_bytes else ""
+        raise InputError(
+            f"A write budget of {format_size(limits.write_budget(ranks))} is too small for a verdict. "
+            f"Give --write-budget at least {format_size(least)}{otherwise}."
+        )
+
+
+def make_plan(
+    common: CommonFields,
+    definition: Definition,
+    grid: Sequence[Setting],
+    baseline: Setting,
+    workload: Workload,
+    places: Sequence[RankInfo],
+) -> AioPlan:
+    """Without its command, and for aio_handle on host memory."""
+    settings, left_out, align_bytes = _runnable(grid, baseline, places, definition.io_size)
+    workload, room = replace(workload, align_bytes=align_bytes), _room_for(places)
+    io_bytes = definition.io_size
+    require_room(workload, places, io_bytes or MIN_PASS_BYTES, " Or lower --io-size." if io_bytes else "")
+    largest = _largest_size(workload, room)
+    findings = []
+    if largest < SMALL_PASS_BYTES and not definition.io_size:
+        seen = f"Transfers are at most {format_size(largest)}, too small to show much, because {room.limit}."
+        findings.append(
+            Finding("warning", "transfer size", seen, room.fix(_AMPLE_MEMLOCK_BYTES), code="transfer-size-capped")
+        )
+    limits = Limits(
+        largest_bytes=largest,
+        drives=len({place.drive_id for place in places}),
+        io_bytes=definition.io_size,
+        write_budget_bytes=definition.write_budget,
+        least_visits=ROUNDS * len(settings) + _TRIALS_BESIDE_GRID if definition.strategy == "grid" else 0,
+    )
+    _require_write_budget(limits, workload, len(places))
+    return AioPlan(
+        **common,
+        command=(),
+        workload=workload,
+        baseline=baseline.key,
+        settings=tuple(setting.key for setting in settings),
+        left_out=left_out,
+        limits=limits,
+        strategy=definition.strategy or "race",
+        job_paths=True,
+        sustain=bool(definition.sustain),
+        findings=tuple(findings),
+    )

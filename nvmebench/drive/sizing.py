@@ -1,0 +1,204 @@
+"""Calibration: fitting transfer size, sample length and the default budgets to the drive."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from nvmebench.drive.transfers.plan import REDUCED_TRIALS, Limits, TransferCosts
+from nvmebench.errors import NvmebenchError
+from nvmebench.search.budget import Budget
+from nvmebench.search.confirm import MIN_PAIRS, MIN_TRIALS, RESERVED_PAIRS, Pairing, pair_allowance
+from nvmebench.search.costs import TYPICAL
+from nvmebench.search.grid import measure_baseline
+from nvmebench.search.race import BASE_TRIALS
+from nvmebench.search.samples import SEARCH_STAGES, Sample, SampleSize
+from nvmebench.search.session import Session
+from nvmebench.units import GIB, MIB
+
+MIN_PASS_BYTES = MIB
+# Below this, settings are cut before transfers are shrunk.
+SMALL_PASS_BYTES = 32 * MIB
+_MAX_STREAM_BYTES = GIB
+_UNPLANNED_BYTES = 5 * GIB
+# Trials in a whole search (6 pay for calibration and the files), and in the narrowest that is still worth its size.
+_FULL_TRIALS = BASE_TRIALS + 2 * RESERVED_PAIRS + 6
+_NARROW_TRIALS = 32
+# Reads cost no wear, so calibration takes their median. Writes get one sample.
+_CALIBRATION_SAMPLES = {"read": 3, "write": 1}
+# Fast drives take longer to fill their queues and line up their ranks. The longest samples are for this speed and up.
+_MIN_SAMPLE_SECONDS, _MAX_SAMPLE_SECONDS, _FASTEST_BYTES_PER_SECOND = 0.015, 0.1, 10 * GIB
+# A first transfer this much shorter than a sample understates the drive, and is repeated at the right size.
+_RECALIBRATION_RATIO = 4
+# Makes up for sizes being rounded down.
+_SIZE_MARGIN = 1.1
+# What the confirmation may take of the budgets to run at a job's real sizes, when the search cannot.
+_REAL_SIZE_SHARE = 0.55
+# With screening and checks, a trial comes with about this many reads.
+_READS_PER_TRIAL = 4
+# For the search, and for resuming it twice.
+_FILE_WRITES = 3
+# Repeats are rounded up from 0.7.
+_ROUNDING = 0.3
+
+
+@dataclass(frozen=True)
+class Sizing:
+    search: SampleSize
+    confirmation: SampleSize
+    bytes_per_second: float
+    # The setting that calibrated.
+    reference: str
+    tries_pages: bool = False
+    # What trials of this size really took, over what the first samples led to expect.
+    time_correction: float = 1.0
+
+
+def sample_seconds(bytes_per_second: float) -> float:
+    return max(_MIN_SAMPLE_SECONDS, _MAX_SAMPLE_SECONDS * min(1, bytes_per_second / _FASTEST_BYTES_PER_SECOND) ** 2)
+
+
+def round_transfer_size(size_bytes: float) -> int:
+    """Down to a power of two, or from 32 MiB up to one and a half times one."""
+    power = max(MIN_PASS_BYTES, 1 << int(math.log2(max(1, size_bytes))))
+    return power * 3 // 2 if power >= SMALL_PASS_BYTES and size_bytes >= 1.5 * power else power
+
+
+def _writable(limits: Limits, ranks: int, share: float) -> float:
+    """The largest pass that leaves room for the narrowest search."""
+    return limits.write_budget(ranks) * share / ranks / _NARROW_TRIALS
+
+
+def first_size(limits: Limits, ranks: int, share: float) -> int:
+    room = min(SMALL_PASS_BYTES, limits.largest_bytes, _writable(limits, ranks, share) / 2)
+    return limits.io_bytes or round_transfer_size(room)
+
+
+class Calibration:
+    """Sizes the search to take `share` of the budgets. The first of `references` that works measures the drive."""
+
+    def __init__(
+        self,
+        session: Session,
+        costs: TransferCosts,
+        limits: Limits,
+        *,
+        baseline: str,
+        references: Sequence[str],
+        share: float,
+    ) -> None:
+        self._session, self._limits, self._share = session, limits, share
+        self._workload, self._ranks = costs.workload, costs.ranks
+        self._baseline, self._references = baseline, list(references)
+        self._lead_op = "read" if "read" in session.weights else "write"
+        # A resumed run that had got further does not calibrate again.
+        self._is_over = len(session.taken("calibrate")) < len(session.samples)
+
+    def run(self) -> Sizing:
+        session, limits = self._session, self._limits
+        self._measure()
+        speed = self._speeds[self._lead_op]
+        self._seconds = sample_seconds(speed / limits.drives)
+        wanted = min(_MAX_STREAM_BYTES, max(SMALL_PASS_BYTES, _SIZE_MARGIN * speed * self._seconds / self._ranks))
+        written = limits.write_budget(self._ranks, speed, limits.io_bytes or round_transfer_size(wanted))
+        session.budget = Budget(session.budget.seconds, written)
+        self._spare = session.left_after("calibrate").scaled(self._share)
+        # A default budget is a limit for large jobs and slow baselines, not an amount to use up.
+        unused = (
+            0 if limits.write_budget_bytes or limits.least_visits else _UNPLANNED_BYTES * limits.drives * self._share
+        )
+        self._planned_share = 1 - unused / self._spare.written_bytes if unused < self._spare.written_bytes else 1.0
+        self._trials = max(_FULL_TRIALS, limits.least_visits)
+        search_bytes, confirmation_bytes = self._pass_sizes(wanted)
+        search = self._sample_size(search_bytes, session.taken(*SEARCH_STAGES))
+        if confirmation_bytes == search_bytes:
+            confirmation = search.unless_recorded(session.taken("confirm"))
+        else:
+            confirmation = self._sample_size(confirmation_bytes, session.taken("confirm"))
+        return Sizing(search, confirmation, speed, self._references[0])
+
+    def _measure(self) -> None:
+        session, limits, lead = self._session, self._limits, self._lead_op
+        writable, self._size = _writable(limits, self._ranks, self._share), first_size(limits, self._ranks, self._share)
+        speed = self._speed(lead)
+        larger = round_transfer_size(
+            min(speed * sample_seconds(speed / limits.drives) / self._ranks, limits.largest_bytes, writable)
+        )
+        if not limits.io_bytes and larger >= _RECALIBRATION_RATIO * self._size:
+            self._size = larger
+            speed = self._speed(lead)
+        self._speeds = {op: speed if op == lead else self._speed(op) for op in session.weights}
+        self._samples(self._baseline, lead, 1)
+
+    def _samples(self, key: str, op: str, count: int) -> list[Sample]:
+        """So many good ones, those of the journal included. Empty if the setting fails."""
+        session = self._session
+        taken = [
+            sample
+            for sample in session.taken("calibrate")
+            if (sample.request.key, sample.request.op, sample.request.size_bytes) == (key, op, self._size)
+            and not (sample.error or sample.request.stream or sample.request.round >= count)
+        ]
+        while len(taken) < count and not self._is_over:
+            request = SampleSize(self._size).request("calibrate", key, op, len(taken))
+            if key == self._baseline:
+                taken.append(measure_baseline(session, request))
+            elif key in session.failed or session.take(request).error:
+                return []
+            else:
+                taken.append(session.samples[-1])
+        return taken
+
+    def _speed(self, op: str) -> float:
+        while not (taken := self._samples(self._references[0], op, _CALIBRATION_SAMPLES[op])):
+            if len(self._references) == 1:  # The journal is from a release that calibrated otherwise.
+                taken = [sample for sample in self._session.samples if not sample.error]
+                taken = [sample for sample in taken if sample.request.op == op] or taken
+                break
+            del self._references[0]
+        if not taken:
+            raise NvmebenchError("No setting could be measured. Start a new run.")
+        return median(sample.bytes_per_second for sample in taken)
+
+    def _fitting(self, trials: float, share: float = 1.0) -> float:
+        """The size at which so many trials use up a share of the budgets, the fewest pairs among them."""
+        session, size = self._session, SampleSize(self._size)
+        cost = session.costs.of_trial(size).scaled(trials - 2 * MIN_PAIRS)
+        cost += pair_allowance(session, Pairing(size), self._baseline).scaled(MIN_PAIRS)
+        if "write" not in session.weights:  # Then the files are all that it writes.
+            cost += Budget(0, _FILE_WRITES * session.model.setup_bytes(self._size))
+        if "read" in session.weights:
+            cost += session.costs.of_request(size.request("screen", TYPICAL, "read")).scaled(trials)
+        return min(self._limits.largest_bytes, self._size * cost.times_in(self._spare.scaled(share)))
+
+    def _pass_sizes(self, wanted: float) -> tuple[int, int]:
+        """For the search and for the confirmation."""
+        if self._limits.io_bytes:
+            return self._limits.io_bytes, self._limits.io_bytes
+        in_full = max(SMALL_PASS_BYTES, self._fitting(self._trials, self._planned_share))
+        chosen = round_transfer_size(min(wanted, in_full, self._fitting(_NARROW_TRIALS)))
+        real = self._workload.real_size_bytes
+        if not real or real <= chosen:
+            return chosen, chosen
+        if real <= self._fitting(REDUCED_TRIALS):
+            return real, real
+        if real <= self._fitting(MIN_TRIALS, _REAL_SIZE_SHARE):
+            return max(chosen // 2, round_transfer_size(self._fitting(REDUCED_TRIALS, 1 - _REAL_SIZE_SHARE))), real
+        chosen = max(chosen, round_transfer_size(self._fitting(REDUCED_TRIALS)))
+        return chosen, chosen
+
+    def _sample_size(self, size_bytes: int, recorded: Sequence[Sample]) -> SampleSize:
+        """Repeat a pass that is too short to time, as far as the budgets allow."""
+        size_bytes = recorded[0].request.size_bytes if recorded else size_bytes
+        read_share = self._spare.seconds / (_READS_PER_TRIAL * self._trials * self._seconds)
+        repeats = {}
+        for op, speed in self._speeds.items():
+            needed = self._seconds * speed / (self._workload.pass_bytes(op, size_bytes) * self._ranks)
+            room = (
+                self._fitting(self._trials, self._planned_share) / size_bytes
+                if op == "write"
+                else read_share * needed + _ROUNDING
+            )
+            # Even a very slow baseline has to fit.
+            repeats[op] = max(1, int(min(needed + _ROUNDING, room, self._fitting(_NARROW_TRIALS) / size_bytes)))
+        return SampleSize(size_bytes, repeats).unless_recorded(recorded)

@@ -1,1 +1,0 @@
-"""Choosing DeepSpeed's `aio` values: `sweep`, `tune` and `import`."""

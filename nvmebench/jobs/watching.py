@@ -1,0 +1,311 @@
+"""Running the user's command until its ranks have taken their steps, or it is clear that they will not."""
+
+import json
+import os
+import selectors
+import shutil
+import socket
+import struct
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from nvmebench.errors import InputError, NvmebenchError
+from nvmebench.findings import Finding
+from nvmebench.host.activity import DriveInUse
+from nvmebench.jobs import causes
+from nvmebench.jobs.causes import Progress
+from nvmebench.jobs.guard import Guard
+from nvmebench.jobs.keeper.starter import GuardUnavailable
+from nvmebench.jobs.launch_folder import launch_folder
+from nvmebench.jobs.limits import OutOfRam, Trial, Usage
+from nvmebench.jobs.messages import MESSAGE, Message, Profile
+from nvmebench.jobs.processes import JobProcesses, has_ranks_elsewhere, usage
+from nvmebench.jobs.real_folders import RealFolders
+from nvmebench.jobs.redaction import Redaction
+from nvmebench.jobs.steps import WARM_UP_STEPS
+from nvmebench.observer import Observer
+from nvmebench.shell import cannot_start
+from nvmebench.units import GIB, MIB, format_size
+from nvmebench.workers.pool import COMPILING
+from nvmebench.workers.process import is_compiling
+
+# An unguarded process needs seconds to import DeepSpeed, so it is found in time. Steps are disturbed less often.
+_STARTING_LOOK_SECONDS, _STEPPING_LOOK_SECONDS = 0.2, 2.0
+# Between two checks of a trial's limits.
+_LIMIT_SECONDS = 0.1
+# Without --timeout, a job hangs once it has moved no data for this long: with idle CPUs, or with busy ones.
+IDLE_SECONDS, BUSY_SECONDS = 120.0, 1800.0
+# A launcher that only waits stays below these.
+_IDLE_CPU_SHARE, _IDLE_BYTES = 0.1, MIB
+# fp16 halves its loss scale at each overflow, from 2**32 at most.
+_MAX_OVERFLOWS = 100
+# With the same exception: once DeepSpeed is imported, and before that, when it may come from a script's helpers.
+_MAX_CRASHES, _MAX_EARLY_CRASHES = 3, 20
+# What the job must leave free of the disk that holds its discarded writes, or half of what there was.
+_RESERVED_DISK_BYTES = GIB
+
+
+@dataclass
+class Watched:
+    # None on a node without rank 0.
+    profile: Profile | None = None
+    # The drive behind each of the job's swap folders.
+    drives: dict[str, str] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    skipped_saves: list[str] = field(default_factory=list)
+    loads_checkpoint: bool = False
+    # The processes that have read a config.
+    rank_pids: set[int] = field(default_factory=set)
+    # Only for a trial. The config is the one that the job gave, before any change.
+    config: dict[str, Any] | None = None
+    usage: Usage | None = None
+    # The end of the job's own output.
+    output: str = ""
+    failure: NvmebenchError | None = None
+    config_may_be_the_cause: bool = False
+
+
+class _OverlayFault(Exception):
+    """The job cannot run under the kernel guard."""
+
+
+class _Activity:
+    """Since when the job has told nothing, and since when it has not moved data either."""
+
+    def __init__(self) -> None:
+        self.told_at = self._moved_at = time.monotonic()
+        self._cpu_seconds, self._moved_bytes = 0.0, 0
+
+    def hung_seconds(self, alive: Sequence[psutil.Process], timeout: float | None) -> float | None:
+        now = time.monotonic()
+        if timeout:
+            return timeout if now - self.told_at > timeout else None
+        used = list(usage(alive))
+        cpu_seconds, moved_bytes = sum(cpu for cpu, _ in used), sum(moved for _, moved in used)
+        if abs(moved_bytes - self._moved_bytes) > _IDLE_BYTES or self.told_at > self._moved_at:
+            self._moved_at, self._cpu_seconds, self._moved_bytes = now, cpu_seconds, moved_bytes
+        quiet = now - self._moved_at
+        if quiet < IDLE_SECONDS:
+            return None
+        is_idle = abs(cpu_seconds - self._cpu_seconds) < _IDLE_CPU_SHARE * quiet and not has_ranks_elsewhere(alive)
+        return quiet if is_idle or quiet > BUSY_SECONDS else None
+
+
+class _Watcher:
+    def __init__(self, stack: ExitStack, steps: int, guard: Guard, observer: Observer, trial: Trial | None) -> None:
+        self._stack, self._guard, self._observer = stack, guard, observer
+        self._progress, self._activity = Progress(steps), _Activity()
+        self._looked_at = time.monotonic()
+        # By a message's text and the step: the processes that were alive each time that the job sent it.
+        self._rounds: dict[tuple[str, int], list[set[int]]] = {}
+        self._started: set[int] = set()
+        self._finished: set[int] = set()
+        of_trial = trial and {"seed": trial.seed, "changes": trial.changes}
+        settings = {"warm_up_steps": WARM_UP_STEPS, "steps": steps, "trial": of_trial, "guard": guard.kind}
+        self._folder = stack.enter_context(launch_folder(settings))
+        self._reserved_disk_bytes = min(_RESERVED_DISK_BYTES, shutil.disk_usage(self._folder.path).free // 2)
+        self._listener = stack.enter_context(socket.socket(socket.AF_UNIX))
+        descriptor = os.open(self._folder.path, os.O_PATH)  # A socket's own path is limited to 107 bytes.
+        stack.callback(os.close, descriptor)
+        self._listener.bind(f"/proc/self/fd/{descriptor}/parent.sock")
+        self._listener.listen(socket.SOMAXCONN)
+        self._selector = stack.enter_context(selectors.DefaultSelector())
+        self._selector.register(self._listener, selectors.EVENT_READ)
+        self.job = JobProcesses(self._folder, keeps_output=bool(trial))
+        real = self._real = RealFolders(stack, guard, self._folder, self.job)
+        self.watched = Watched(drives=real.drives, findings=real.findings, usage=Usage(trial) if trial else None)
+
+    def _repeats(self, message: Message) -> int:
+        """In how many starts of the job it came with no step between. A script may restart its job for ever."""
+        rounds = self._rounds.setdefault((message.text, self._progress.count("step")), [])
+        if not rounds or message.pid not in rounds[-1]:
+            rounds.append({message.pid, *(process.pid for process in self.job.look())})
+        return len(rounds)
+
+    def _note(self, message: Message) -> None:
+        watched, steps_before = self.watched, self._progress.count("step")
+        if message.kind != "step" or message.count > steps_before:
+            self._progress.add(message)
+        self._activity.told_at = time.monotonic()
+        match message.kind:
+            case "configured" if self._repeats(message) > _MAX_CRASHES:
+                raise NvmebenchError(
+                    f"The command restarted the job {_MAX_CRASHES} times, and it stopped each time "
+                    f"{self._progress}. Its own output above should say why."
+                )
+            case "configured":
+                watched.rank_pids.add(message.pid)
+            case "given":
+                watched.config = message.config
+            case "loaded":
+                watched.loads_checkpoint = True
+            case "started":
+                self._started.add(message.pid)
+            case "finished":
+                self._finished.add(message.pid)
+                watched.profile = watched.profile or message.profile
+            case "step" if message.count > steps_before:
+                self._observer.step(message.count, WARM_UP_STEPS + self._progress.wanted_steps)
+            case "skipped" if message.text not in watched.skipped_saves:
+                watched.skipped_saves.append(message.text)
+            case "raised" if self._repeats(message) >= (
+                _MAX_CRASHES if "imported" in self._progress.latest else _MAX_EARLY_CRASHES
+            ):
+                raise self._explain_end(1, self.job.status()[1])
+            case "program":
+                raise InputError(causes.other_program(message.text, self._guard.obstacle))
+            case "overflow" if message.count >= _MAX_OVERFLOWS:
+                raise NvmebenchError(
+                    f"fp16 overflowed in {message.count} steps, in which the optimizer did not run. Use bf16, or a "
+                    "dynamic loss scale (fp16.loss_scale 0)."
+                )
+            case "refused":
+                raise NvmebenchError(message.text)
+
+    def _reply_to(self, message: Message) -> object:
+        match message.kind:
+            case "scratch":
+                return self._real.scratch_for(message)
+            case "cache":
+                return self._real.is_cache_shared(message)
+        return None
+
+    def _accept(self) -> None:
+        connection, _ = self._listener.accept()
+        with ExitStack() as closing, suppress(ConnectionError):
+            closing.enter_context(connection)
+            with connection.makefile("rb") as stream:
+                line = stream.readline()
+            if line.endswith(b"\n"):  # Otherwise its sender was killed.
+                pid, *_ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+                message = MESSAGE.validate_python({**json.loads(line), "pid": pid})
+                if message.kind == "alive":  # It stays open for as long as both ends live.
+                    self._selector.register(connection, selectors.EVENT_READ, connection)
+                    self._stack.enter_context(closing.pop_all())
+                else:
+                    self._note(message)
+                    connection.sendall(json.dumps(self._reply_to(message)).encode() + b"\n", socket.MSG_NOSIGNAL)
+
+    def _receive(self, seconds: float) -> bool:
+        """Whether a process called or ended within that time."""
+        ready = self._selector.select(seconds)
+        for key, _ in ready:
+            if key.data:
+                self._selector.unregister(key.data)
+                key.data.close()
+            else:
+                self._accept()
+        return bool(ready)
+
+    @property
+    def _is_done(self) -> bool:
+        """A rank of an earlier start, which the job's script has given up, is not waited for."""
+        return bool(self._finished) and not any(map(psutil.pid_exists, self._started - self._finished))
+
+    def _count_compiling(self, alive: Sequence[psutil.Process]) -> None:
+        before, self._looked_at, used = self._looked_at, time.monotonic(), self.watched.usage
+        if used and is_compiling(alive):
+            if not used.compile_seconds:
+                self._observer.say(COMPILING)
+            used.compile_seconds += self._looked_at - before
+
+    def _require_disk(self) -> None:
+        if shutil.disk_usage(self._folder.path).free < self._reserved_disk_bytes:
+            raise NvmebenchError(
+                f"The job was stopped when less than {format_size(self._reserved_disk_bytes)} was left in "
+                f"{self._folder.path.parent}, which holds what it writes until that is discarded. Set TMPDIR to a "
+                "directory with more room."
+            )
+
+    def _explain_end(self, status: int, refused_path: str | None) -> Exception:
+        if self._guard.kind == "kernel" and (fault := causes.overlay_fault(self._progress)):
+            return _OverlayFault(fault)
+        self.watched.config_may_be_the_cause = causes.may_be_the_config(self._progress, status)
+        said, kept = causes.ending(self._progress, status), self._progress.latest.get("kept")
+        if path := kept.text if kept else refused_path:
+            return NvmebenchError(f"{said} {causes.kept_from(path)}")
+        has_other_groups = os.geteuid() and set(os.getgroups()) - {os.getegid()}
+        may_be_a_group = self._guard.kind == "kernel" and has_other_groups and status and not self._progress.exception
+        return NvmebenchError(f"{said} {causes.OTHER_GROUP}" if may_be_a_group else said)
+
+    def _look(self) -> None:
+        job = self.job
+        (status, refused_path), alive = job.status(), job.look()
+        while self._receive(0):
+            pass
+        if self._is_done:
+            return
+        self._count_compiling(alive)
+        if program := self._folder.remote_program():
+            raise InputError(causes.remote(program))
+        if program := job.unguarded(alive):
+            raise InputError(causes.unguarded(program))
+        if status or (status is not None and not alive):  # A script may leave its ranks in the background.
+            raise self._explain_end(status, refused_path)
+        if seconds := self._activity.hung_seconds(alive, self._guard.timeout_seconds):
+            stacks, names = job.stacks(alive), []
+            for process in alive:
+                with suppress(psutil.Error):
+                    names.append(process.name())
+            raise NvmebenchError(causes.hang(self._progress, seconds, stacks, names))
+
+    def follow(self) -> None:
+        next_look, used = 0.0, self.watched.usage
+        while not self._is_done:
+            self._receive(min(max(0.0, next_look - time.monotonic()), _LIMIT_SECONDS))
+            self._require_disk()
+            if used:
+                used.read(self.watched.rank_pids)
+                used.enforce()
+            if time.monotonic() >= next_look:
+                self._look()
+                next_look = time.monotonic() + (_STEPPING_LOOK_SECONDS if self._started else _STARTING_LOOK_SECONDS)
+
+
+def _watch(command: Sequence[str], steps: int, guard: Guard, observer: Observer, trial: Trial | None) -> Watched:
+    with ExitStack() as stack:
+        watcher = _Watcher(stack, steps, guard, observer, trial)
+        watched = watcher.watched
+        try:
+            try:
+                watcher.job.start(guard.kind, command, trial.env if trial else os.environ)
+            except GuardUnavailable as error:
+                raise _OverlayFault(str(error)) from None
+            except OSError as error:
+                raise cannot_start(command, error, "profile") from None
+            watcher.follow()
+        except NvmebenchError as error:
+            if not trial or isinstance(error, DriveInUse):
+                raise
+            watched.failure = error
+            watched.config_may_be_the_cause |= isinstance(error, OutOfRam)
+        finally:
+            stuck = watcher.job.end()
+            seen = f"Processes {', '.join(map(str, stuck))} were killed, but still wait in the kernel."
+            finding = Finding("warning", "job", seen, "See `dmesg` for a stuck device.", code="process-stuck")
+            if stuck:
+                observer.warn(finding)
+        if stuck and trial:
+            raise NvmebenchError("The last launch still holds its RAM, so the job is not launched again.")
+        watched.output = watcher.job.output.decode(errors="replace")
+    return watched
+
+
+def watch_job(
+    command: Sequence[str], steps: int, guard: Guard, observer: Observer, trial: Trial | None = None
+) -> Watched:
+    """However it ends, the job's processes and all that they wrote are gone afterwards.
+
+    A trial's failure is returned, with what was seen until then.
+    """
+    try:
+        return _watch(command, steps, guard, observer, trial)
+    except _OverlayFault as fault:
+        guard.fall_back(Redaction(command, os.environ).text(str(fault)))
+        observer.say(f"The job is launched again. {guard}")
+        return _watch(command, steps, guard, observer, trial)
