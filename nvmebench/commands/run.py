@@ -15,8 +15,8 @@ def _variables_of(best: StrPath | None) -> dict[str, str]:
     path = optional("--best", best, parse_path)
     if path is None:
         return {}
+    from nvmebench.commands.recommendation import read_recommendation
     from nvmebench.runs.best import JobBest
-    from nvmebench.runs.recommendation import read_recommendation
 
     result = read_recommendation(path).best
     variables = {name: added_to(name, value) for name, value in (result.env if result else {}).items()}

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from nvmebench import apply_settings, check_config
+from nvmebench.commands.recommendation import read_recommendation
 from nvmebench.errors import InputError, NvmebenchError
-from nvmebench.runs.recommendation import read_recommendation
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.zero.codes import CHECK_CODES
 from nvmebench.zero.job import PARAM

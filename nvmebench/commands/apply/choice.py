@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nvmebench.commands.recommendation import Recommendation
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding
 from nvmebench.host.gpu import job_gpus
 from nvmebench.runs.best import Best
-from nvmebench.runs.recommendation import Recommendation
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.zero.job import NO_HUGE_PAGES_FROM_CUDA, Job
 

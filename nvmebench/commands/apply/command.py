@@ -11,6 +11,7 @@ from typing import Any
 from nvmebench.arguments import StrPath, argument, optional, parse_flag, parse_input, parse_path
 from nvmebench.change import Change
 from nvmebench.commands.apply.tuning import Request, as_warnings, tune
+from nvmebench.commands.recommendation import Recommendation, read_recommendation, recommendation_in
 from nvmebench.config.diff import unified_diff
 from nvmebench.config.document import AT_RUN_TIME
 from nvmebench.config.editor import Editor
@@ -24,7 +25,6 @@ from nvmebench.files import STDIN
 from nvmebench.findings import Finding
 from nvmebench.in_scripts import is_enabled
 from nvmebench.runs.best import JobBest
-from nvmebench.runs.recommendation import Recommendation, read_recommendation, recommendation_in
 from nvmebench.settings import Setting
 from nvmebench.shell import command_line, launch_lines, run_line
 from nvmebench.zero.checkpoints import checkpoint_findings

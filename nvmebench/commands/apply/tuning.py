@@ -15,6 +15,7 @@ from nvmebench.arguments import StrPath, argument, optional, parse_flag, parse_n
 from nvmebench.change import Change
 from nvmebench.commands.apply.choice import Situation, choose_values, usable_env
 from nvmebench.commands.apply.job_changes import choose_changes
+from nvmebench.commands.recommendation import Recommendation
 from nvmebench.config.document import AT_RUN_TIME, KeyPath, dotted
 from nvmebench.config.placeholders import AssignedLater, Placeholder
 from nvmebench.config.values import DictEditor
@@ -22,7 +23,6 @@ from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding
 from nvmebench.host.drives import describe_drive
 from nvmebench.runs.best import UNLIKE_A_JOB, Best, JobBest
-from nvmebench.runs.recommendation import Recommendation
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.shell import command_line
 from nvmebench.units import format_size

@@ -11,6 +11,7 @@ from nvmebench.commands.check.estimates import estimate
 from nvmebench.commands.check.repairing import Repaired, repair
 from nvmebench.commands.check.verdict import CheckResult as CheckResult
 from nvmebench.commands.check.wear import with_drive_life
+from nvmebench.commands.recommendation import read_recommendation
 from nvmebench.config.editor import Editor
 from nvmebench.config.launchers.found import Launch, Options
 from nvmebench.config.launchers.locate import Config, config_in_dict, open_config
@@ -21,7 +22,6 @@ from nvmebench.files import STDIN
 from nvmebench.findings import Finding, errors_in
 from nvmebench.host.limits import ram_bytes
 from nvmebench.runs.best import Best
-from nvmebench.runs.recommendation import read_recommendation
 from nvmebench.units import counted, parse_count, parse_size
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.buffers import Node, job_advice

@@ -9,6 +9,7 @@ from nvmebench.arguments import StrPath, optional, parse_path
 from nvmebench.commands.checkpoint.messages import CheckpointOptions, TimeMethod
 from nvmebench.commands.checkpoint.methods import METHODS
 from nvmebench.commands.checkpoint.plan import MIN_BYTES, CheckpointPlan, make_plan, model_shape
+from nvmebench.commands.recommendation import read_recommendation
 from nvmebench.drive.transfers.experiment import TransferExperiment
 from nvmebench.drive.transfers.plan import TransferCosts
 from nvmebench.drive.transfers.sampler import TransferSampler
@@ -25,7 +26,6 @@ from nvmebench.runs.folder import Run
 from nvmebench.runs.options import RunOptions, run_options
 from nvmebench.runs.plan import CommonFields
 from nvmebench.runs.publish import RunResult
-from nvmebench.runs.recommendation import read_recommendation
 from nvmebench.runs.resuming import exact_size, refuse_change
 from nvmebench.search.candidates import Candidate
 from nvmebench.search.confirm import Pairing

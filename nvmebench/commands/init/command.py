@@ -11,6 +11,7 @@ from nvmebench.commands.apply.choice import usable_env
 from nvmebench.commands.apply.tuning import Request, tune
 from nvmebench.commands.check.estimates import Estimates, estimate
 from nvmebench.commands.init.reasons import Reason, reasons_for, shortfall
+from nvmebench.commands.recommendation import Recommendation, read_drive_result
 from nvmebench.config.launchers.found import Launch
 from nvmebench.config.saving import Edit, save_text
 from nvmebench.config.values import DictEditor
@@ -19,7 +20,6 @@ from nvmebench.files import STDIN
 from nvmebench.findings import Finding, errors_in
 from nvmebench.host.gpu import least_gpu_memory_bytes
 from nvmebench.host.limits import spare_ram_bytes
-from nvmebench.runs.recommendation import Recommendation, read_drive_result
 from nvmebench.shell import launch_lines, run_line
 from nvmebench.units import format_size, parse_count, parse_size
 from nvmebench.zero.aio import target_version

@@ -6,12 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from nvmebench.commands.optimize.plan import DriveSpeeds
+from nvmebench.commands.recommendation import Recommendation
 from nvmebench.commands.sweep.command import run_sweep
 from nvmebench.drive.options import SweepOptions
 from nvmebench.errors import NvmebenchError
 from nvmebench.findings import Finding
 from nvmebench.observer import Observer
-from nvmebench.runs.recommendation import Recommendation
 from nvmebench.search.budget import Budget
 from nvmebench.settings import Setting
 from nvmebench.units import GIB

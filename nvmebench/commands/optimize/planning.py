@@ -31,6 +31,7 @@ from nvmebench.commands.optimize.space import Space
 from nvmebench.commands.optimize.stand_in import make_stand_in, stand_in_command, uncertainty
 from nvmebench.commands.optimize.standings import Standings
 from nvmebench.commands.optimize.tuned import Tunings
+from nvmebench.commands.recommendation import read_drive_result
 from nvmebench.config.launchers.locate import open_config
 from nvmebench.errors import InputError, Interrupted
 from nvmebench.findings import Finding
@@ -52,7 +53,6 @@ from nvmebench.runs.experiment import Planner
 from nvmebench.runs.folder import Run, refuse_unwritable
 from nvmebench.runs.plan import CommonFields
 from nvmebench.runs.publish import RunResult
-from nvmebench.runs.recommendation import read_drive_result
 from nvmebench.runs.resuming import exact_size, refuse_change, unless_default
 from nvmebench.search.budget import UNLIMITED_BYTES, UNLIMITED_SECONDS, Budget
 from nvmebench.search.samples import Request, Sample

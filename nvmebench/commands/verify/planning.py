@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from nvmebench.arguments import argument, optional, parse_name, parse_path
+from nvmebench.commands.recommendation import read_recommendation
 from nvmebench.commands.verify.plan import MIN_PAIRS, NEW, OLD, JobPlan, SidePlan
 from nvmebench.commands.verify.synthetic import Synthetic
 from nvmebench.config.document import KeyPath
@@ -20,7 +21,6 @@ from nvmebench.runs.experiment import Planner
 from nvmebench.runs.folder import Run
 from nvmebench.runs.options import run_options
 from nvmebench.runs.plan import CommonFields
-from nvmebench.runs.recommendation import read_recommendation
 from nvmebench.runs.resuming import refuse_change, unless_default
 from nvmebench.shell import flags_given
 from nvmebench.units import parse_count, parse_size

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from nvmebench.arguments import argument, optional, parse_path
 from nvmebench.commands.profile.planning import parse_command
+from nvmebench.commands.recommendation import read_recommendation
 from nvmebench.commands.verify.experiment import Comparing
 from nvmebench.commands.verify.plan import NEW, OLD, CommandSide, CommandVerifyPlan, StepResult
 from nvmebench.commands.verify.planning import DEFAULT_PAIRS, DEFAULT_STEPS, parse_pairs, two_jobs
@@ -30,7 +31,6 @@ from nvmebench.runs.folder import Run
 from nvmebench.runs.journal import Journal
 from nvmebench.runs.options import run_options
 from nvmebench.runs.plan import CommonFields
-from nvmebench.runs.recommendation import read_recommendation
 from nvmebench.runs.resuming import refuse_change, unless_default
 from nvmebench.search.budget import UNLIMITED_BYTES, Budget, spent_on
 from nvmebench.search.samples import Request, Sample
