@@ -45,8 +45,7 @@ SUITES = {
         "qemu",
         (
             "nvmebench/host/activity.py",
-            "nvmebench/host/disks.py",
-            "nvmebench/host/drive_warnings.py",
+            "nvmebench/host/checks.py",
             "nvmebench/host/drives.py",
             "nvmebench/host/health.py",
             "nvmebench/host/sysfs.py",

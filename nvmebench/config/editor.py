@@ -1,25 +1,202 @@
-"""Changing keys in a config by splicing its text, and proving afterwards that nothing else changed."""
+"""Changing keys in a config: in a dict, or in its text.
+
+A text is spliced in its author's style, and then parsed again to prove that nothing else changed.
+"""
 
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, MutableSequence, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-from nvmebench.config.document import AT_RUN_TIME, Document, KeyPath, lookup
+from nvmebench.config.document import AT_RUN_TIME, Document, KeyPath, Origin, Syntax, lookup
 from nvmebench.config.placeholders import AssignedLater
-from nvmebench.config.spans import Block, Kind, Member, comments_within
-from nvmebench.config.style import Style, comma_after, indent_at, line_start, starts_line
-from nvmebench.config.values import DictEditor
+from nvmebench.config.spans import Block, Kind, Member, comments_within, skip_trivia
 from nvmebench.errors import InputError
 
+# A file's style shows in its first mappings, and in their first and last keys.
+_SAMPLE = 30
 _REST_OF_LINE = re.compile(r"(?:[ \t]|/\*.*?\*/)*(?:(?:#|//)[^\r\n]*)?(?=[\r\n]|\Z)", re.DOTALL)
 _BLANK_TO_LINE_END = re.compile(r"[ \t]*(?:\r\n|\r|\n|\Z)")
 # Given the indent of the new member's line, or None on a one-line mapping, and the kind of that mapping.
 _Writer = Callable[[str | None, Kind], str]
 # The text from the first position to the second is replaced.
 _Splice = tuple[int, int, str]
+
+
+def plain_copy(value: Any) -> Any:
+    """New dicts and lists, also for OmegaConf's. Other objects may not allow copies, and are shared."""
+    if isinstance(value, Mapping):
+        return {key: plain_copy(item) for key, item in value.items()}
+    if isinstance(value, MutableSequence):
+        return [plain_copy(item) for item in value]
+    return value
+
+
+class DictEditor:
+    """Works on a copy."""
+
+    is_yaml = False
+
+    def __init__(self, data: Mapping[str, Any]) -> None:
+        self.data: dict[str, Any] = plain_copy(data)
+
+    def literal(self, path: KeyPath) -> str | None:
+        """A value as it is spelled in a file."""
+        return None
+
+    def is_spelled_as_float(self, path: KeyPath) -> bool:
+        """Such as 1e8, which is an integer to Hjson and a float to other loaders."""
+        return bool(re.match(r"\d+[.eE]", self.literal(path) or ""))
+
+    def set(self, path: KeyPath, value: Any) -> None:
+        """Creates missing parents."""
+        parent = self.data
+        for key in path[:-1]:
+            if not isinstance(parent.get(key), dict):
+                parent[key] = {}
+            parent = parent[key]
+        parent[path[-1]] = plain_copy(value)
+
+    def set_all(self, values: Mapping[KeyPath, Any]) -> None:
+        for path, value in values.items():
+            self.set(path, value)
+
+    def rename(self, path: KeyPath, name: str) -> None:
+        parent = lookup(self.data, path[:-1])
+        parent[name] = parent.pop(path[-1])
+
+    def remove(self, path: KeyPath) -> None:
+        del lookup(self.data, path[:-1])[path[-1]]
+
+    def lift(self, path: KeyPath) -> None:
+        """Move a mapping to the top level."""
+        self.data[path[-1]] = lookup(self.data, path[:-1]).pop(path[-1])
+
+
+def line_start(text: str, position: int) -> int:
+    start = text.rfind("\n", 0, position) + 1
+    return text.rfind("\r", start, position) + 1 or start
+
+
+def indent_at(text: str, position: int) -> str:
+    line = text[line_start(text, position) : position]
+    return line[: len(line) - len(line.lstrip(" \t"))]
+
+
+def starts_line(text: str, position: int) -> bool:
+    """Looks back no further than the indent, as a line may be as long as the file."""
+    while position and text[position - 1] in " \t":
+        position -= 1
+    return not position or text[position - 1] in "\r\n"
+
+
+def comma_after(text: str, member: Member) -> int | None:
+    position = skip_trivia(text, member.end)
+    return position if text.startswith(",", position) else None
+
+
+def _quote(document: Document, members: list[Member]) -> str:
+    text = document.text
+    if document.syntax == "python":
+        firsts = (text[position] for member in members for position in (member.start, member.value_start))
+        return next((first for first in firsts if first in "\"'"), '"')
+    first = text[members[0].start] if members else '"'
+    return first if first in "\"'" else ""
+
+
+@dataclass(frozen=True)
+class Style:
+    syntax: Syntax
+    newline: str
+    step: str
+    quote: str
+    colon: str
+    commas: bool
+    trailing_commas: bool
+    capital_booleans: bool
+    origin: Origin
+
+    @staticmethod
+    def of(document: Document) -> "Style":
+        text, syntax = document.text, document.syntax
+        openers: list[tuple[Block, int]] = [(document.root, document.root.start)]
+        for block, _ in openers:
+            openers += [(m.block, m.start) for m in block.members[:_SAMPLE] if m.block][: _SAMPLE - len(openers)]
+        blocks = [block for block, _ in openers]
+        members = [member for block in blocks for member in block.members[:_SAMPLE]]
+        steps = (
+            indent_at(text, block.members[0].start).removeprefix(indent_at(text, opener))
+            for block, opener in openers
+            if block.members and starts_line(text, block.members[0].start)
+        )
+        colons = (text[member.key_end : member.value_start] for member in members)
+        inner = [member for block in blocks for member in block.members[:-1][:_SAMPLE] if block.kind != "indented"]
+        last = [block.members[-1] for block in blocks if block.members and block.kind in ("braces", "call")]
+        if syntax == "python":  # Formatters add a trailing comma only where the bracket closes on a line of its own.
+            last = [block.members[-1] for block in blocks if block.members and starts_line(text, block.end - 1)]
+        quote = _quote(document, members)
+        colon = next((colon for colon in colons if re.fullmatch(" ?: ?", colon)), ": ")
+        newline = re.search(r"\r\n|\n|\r", text)
+        capitals = any(text[member.value_start : member.end] in ("True", "False") for member in members)
+        return Style(
+            syntax,
+            newline[0] if newline else "\n",
+            next(filter(None, steps), "    " if syntax == "python" else "  "),
+            quote,
+            ": " if syntax == "yaml" else colon,
+            syntax != "hjson" or any(comma_after(text, member) for member in inner) or (not inner and quote == '"'),
+            bool(last) and all(comma_after(text, member) for member in last),
+            syntax == "python" or (syntax == "yaml" and capitals),
+            document.origin,
+        )
+
+    @property
+    def separator(self) -> str:
+        """Between members on one line."""
+        return ", " if self.colon.endswith(" ") else ","
+
+    def key(self, name: str) -> str:
+        return f"{self.quote}{name}{self.quote}" if re.fullmatch(r"\w+", name) else self._scalar(name)
+
+    def head(self, name: str, kind: Kind) -> str:
+        return f"{name}=" if kind == "call" else f"{self.key(name)}{self.colon}"
+
+    def member(self, name: str, value: Any, indent: str | None, kind: Kind) -> str:
+        """`indent` is that of the member's own line, or None if everything stays on one line."""
+        if kind == "indented" and isinstance(value, dict) and value:
+            assert indent is not None
+            return f"{self.key(name)}:{self._lines(value, indent + self.step, '', kind)}"
+        return self.head(name, kind) + self.value(value, indent, kind)
+
+    def value(self, value: Any, indent: str | None, within: Kind) -> str:
+        if not isinstance(value, dict) or not value:
+            return self._scalar(value)
+        kind: Kind = "call" if within == "call" else "braces"
+        opening, closing = ("dict(", ")") if kind == "call" else "{}"
+        if indent is None:
+            return opening + self.separator.join(self.member(k, v, None, kind) for k, v in value.items()) + closing
+        lines = self._lines(value, indent + self.step, "," if self.commas else "", kind)
+        return f"{opening}{lines}{',' if self.trailing_commas else ''}{self.newline}{indent}{closing}"
+
+    def _scalar(self, value: Any) -> str:
+        if self.syntax == "python" and isinstance(value, str):
+            escaped = value.encode("unicode_escape").decode().replace(self.quote, f"\\{self.quote}")
+            return f"{self.quote}{escaped}{self.quote}"
+        if self.syntax == "python" or (isinstance(value, bool) and self.capital_booleans):
+            return ascii(value)
+        # DeepSpeed reads JSON in the locale's encoding, so escapes are safest; YAML lacks surrogate pairs.
+        spelled = json.dumps(value, ensure_ascii=self.syntax != "yaml", default=str)
+        if self.origin.single_quoted:
+            return spelled.replace("'", r"\u0027")
+        return re.sub(r"[$`]|\\(?=[\\$`])", r"\\\g<0>", spelled) if self.origin.shell_expands else spelled
+
+    def _lines(self, mapping: dict[str, Any], indent: str, comma: str, kind: Kind) -> str:
+        return comma.join(
+            f"{self.newline}{indent}{self.member(name, value, indent, kind)}" for name, value in mapping.items()
+        )
 
 
 def _canonical(data: Any) -> str:

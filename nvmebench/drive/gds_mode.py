@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from nvmebench.host.gds import KernelPath
+from nvmebench.host.gpu import KernelPath
 from nvmebench.search.samples import Sample
 
 DIRECT, COMPATIBILITY, UNKNOWN = "direct", "compatibility mode", "unknown"

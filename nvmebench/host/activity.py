@@ -14,8 +14,7 @@ from pathlib import Path
 import psutil
 
 from nvmebench.errors import NvmebenchError
-from nvmebench.host.disks import nvme_paths
-from nvmebench.host.drives import Drive
+from nvmebench.host.drives import Drive, nvme_paths
 from nvmebench.host.sysfs import ROOT, read_value
 from nvmebench.units import MIB, format_size
 

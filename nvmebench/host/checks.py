@@ -2,17 +2,102 @@
 
 import mmap
 import os
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 from nvmebench.findings import Finding
-from nvmebench.host.drive_warnings import drive_findings
 from nvmebench.host.drives import Drive
 from nvmebench.host.gpu import gpu_findings
 from nvmebench.host.limits import limit_findings
 from nvmebench.host.toolchain import toolchain_findings
 from nvmebench.units import format_size
 
+_MEMORY = {"tmpfs", "ramfs", "devtmpfs"}
+_MOVE = "Use a directory on the NVMe drive that the job will swap to."
 _ROUND_TRIP_BYTES = 64 * 1024
+
+
+def _file_system_problems(directory: Path, drive: Drive) -> Iterator[Finding]:
+    if drive.fs_type in _MEMORY or any(disk.name.startswith(("zram", "ram")) for disk in drive.disks):
+        yield Finding(
+            "warning",
+            "drive",
+            f"{directory} is in memory ({drive.fs_type}), so no drive is being measured.",
+            _MOVE,
+            code="drive-in-memory",
+        )
+    elif drive.is_network:
+        yield Finding(
+            "warning",
+            "drive",
+            f"{directory} is on a network file system ({drive.fs_type}), not a local drive.",
+            _MOVE,
+            code="drive-network",
+        )
+    elif drive.fs_type == "overlay":
+        yield Finding(
+            "warning",
+            "drive",
+            f"{directory} is on a container's overlay.",
+            "Mount the drive as a volume and use that.",
+            code="drive-overlay",
+        )
+    elif not drive.disks:
+        yield Finding(
+            "warning",
+            "drive",
+            f"No block device was found behind {directory} ({drive.fs_type}).",
+            _MOVE,
+            code="drive-not-found",
+        )
+
+
+def _disk_problems(directory: Path, drive: Drive) -> Iterator[Finding]:
+    volumes, remote = defaultdict(list), defaultdict(list)
+    for disk in drive.disks:
+        if disk.cloud_volume:  # Its rotation and its PCIe link are the hypervisor's, and say nothing of its speed.
+            volumes[disk.cloud_volume].append(disk.name)
+        elif disk.fabric:
+            remote[disk.fabric].append(disk.name)
+        elif disk.name.startswith("loop"):
+            yield Finding(
+                "warning", "drive", f"{directory} is on {disk.name}, a loop device.", _MOVE, code="drive-loop"
+            )
+        elif disk.rotational and disk.name.startswith("sd"):
+            yield Finding(
+                "warning", "drive", f"{disk.name} reports that it is a spinning disk.", _MOVE, code="drive-spinning"
+            )
+        elif disk.pcie_link != disk.pcie_link_max and disk.pcie_link_max:
+            seen = f"{disk.name} runs at PCIe {disk.pcie_link} but can do {disk.pcie_link_max}."
+            yield Finding(
+                "warning", "drive", seen, "Check its slot and the BIOS's lane settings.", code="drive-slow-link"
+            )
+    for kind, names in volumes.items():
+        seen = (
+            f"{directory} is on cloud block storage ({kind}: {', '.join(names)}), not a local drive. "
+            "The volume's and the instance's limits on IOPS and throughput cap its speed."
+        )
+        yield Finding(
+            "warning",
+            "drive",
+            seen,
+            "Use the instance's local SSDs if it has any, or raise those limits.",
+            code="drive-cloud-volume",
+        )
+    for fabric, names in remote.items():
+        seen = f"{directory} is on NVMe over {fabric} ({', '.join(names)}), not a local drive."
+        fix = "Other hosts may share the network and the target, so measure from all of the job's nodes at once."
+        yield Finding("warning", "drive", seen, fix, code="drive-fabric")
+
+
+def drive_findings(directory: Path, drive: Drive) -> list[Finding]:
+    """Reasons why speeds here may not be those of a healthy local NVMe drive: the same for every command."""
+    problems = [*_file_system_problems(directory, drive), *_disk_problems(directory, drive)]
+    if not problems and not drive.is_nvme:
+        seen = f"{directory} is not on an NVMe drive: it is {drive}."
+        problems.append(Finding("warning", "drive", seen, "Expect slower swapping.", code="drive-not-nvme"))
+    return problems
 
 
 def machine_findings(*, need_gpu: bool = False, need_gds: bool = False) -> list[Finding]:

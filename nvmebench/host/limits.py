@@ -1,4 +1,4 @@
-"""The kernel's limits on locked memory, RAM and aio slots, and its support for huge pages."""
+"""What a job may use here: RAM, locked memory, aio slots, huge pages and CPUs."""
 
 import os
 import platform
@@ -8,7 +8,8 @@ from pathlib import Path
 import psutil
 
 from nvmebench.findings import Finding
-from nvmebench.host.sysfs import read_value
+from nvmebench.host.drives import Drive
+from nvmebench.host.sysfs import ROOT, read_value
 from nvmebench.units import GIB, KIB, format_size, round_up
 
 HUGE_PAGES_VARIABLE, HUGE_PAGES_VALUE = "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"
@@ -46,7 +47,7 @@ def memlock_fix(needed_bytes: int) -> str:
 
 
 def _cgroup_limits() -> dict[Path, int]:
-    """By the folder of each group that has one."""
+    """The memory limit of each cgroup above this process that has one, by the group's folder."""
     groups = [line.split(":", 2) for line in read_value(Path("/proc/self/cgroup")).splitlines()]
     files = []
     for _, controllers, path in groups:
@@ -122,3 +123,19 @@ def limit_findings() -> list[Finding]:
             "ok", "huge pages", "Transparent huge pages are given on request; `sweep` tries them.", code="huge-pages"
         ),
     ]
+
+
+def usable_cores() -> int:
+    """Counts physical cores, since Adam gains nothing from a core's second thread."""
+    threads_a_core = (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or psutil.cpu_count() or 1)
+    return max(1, len(os.sched_getaffinity(0)) // max(1, threads_a_core))
+
+
+def cpus_beside(drive: Drive, allowed: set[int], root: Path = ROOT) -> list[int]:
+    """The CPUs of `allowed` that are on the drive's NUMA node. Empty unless binding to them would change something."""
+    nodes = {disk.numa_node for disk in drive.disks}
+    if len(nodes) != 1 or None in nodes:
+        return []
+    links = (root / f"sys/devices/system/node/node{nodes.pop()}").glob("cpu[0-9]*")
+    near = {int(link.name.removeprefix("cpu")) for link in links} & allowed
+    return sorted(near) if near != allowed else []

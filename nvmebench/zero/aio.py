@@ -7,7 +7,7 @@ from typing import Any
 from packaging.version import InvalidVersion, Version
 
 from nvmebench.config.document import lookup
-from nvmebench.config.values import DictEditor
+from nvmebench.config.editor import DictEditor
 from nvmebench.errors import InputError
 from nvmebench.host.toolchain import RENAMED_THREAD_COUNT, installed_version
 from nvmebench.knobs import KNOBS

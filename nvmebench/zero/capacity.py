@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nvmebench.findings import Finding
 from nvmebench.host import limits
-from nvmebench.host.drive_warnings import drive_findings
+from nvmebench.host.checks import drive_findings
 from nvmebench.host.drives import Drive, describe_drive
 from nvmebench.host.gpu import gpu_findings
 from nvmebench.units import counted, format_size

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from nvmebench.config.document import KeyPath, dotted, lookup
-from nvmebench.config.values import DictEditor
+from nvmebench.config.editor import DictEditor
 from nvmebench.zero.job import ZERO, Job
 
 # Nothing else bears on offloading.

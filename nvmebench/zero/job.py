@@ -9,9 +9,9 @@ from typing import Any
 from packaging.version import Version
 
 from nvmebench.config.document import KeyPath, lookup
+from nvmebench.config.editor import DictEditor
 from nvmebench.config.launchers.found import ZERO as ZERO
 from nvmebench.config.placeholders import Placeholder
-from nvmebench.config.values import DictEditor
 from nvmebench.errors import InputError
 from nvmebench.runtime.repairs import MARK, is_marked
 from nvmebench.settings import Setting

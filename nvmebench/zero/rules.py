@@ -2,8 +2,8 @@
 
 from functools import partial
 
+from nvmebench.config.editor import DictEditor
 from nvmebench.config.launchers.found import ANY_LAUNCH, Launch
-from nvmebench.config.values import DictEditor
 from nvmebench.zero.buffers import Advice, buffer_advice
 from nvmebench.zero.job import Job
 from nvmebench.zero.layout import Layout

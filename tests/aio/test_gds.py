@@ -8,7 +8,7 @@ import pytest
 from packaging.version import Version
 
 from nvmebench.drive.gds_mode import mode_of_process
-from nvmebench.host.gds import KernelPath
+from nvmebench.host.gpu import KernelPath
 from nvmebench.zero.aio import target_version
 from tests.support import cli
 from tests.support.cli import GENTLE, TINY, samples_in

@@ -18,8 +18,7 @@ from nvmebench.commands.recheck.measuring import take_processes
 from nvmebench.commands.recheck.speeds import DriveSpeeds
 from nvmebench.findings import Finding
 from nvmebench.host.activity import claim_drive
-from nvmebench.host.disks import Disk
-from nvmebench.host.drives import describe_drive
+from nvmebench.host.drives import Disk, describe_drive
 from nvmebench.host.limits import huge_pages_obstacle
 from nvmebench.search.session import Session
 from nvmebench.settings import DEFAULTS

@@ -12,12 +12,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nvmebench.config.diff import unified_diff
 from nvmebench.config.document import Origin, parse_fragment, parse_text
 from nvmebench.config.editor import Editor
 from nvmebench.config.placeholders import Placeholder
-from nvmebench.config.python_dicts import dict_document
-from nvmebench.config.python_syntax import Module, is_literal
+from nvmebench.config.python_script import Module, dict_document, is_literal
+from nvmebench.config.saving import unified_diff
 from nvmebench.config.shell_script import Script
 from nvmebench.errors import InputError
 

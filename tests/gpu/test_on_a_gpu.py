@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from nvmebench.host.gds import cufile_library
+from nvmebench.host.gpu import cufile_library
 from nvmebench.host.toolchain import child_environment, installed_version
 from tests.support import cli
 from tests.support.gpus import standin_environment

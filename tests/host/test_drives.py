@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from nvmebench.host.activity import Counters, read_counters, sustained_load
-from nvmebench.host.drive_warnings import drive_findings
+from nvmebench.host.checks import drive_findings
 from nvmebench.host.drives import describe_drive
 
 

@@ -7,7 +7,7 @@ import pynvml
 import pytest
 
 from nvmebench.host import gpu
-from nvmebench.host.gds import gds_findings, kernel_path
+from nvmebench.host.gpu import gds_findings, kernel_path
 from nvmebench.units import GIB
 from tests.support.gpus import with_gdscheck
 from tests.support.standin import pynvml as standin

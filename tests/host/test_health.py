@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from nvmebench import check_config
-from nvmebench.host.disks import Disk
+from nvmebench.host.drives import Disk
 from nvmebench.host.health import read_health
 from tests.support.jobs import write_json, zero3
 from tests.support.runs import HEALTH, place

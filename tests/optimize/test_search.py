@@ -13,9 +13,8 @@ import pytest
 
 from nvmebench import InputError, NvmebenchError, apply_settings, load_run, optimize_job, tuned_config, write_report
 from nvmebench.commands.optimize import observing, planning
-from nvmebench.host.cpus import cpus_beside
-from nvmebench.host.disks import Disk
-from nvmebench.host.drives import Drive
+from nvmebench.host.drives import Disk, Drive
+from nvmebench.host.limits import cpus_beside
 from nvmebench.jobs import launcher as launches
 from nvmebench.observer import Observer
 from nvmebench.units import GIB, MIB, format_size

@@ -14,7 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from nvmebench.host.activity import read_counters, sustained_load
-from nvmebench.host.drive_warnings import drive_findings
+from nvmebench.host.checks import drive_findings
 from nvmebench.host.drives import describe_drive
 from nvmebench.host.health import read_health
 from nvmebench.units import KIB, MIB

@@ -8,8 +8,7 @@ from nvmebench.commands.recheck.plan import RecheckPlan
 from nvmebench.commands.recheck.reference import read_reference
 from nvmebench.drive.plan import AioPlan
 from nvmebench.drive.transfers.plan import Limits
-from nvmebench.host.disks import Disk
-from nvmebench.host.drives import Drive
+from nvmebench.host.drives import Disk, Drive
 from nvmebench.host.health import Health
 from nvmebench.host.ranks import RankInfo
 from nvmebench.runs.folder import SAMPLES, create_run

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from nvmebench import check_config
+from nvmebench.config.editor import DictEditor
 from nvmebench.config.launchers.found import Launch
-from nvmebench.config.values import DictEditor
 from nvmebench.findings import errors_in
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.codes import CHECK_CODES

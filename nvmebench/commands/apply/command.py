@@ -12,14 +12,12 @@ from nvmebench.arguments import StrPath, argument, optional, parse_flag, parse_i
 from nvmebench.change import Change
 from nvmebench.commands.apply.tuning import Request, as_warnings, tune
 from nvmebench.commands.recommendation import Recommendation, read_recommendation, recommendation_in
-from nvmebench.config.diff import unified_diff
 from nvmebench.config.document import AT_RUN_TIME
-from nvmebench.config.editor import Editor
+from nvmebench.config.editor import DictEditor, Editor, plain_copy
 from nvmebench.config.launchers.found import Options
 from nvmebench.config.launchers.locate import Config, config_in_dict, open_config
 from nvmebench.config.placeholders import PossiblePlaceholder
-from nvmebench.config.saving import Edit, save_edit, save_text
-from nvmebench.config.values import DictEditor, plain_copy
+from nvmebench.config.saving import Edit, save_edit, save_text, unified_diff
 from nvmebench.errors import InputError
 from nvmebench.files import STDIN
 from nvmebench.findings import Finding

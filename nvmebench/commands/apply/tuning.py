@@ -17,8 +17,8 @@ from nvmebench.commands.apply.choice import Situation, choose_values, usable_env
 from nvmebench.commands.apply.job_changes import choose_changes
 from nvmebench.commands.recommendation import Recommendation
 from nvmebench.config.document import AT_RUN_TIME, KeyPath, dotted
+from nvmebench.config.editor import DictEditor
 from nvmebench.config.placeholders import AssignedLater, Placeholder
-from nvmebench.config.values import DictEditor
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding
 from nvmebench.host.drives import describe_drive

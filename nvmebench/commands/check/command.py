@@ -12,11 +12,10 @@ from nvmebench.commands.check.repairing import Repaired, repair
 from nvmebench.commands.check.verdict import CheckResult as CheckResult
 from nvmebench.commands.check.wear import with_drive_life
 from nvmebench.commands.recommendation import read_recommendation
-from nvmebench.config.editor import Editor
+from nvmebench.config.editor import DictEditor, Editor
 from nvmebench.config.launchers.found import Launch, Options
 from nvmebench.config.launchers.locate import Config, config_in_dict, open_config
 from nvmebench.config.saving import save_edit
-from nvmebench.config.values import DictEditor
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import STDIN
 from nvmebench.findings import Finding, errors_in

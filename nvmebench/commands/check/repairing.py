@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-from nvmebench.config.values import DictEditor
+from nvmebench.config.editor import DictEditor
 from nvmebench.findings import Finding
 from nvmebench.zero.changes import make_changes
 from nvmebench.zero.gate import Gate

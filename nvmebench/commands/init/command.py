@@ -12,9 +12,9 @@ from nvmebench.commands.apply.tuning import Request, tune
 from nvmebench.commands.check.estimates import Estimates, estimate
 from nvmebench.commands.init.reasons import Reason, reasons_for, shortfall
 from nvmebench.commands.recommendation import Recommendation, read_drive_result
+from nvmebench.config.editor import DictEditor
 from nvmebench.config.launchers.found import Launch
 from nvmebench.config.saving import Edit, save_text
-from nvmebench.config.values import DictEditor
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import STDIN
 from nvmebench.findings import Finding, errors_in

@@ -3,7 +3,7 @@
 from nvmebench.change import Change
 from nvmebench.commands.optimize.tuned import as_launched, scaled_to
 from nvmebench.commands.profile.planning import observed_in
-from nvmebench.config.values import DictEditor
+from nvmebench.config.editor import DictEditor
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import errors_in
 from nvmebench.host.gpu import visible_gpus

@@ -13,9 +13,8 @@ from nvmebench.commands.optimize.plan import (
 from nvmebench.commands.optimize.stand_in import as_profiled
 from nvmebench.commands.profile.planning import job_notes, observed_in
 from nvmebench.findings import Finding
-from nvmebench.host.cpus import cpus_beside, usable_cores
 from nvmebench.host.drives import describe_drive
-from nvmebench.host.limits import HUGE_PAGES_VARIABLE, huge_pages_obstacle
+from nvmebench.host.limits import HUGE_PAGES_VARIABLE, cpus_beside, huge_pages_obstacle, usable_cores
 from nvmebench.jobs.launcher import Launched
 from nvmebench.zero.job import OPTIMIZER, PARAM, Job
 from nvmebench.zero.kept_keys import kept_config

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from nvmebench.host.disks import Disk
+from nvmebench.host.drives import Disk
 from nvmebench.host.health import Health
 from nvmebench.host.limits import gives_huge_pages
 from nvmebench.host.ranks import RankInfo

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
-from nvmebench.config.editor import Editor
+from nvmebench.config.editor import DictEditor, Editor
 from nvmebench.config.launchers.found import Options
 from nvmebench.config.launchers.locate import open_config
-from nvmebench.config.values import DictEditor
 from nvmebench.findings import Finding, errors_in
 from nvmebench.units import counted
 from nvmebench.zero.buffers import Node, job_advice

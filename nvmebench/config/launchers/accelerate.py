@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from nvmebench.config.document import Document, KeyPath, lookup
+from nvmebench.config.editor import plain_copy
 from nvmebench.config.launchers.found import (
+    IDENTIFYING_KEYS,
     LAUNCHER,
-    TELLING_KEYS,
     ZERO,
     Candidate,
     Launch,
@@ -22,7 +23,6 @@ from nvmebench.config.launchers.found import (
     typed,
     yaml_string,
 )
-from nvmebench.config.values import plain_copy
 from nvmebench.findings import Finding, Severity
 
 BLOCK, CONFIG_FILE, _PRECISION = "deepspeed_config", "deepspeed_config_file", "mixed_precision"
@@ -130,7 +130,7 @@ def _file_findings(document: Document, block: Mapping[str, Any], flags: Mapping[
     if member and document.text[member.value_start : member.end].lower() == "no" and _PRECISION not in flags:
         seen = f"accelerate reads `{_PRECISION}: no` as false, and crashes on it."
         yield Finding("error", LAUNCHER, seen, "Write 'no' in quotes.", code="accelerate-unquoted-no")
-    for key in TELLING_KEYS:
+    for key in IDENTIFYING_KEYS:
         if key in data:
             seen = f"accelerate refuses the unknown key {key} in {path}."
             yield Finding("error", LAUNCHER, seen, _REMEDY, code="accelerate-unknown-key")
@@ -141,7 +141,7 @@ def _file_findings(document: Document, block: Mapping[str, Any], flags: Mapping[
             zero = flat_config(block, None)[ZERO]
             offload = "the flat options' offload" if any(key.startswith("offload") for key in zero) else "no offload"
             seen += f", so the job runs at stage {zero['stage']} with {offload}"
-        severity: Severity = "error" if set(ignored) & set(TELLING_KEYS) else "warning"
+        severity: Severity = "error" if set(ignored) & set(IDENTIFYING_KEYS) else "warning"
         yield Finding(severity, LAUNCHER, f"{seen}.", _REMEDY, code="accelerate-ignored-key")
 
 
@@ -150,7 +150,7 @@ def _steps(document: Document, block: Mapping[str, Any], name: str) -> list[str]
     removed: list[KeyPath] = [
         (BLOCK, key) for key in block if key in (*FLAT_KEYS, _PRECISION, CONFIG_FILE) or _is_ignored(key)
     ]
-    removed += [(key,) for key in (_PRECISION, *TELLING_KEYS) if data.get(key) is not None]
+    removed += [(key,) for key in (_PRECISION, *IDENTIFYING_KEYS) if data.get(key) is not None]
     lines = sorted((line_of(document, keys), keys[-1]) for keys in removed)
     steps = [f"{path}, line {line}: remove {key}" for line, key in lines]
     steps.append(f"{path}, line {line_of(document, (BLOCK,))}: under {BLOCK}, add `{CONFIG_FILE}: {yaml_string(name)}`")
@@ -181,12 +181,14 @@ def read_file(document: Document, flags: Mapping[str, str]) -> Candidate | None:
 
     flat = {key: settings.get(key) for key in FLAT_KEYS}
     options, more = launched_options(flat, settings.get(_PRECISION), lambda name: _steps(document, block, name))
-    inline = {key: data[key] for key in TELLING_KEYS if key in data} | {k: block[k] for k in filter(_is_ignored, block)}
+    inline = {key: data[key] for key in IDENTIFYING_KEYS if key in data} | {
+        k: block[k] for k in filter(_is_ignored, block)
+    }
     if isinstance(target, dict):
         inline |= target
         seen = f"accelerate fails on a mapping as {CONFIG_FILE}."
         more.append(Finding("error", LAUNCHER, seen, _REMEDY, code="accelerate-inline-config"))
-    if set(inline) & set(TELLING_KEYS):
+    if set(inline) & set(IDENTIFYING_KEYS):
         why = f"has {ZERO if ZERO in inline else 'aio'} where accelerate does not read it, so no edit there would count"
         options = replace(options, meant=options.meant | plain_copy(inline), why=why)
     return Candidate(options, BLOCK, line, replace(launch_of(settings), findings=(*findings, *more)))

@@ -16,7 +16,7 @@ ZERO = "zero_optimization"
 # The key of findings about what a launcher does with a file.
 LAUNCHER = "launcher"
 # No program but DeepSpeed has keys of these names.
-TELLING_KEYS = (ZERO, "aio")
+IDENTIFYING_KEYS = (ZERO, "aio")
 # In a script, a mapping with one of these is a config. Others, such as train_batch_size, may be the script's own.
 CERTAIN_KEYS = (ZERO, "train_micro_batch_size_per_gpu")
 _OWN_KEYS = (*CERTAIN_KEYS, "aio", "train_batch_size", "steps_per_print")

@@ -1,16 +1,20 @@
-"""The configs in a Python file: dict literals, JSON in strings, and the arguments of launchers' classes."""
+"""The configs in a Python file, and what its calls show of the launcher and the job.
+
+A config may be a dict literal, JSON in a string, or the arguments of a launcher's class.
+"""
 
 import ast
 import os
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from nvmebench.config.document import AT_RUN_TIME, KeyPath, Origin, parse_fragment
 from nvmebench.config.launchers import accelerate, lightning, trainers
 from nvmebench.config.launchers.found import (
     CERTAIN_KEYS,
     FRAMEWORKS,
-    TELLING_KEYS,
+    IDENTIFYING_KEYS,
     ZERO,
     Candidate,
     Launch,
@@ -18,22 +22,30 @@ from nvmebench.config.launchers.found import (
     Pointer,
     Unreadable,
     Written,
+    count_of,
     generated,
 )
-from nvmebench.config.launchers.python_launch import (
-    PLUGIN,
-    arguments_of,
-    has_hidden_arguments,
-    launch_of,
-    lightning_trainer,
-    with_job,
+from nvmebench.config.placeholders import Placeholder
+from nvmebench.config.python_script import (
+    Flow,
+    Module,
+    callee,
+    dict_document,
+    entries,
+    is_literal,
+    nested_literal,
+    string_of,
+    trace,
+    value_of,
+    with_changes,
 )
-from nvmebench.config.python_dicts import dict_document, nested_literal, with_changes
-from nvmebench.config.python_flow import Flow, trace
-from nvmebench.config.python_syntax import Module, callee, entries, is_literal, string_of
 from nvmebench.config.spans import is_strict_json
 from nvmebench.findings import Finding
 
+PLUGIN = "DeepSpeedPlugin"
+_TRAINS = ("backward", "train_batch", "fit", "train", "step")
+_INFERS = ("generate", "predict", "evaluate", "validate", "test", "no_grad", "inference_mode")
+_BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.Match)
 # The argument in which each function or class takes a config. Those of transformers' kind take it as `deepspeed`.
 _TAKERS = {
     "initialize": ("config", "config_params"),
@@ -42,6 +54,106 @@ _TAKERS = {
     PLUGIN: ("hf_ds_config", None),
     lightning.STRATEGY: ("config",),
 }
+
+
+def arguments_of(module: Module, call: ast.Call) -> dict[str, Any]:
+    return {word.arg: value_of(module, word.value) for word in call.keywords if word.arg}
+
+
+def has_hidden_arguments(call: ast.Call) -> bool:
+    return bool(call.args) or any(word.arg is None for word in call.keywords)
+
+
+def _settings(module: Module, call: ast.Call) -> dict[str, Any]:
+    """The arguments, also where a variable that is assigned once holds one."""
+    return {word.arg: value_of(module, module.only_value(word.value)) for word in call.keywords if word.arg}
+
+
+def _is_conditional(module: Module, node: ast.AST) -> bool:
+    while parent := module.parents.get(node):
+        is_main = isinstance(parent, ast.If) and "__name__" in module.source(parent.test)
+        if isinstance(parent, _BRANCHES) and not is_main:
+            return True
+        node = parent
+    return False
+
+
+def _only_call(module: Module, name: str) -> ast.Call | None:
+    """One that stands in a branch may not be made."""
+    calls = module.calls.get(name, ())
+    return calls[0] if len(calls) == 1 and not _is_conditional(module, calls[0]) else None
+
+
+def _lora_rank(module: Module) -> int | None:
+    call = _only_call(module, "LoraConfig")
+    if not call or any(_is_conditional(module, use) for use in module.calls.get("get_peft_model", ())):
+        return None
+    default = None if has_hidden_arguments(call) else trainers.DEFAULT_LORA_RANK
+    return count_of(_settings(module, call).get("r", default))
+
+
+def _inference(module: Module) -> bool | None:
+    """The loop may be in another file, so a file that makes an optimizer is not taken for inference."""
+    if any(name in module.calls for name in _TRAINS):
+        return False if "backward" in module.calls or "fit" in module.calls else None
+    words = (word.arg for call in module.calls.get("initialize", ()) for word in call.keywords)
+    has_optimizer = not {"optimizer", "model_parameters"}.isdisjoint(words) or any("Adam" in n for n in module.calls)
+    return True if not has_optimizer and any(name in module.calls for name in _INFERS) else None
+
+
+def with_job(module: Module, launch: Launch) -> Launch:
+    """Adds what the file does to its model. Of a file that only holds a config, there is nothing to add."""
+    return replace(
+        launch,
+        gradient_checkpointing=bool(_only_call(module, "gradient_checkpointing_enable"))
+        or (None if "gradient_checkpointing_enable" in module.calls else launch.gradient_checkpointing),
+        lora_rank=launch.lora_rank or _lora_rank(module),
+        inference=_inference(module),
+    )
+
+
+def lightning_trainer(module: Module) -> dict[str, Any] | None:
+    calls = [call for call in module.calls.get("Trainer", ()) if any(word.arg == "strategy" for word in call.keywords)]
+    if len(calls) != 1:
+        return None
+    hidden = ("precision", "num_nodes", "accumulate_grad_batches") if has_hidden_arguments(calls[0]) else ()
+    return dict.fromkeys(hidden, Placeholder("**")) | _settings(module, calls[0])
+
+
+def _accelerate(module: Module, plugin: ast.Call) -> Launch:
+    accelerator = _only_call(module, "Accelerator")
+    settings = (_settings(module, accelerator) if accelerator else {}) | _settings(module, plugin)
+    launch = accelerate.launch_of(settings)
+    if "parallelism_config" in settings:
+        launch = replace(launch, model_parallel=None)
+    return replace(launch, frameworks=("accelerate",)) if accelerator else launch
+
+
+def _trainer(module: Module, call: ast.Call) -> Launch:
+    arguments = _settings(module, call)
+    has_all = len(call.args) <= 1 and all(word.arg for word in call.keywords)
+    if has_all and callee(call) in ("TrainingArguments", "Seq2SeqTrainingArguments"):
+        arguments = trainers.DEFAULTS | arguments
+    # What the file assigns later, as in `args.bf16 = True`, replaces the argument.
+    assigned = {node.attr for node in module.nodes if isinstance(node, ast.Attribute) and type(node.ctx) is ast.Store}
+    arguments |= dict.fromkeys(assigned & set(trainers.DEFAULTS), Placeholder("assigned later"))
+    launch = trainers.launch_of(arguments, trainers.TRANSFORMERS)
+    return replace(launch, model_parallel=None) if "parallelism_config" in arguments else launch
+
+
+def launch_of(module: Module, call: ast.Call) -> Launch:
+    """For the call that takes the config."""
+    names = {word.arg for word in call.keywords}
+    launch = Launch()
+    if callee(call) == lightning.STRATEGY:
+        launch = lightning.launch_of(arguments_of(module, call), lightning_trainer(module))
+    elif callee(call) == PLUGIN:
+        launch = _accelerate(module, call)
+    elif trainers.KEY in names:
+        launch = _trainer(module, call)
+    elif callee(call) == "initialize":
+        launch = Launch(frameworks=("DeepSpeed",), model_parallel=None if names & {"mpu", "mesh_param", None} else 1)
+    return with_job(module, launch)
 
 
 def _takes_config(module: Module, call: ast.Call, argument: str | None) -> bool:
@@ -88,7 +200,7 @@ def _launch_with_changes(module: Module, flow: Flow, changes: Mapping[KeyPath, i
     launch = launch_of(module, calls[0]) if calls else Launch()
     if launch.frameworks == ("DeepSpeed",) and any(_may_change(module, call, name) for call, name in flow.calls):
         launch = replace(launch, frameworks=FRAMEWORKS)
-    changed = sorted((line, ".".join(path)) for path, line in changes.items() if path[0] in TELLING_KEYS)
+    changed = sorted((line, ".".join(path)) for path, line in changes.items() if path[0] in IDENTIFYING_KEYS)
     if not changed:
         return launch
     seen = f"This config is completed at run time: {', '.join(f'line {line} sets {key}' for line, key in changed)}."
@@ -120,7 +232,7 @@ def _literals(module: Module) -> Iterator[Candidate]:
     inner = {nested_literal(module, value) for node in dicts for _, value in entries(node) or ()}
     # A dict within another is a config only if it says so itself.
     literals = [node for node in dicts if node not in inner or ZERO in dict(entries(node) or ())]
-    flows, untraced = trace(module, literals, TELLING_KEYS)
+    flows, untraced = trace(module, literals, IDENTIFYING_KEYS)
     for node, flow in flows.items():
         if candidate := _literal(module, node, flow, untraced):
             yield candidate
@@ -138,7 +250,7 @@ def _json_strings(module: Module) -> Iterator[Candidate]:
         spelled, line = module.text[module.start(node) : module.end(node)], module.line(node)
         if spelled[:3] in ('"""', "'''") and spelled[3:-3].replace("\r\n", "\n") == content:
             document = parse_fragment(spelled[3:-3], replace(module.origin, first_line=line), "hjson")
-            flows, untraced = traced = traced or trace(module, loads.values(), TELLING_KEYS)
+            flows, untraced = traced = traced or trace(module, loads.values(), IDENTIFYING_KEYS)
             flow = flows[loads[node]] if node in loads else Flow()
             if () in flow.changes:
                 yield _assembled(module, node, f"line {flow.changes[()]} merges other keys into it")

@@ -1,13 +1,18 @@
-"""The configs in a shell or Slurm script: in heredocs and quoted strings, or named by a launcher's flags."""
+"""The configs in a shell or Slurm script, and what its flags show of the launcher and the job.
 
+A config may be in a heredoc or a quoted string, or be named by a launcher's flag.
+"""
+
+import math
 import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from nvmebench.config.document import AT_RUN_TIME, JSON_SUFFIXES, YAML_SUFFIXES, Origin, parse_fragment, syntax_of
-from nvmebench.config.launchers import accelerate, shell_launch, trainers
+from nvmebench.config.launchers import accelerate, trainers
 from nvmebench.config.launchers.found import (
     CERTAIN_KEYS,
     ZERO,
@@ -16,17 +21,74 @@ from nvmebench.config.launchers.found import (
     Pointer,
     Unreadable,
     Written,
+    count_of,
     generated,
 )
 from nvmebench.config.launchers.in_data import candidates_in_data
 from nvmebench.config.launchers.in_python import candidates_in_python
+from nvmebench.config.placeholders import Placeholder
 from nvmebench.config.shell_script import Embedded, Flag, Script
 from nvmebench.errors import InputError
 from nvmebench.shell import command_line
 
+ACCELERATE_LAUNCH = "accelerate[ .](commands.)?launch"
+_TORCHRUN = r"\btorchrun\b|\btorch\.distributed\.(?:run|launch)\b"
+_DEEPSPEED = r"(?<![\w-])deepspeed(?=[ \t]+(?:--|\\))"
+# Megatron's. It gives DeepSpeed the number of data-parallel ranks, not that of all.
+_MODEL_PARALLEL = (
+    *("tensor_model_parallel_size", "pipeline_model_parallel_size"),
+    *("ds_sequence_parallel_size", "context_parallel_size"),
+)
 _MENTIONS_CONFIG = re.compile(rf"{ZERO}|train_(micro_)?batch_size|\baio\b|deepspeed|distributed_type", re.IGNORECASE)
 # Beside --deepspeed_config, --deepspeed is only a switch.
 _CONFIG_FLAGS = (accelerate.BLOCK, accelerate.CONFIG_FILE, trainers.KEY, "ds_config")
+
+
+def _values(flags: Mapping[str, list[Flag]]) -> dict[str, Any]:
+    """A flag without a value is a switch that is on. One with several values, in several commands, is unknown."""
+    return {
+        name: (each[0].value or True) if len({flag.value for flag in each}) == 1 else Placeholder(f"--{name}")
+        for name, each in flags.items()
+    }
+
+
+def _tool(script: Script, flags: Mapping[str, Any]) -> str:
+    """Where --deepspeed is only a switch, the program is not built on the Trainer, whatever its other flags."""
+    config = flags.get(trainers.KEY)
+    if config is True or (config is None and not script.flags(ACCELERATE_LAUNCH)):
+        return ""
+    if trainers.SWIFT_PRESET.fullmatch(str(config)) or script.flags(r"\bswift[ \t]+(?:sft|pt|rlhf)\b"):
+        return trainers.SWIFT
+    if "finetuning_type" in flags:
+        return trainers.LLAMA_FACTORY
+    is_trainer = config is not None and (trainers.MICRO_BATCH in flags or "do_train" in flags)
+    return trainers.TRANSFORMERS if is_trainer else ""
+
+
+def _ranks_and_nodes(script: Script, tool: str) -> tuple[Any, Any]:
+    torchrun, deepspeed = _values(script.flags(f"(?:{_TORCHRUN})")), _values(script.flags(_DEEPSPEED))
+    if "nproc_per_node" in torchrun:
+        return torchrun["nproc_per_node"], torchrun.get("nnodes", 1)
+    if "num_gpus" in deepspeed:
+        return deepspeed["num_gpus"], deepspeed.get("num_nodes", None if "hostfile" in deepspeed else 1)
+    if slots := re.fullmatch(r"[\w.-]+:(\d+(?:,\d+)*)", str(deepspeed.get("include"))):
+        return len(slots[1].split(",")), 1
+    if tool == trainers.SWIFT:
+        return script.filled("$NPROC_PER_NODE"), script.filled("$NNODES") if "NNODES" in script.text else 1
+    return None, None
+
+
+def launch_of(script: Script) -> Launch:
+    flags = _values(script.flags())
+    tool = _tool(script, flags)
+    launch = trainers.launch_of(flags, tool)
+    ranks, nodes = map(count_of, _ranks_and_nodes(script, tool))
+    if ranks and nodes:
+        launch = replace(launch, ranks=ranks, nodes=nodes)
+    sizes = [count_of(flags[name]) for name in _MODEL_PARALLEL if name in flags]
+    if sizes and not tool:
+        launch = replace(launch, model_parallel=math.prod(filter(None, sizes)) if all(sizes) else None)
+    return launch
 
 
 def _in_program(text: str, embedded: Embedded) -> list[Candidate]:
@@ -118,7 +180,7 @@ def _is_other(name: str, configs: list[Candidate]) -> bool:
 
 def _candidates(script: Script) -> list[Candidate]:
     origin = script.origin
-    own = script.flags(shell_launch.ACCELERATE_LAUNCH)
+    own = script.flags(ACCELERATE_LAUNCH)
     values = {name: each[-1].value for name, each in own.items()}
     found = [candidate for embedded in script.embedded for candidate in _in_embedded(script, embedded, values)]
     named = _named_by_flags(script, own, values)
@@ -161,5 +223,5 @@ def candidates_in_shell(text: str, origin: Origin) -> list[Candidate]:
     if "\n" not in text and "\r" in text.rstrip():
         raise InputError(f"{origin.path} ends its lines with a bare CR, so to a shell it is one line. Save it with LF.")
     script = Script(text, origin)
-    launch = shell_launch.launch_of(script)
+    launch = launch_of(script)
     return [_in_directory(script, replace(each, launch=each.launch.within(launch))) for each in _candidates(script)]

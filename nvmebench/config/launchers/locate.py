@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nvmebench.config.document import AT_RUN_TIME, JSON_SUFFIXES, YAML_SUFFIXES, Origin, parse_fragment, syntax_of
-from nvmebench.config.editor import Editor
+from nvmebench.config.editor import Editor, plain_copy
 from nvmebench.config.launchers.accelerate import is_accelerate_file
 from nvmebench.config.launchers.found import (
     LAUNCHER,
@@ -28,7 +28,6 @@ from nvmebench.config.launchers.in_data import candidates_in_data
 from nvmebench.config.launchers.in_python import candidates_in_python
 from nvmebench.config.placeholders import Placeholder
 from nvmebench.config.spans import line_number
-from nvmebench.config.values import plain_copy
 from nvmebench.errors import InputError
 from nvmebench.files import STDIN, TextFile, read_text
 from nvmebench.findings import Finding, Severity

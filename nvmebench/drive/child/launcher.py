@@ -9,7 +9,7 @@ from nvmebench.drive.child.messages import Seals
 from nvmebench.drive.child.subprocess_engine import SubprocessEngine, SubprocessFailed
 from nvmebench.drive.gds_mode import mode_of_process
 from nvmebench.drive.messages import AioOptions, Measure
-from nvmebench.host.gds import kernel_path
+from nvmebench.host.gpu import kernel_path
 from nvmebench.host.sysfs import read_value
 
 _LOG = Path("cufile.log")

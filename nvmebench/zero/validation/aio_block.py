@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from nvmebench.config.editor import DictEditor
 from nvmebench.config.placeholders import Placeholder
-from nvmebench.config.values import DictEditor
 from nvmebench.errors import InputError
 from nvmebench.settings import DEFAULTS
 from nvmebench.units import counted

@@ -1,7 +1,7 @@
 """Every rule that needs neither the model nor the ranks."""
 
+from nvmebench.config.editor import DictEditor
 from nvmebench.config.launchers.found import Launch
-from nvmebench.config.values import DictEditor
 from nvmebench.zero.job import Job
 from nvmebench.zero.validation.aio_block import aio_problems
 from nvmebench.zero.validation.batch import size_problems

@@ -12,8 +12,8 @@ from typing import Any
 from pydantic import ValidationError
 
 from nvmebench.config.document import KeyPath
+from nvmebench.config.editor import DictEditor
 from nvmebench.config.placeholders import AssignedLater, Placeholder
-from nvmebench.config.values import DictEditor
 from nvmebench.stored import adapter_for
 from nvmebench.zero import aio
 from nvmebench.zero.job import OPTIMIZER, PARAM, RUN_MARK, STAGE, ZERO, Job, is_unresolved

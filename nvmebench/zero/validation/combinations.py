@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 
 from nvmebench.config.document import KeyPath
-from nvmebench.config.values import DictEditor
+from nvmebench.config.editor import DictEditor
 from nvmebench.zero.job import OPTIMIZER, PARAM, STAGE, ZERO, Job, is_unresolved, number
 from nvmebench.zero.schema import accepted_keys
 from nvmebench.zero.unknowns import unless_unknown

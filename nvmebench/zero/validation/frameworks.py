@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 
 from nvmebench.config.document import KeyPath
+from nvmebench.config.editor import DictEditor
 from nvmebench.config.launchers.found import Framework, Launch
-from nvmebench.config.values import DictEditor
 from nvmebench.zero.job import MICRO, OPTIMIZER, PARAM, STAGE, STEPS, TOTAL, ZERO, Job
 from nvmebench.zero.schema import MODELS, accepted_keys
 from nvmebench.zero.validation.blocks import BLOCKS, removal_remedy

@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 
 from nvmebench.config.document import KeyPath, dotted
+from nvmebench.config.editor import DictEditor
 from nvmebench.config.placeholders import Placeholder
-from nvmebench.config.values import DictEditor
 from nvmebench.findings import Finding
 from nvmebench.zero.job import OPTIMIZER, PARAM, STAGE, ZERO, Job
 from nvmebench.zero.paths import misread_path

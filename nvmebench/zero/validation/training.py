@@ -9,8 +9,8 @@ from typing import Any
 from packaging.version import Version
 
 from nvmebench.config.document import KeyPath
+from nvmebench.config.editor import DictEditor
 from nvmebench.config.placeholders import AssignedLater, Placeholder
-from nvmebench.config.values import DictEditor
 from nvmebench.zero.job import MICRO, STEPS, TOTAL, Job, is_unresolved
 from nvmebench.zero.schema import optimizer_types, scheduler_parameters, torch_schedulers
 from nvmebench.zero.validation.problem import YAML_SWITCHES, Problem, error, shown
