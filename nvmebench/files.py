@@ -1,6 +1,5 @@
 """Reading users' text files, and replacing files without ever leaving half of one."""
 
-import codecs
 import contextlib
 import hashlib
 import os
@@ -10,8 +9,10 @@ import stat
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+import webencodings
 
 from nvmebench.errors import InputError
 from nvmebench.units import MIB, format_size
@@ -22,14 +23,6 @@ STDIN = Path("<stdin>")
 # Release 0.1.0 left out the host and the process.
 _TEMPORARY = re.compile(r"\.nvmebench-[0-9a-f]{12}(?:-(?P<host>[0-9a-f]{8})-(?P<pid>\d+))?\.tmp")
 _ABANDONED_AFTER_SECONDS = 3600
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32-le"),
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
 
 
 @dataclass(frozen=True)
@@ -39,6 +32,7 @@ class TextFile:
     path: Path
     text: str
     encoding: str
+    # The byte-order mark that the file starts with, if any.
     mark: bytes
 
     def encode(self, text: str) -> bytes:
@@ -56,14 +50,15 @@ def read_text(path: Path) -> TextFile:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
     if len(data) > MAX_INPUT_BYTES:
         raise InputError(f"{path} is larger than {format_size(MAX_INPUT_BYTES)}, so it is no config. Check the path.")
-    mark, encoding = next((pair for pair in _MARKS if data.startswith(pair[0])), (b"", "utf-8"))
     try:
-        text = data[len(mark) :].decode(encoding, "surrogateescape" if encoding == "utf-8" else "strict")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} starts as {encoding} but is not ({error.reason}). Save it as UTF-8.") from error
+        text, encoding = webencodings.decode(data, "utf-8", "surrogateescape")
+        unmarked = TextFile(path, text, encoding.codec_info.name, b"")
+        mark = data.removesuffix(unmarked.encode(text))
+    except UnicodeError as error:
+        raise InputError(f"{path} starts as UTF-16, but is damaged. Save it as UTF-8.") from error
     if "\0" in text:
-        raise InputError(f"{path} is binary, or UTF-16 without a byte-order mark. Save it as UTF-8 text.")
-    return TextFile(path, text, encoding, mark)
+        raise InputError(f"{path} is binary, UTF-32, or UTF-16 without a byte-order mark. Save it as UTF-8 text.")
+    return replace(unmarked, mark=mark)
 
 
 def _host_id() -> str:

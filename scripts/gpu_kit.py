@@ -10,7 +10,7 @@ from pathlib import Path
 
 PROJECT = Path(__file__).resolve().parents[1]
 KIT, RUNS = PROJECT / "gpu-kit", PROJECT / "gpu-runs"
-FOR_TESTS = ("pytest", "pytest-xdist", "hypothesis", "safetensors")
+FOR_TESTS = ("pytest", "pytest-xdist", "hypothesis")
 OPERATORS = ("AsyncIOBuilder", "PinMemoryBuilder", "CPUAdamBuilder", "GDSBuilder", "UtilsBuilder")
 
 

@@ -1,6 +1,5 @@
 """Results go to standard output, and everything else to standard error. Users' text is never read as markup."""
 
-import codecs
 import dataclasses
 import io
 import json
@@ -17,21 +16,14 @@ from nvmebench.findings import Finding
 from nvmebench.observer import Observer
 
 _COLOURS = {"ok": "green", "note": "cyan", "warning": "yellow", "error": "red"}
-_PLAIN = str.maketrans("×–", "x-")
 _REDRAW_SECONDS = 0.2
 
 
-def _plain(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeEncodeError)
-    text = error.object[error.start : error.end].translate(_PLAIN)
-    return text.encode("ascii", "backslashreplace").decode(), error.end
-
-
 def prepare_streams() -> None:
-    codecs.register_error("plain", _plain)
+    """A character that the locale lacks is printed as a question mark."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="plain")
+            stream.reconfigure(errors="replace")
 
 
 def _write(stream: TextIO | None, text: str) -> None:

@@ -65,7 +65,7 @@ class Edit:
 
 
 def _exchange(a: Path, b: Path) -> bool:
-    """Swap two files in one step, where the C library and the file system can."""
+    """Swap two files in one step, which Python has no call for. False where that is not supported, as on NFS."""
     swap = getattr(ctypes.CDLL(None), "renameat2", None)
     return swap is not None and swap(_AT_FDCWD, os.fsencode(a), _AT_FDCWD, os.fsencode(b), _RENAME_EXCHANGE) == 0
 

@@ -74,14 +74,30 @@ def test_dry_run_and_output_leave_the_config_alone():
     assert json.loads(Path("new.json").read_text())["aio"] == WINNER.as_dict()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-32", "latin-1"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "latin-1"])
 def test_the_encoding_survives(encoding):
-    before = '{\r\n  "note": "größer", // é\r\n  "train_batch_size": 8\r\n}'
+    mark = "" if encoding == "latin-1" else "\ufeff"
+    before = mark + '{\r\n  "note": "größer", // é\r\n  "train_batch_size": 8\r\n}'
     Path("c.json").write_bytes(before.encode(encoding))
     said = " ".join(map(str, apply_settings(best(), Path("c.json")).findings))
     assert Path("c.json").read_bytes().startswith(before[:-3].encode(encoding))
     assert '"queue_depth": 32,\r\n' in Path("c.json").read_bytes().decode(encoding)
     assert "Hugging Face" in said
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *('{"aio": {}}'.encode(encoding) for encoding in ("utf-32", "utf-16-le")),
+        '\ufeff{"aio": {}}'.encode("utf-32-be"),
+        *('\ufeff{"aio": {}}'.encode("utf-16-le") + end for end in (b"\n", b"\xe9", b"\x80\xd8", b"\x80\xdc")),
+    ],
+)
+def test_a_file_that_could_not_be_written_back_as_it_is_is_refused(data):
+    Path("c.json").write_bytes(data)
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        apply_settings(best(), "c.json")
+    assert Path("c.json").read_bytes() == data
 
 
 @pytest.mark.any_deepspeed
@@ -347,6 +363,21 @@ def test_an_edit_made_meanwhile_is_kept():
     with pytest.raises(NvmebenchError, match="changed by something else"):
         save_edit(file, "ours")
     assert (config.read_text(), os.listdir()) == ("theirs", ["c.json"])
+
+
+def test_an_edit_saved_just_after_the_last_comparison_is_kept(monkeypatch):
+    config, read_bytes = write_json("c.json", {"aio": {}}), Path.read_bytes
+
+    def read_then_save_theirs(path):
+        data = read_bytes(path)
+        if path.name == "c.json":
+            write_json("theirs.json", "theirs").replace(path)
+        return data
+
+    monkeypatch.setattr(Path, "read_bytes", read_then_save_theirs)
+    with pytest.raises(NvmebenchError, match="changed by something else"):
+        save_edit(read_text(config), "ours")
+    assert (json.loads(config.read_text()), os.listdir()) == ("theirs", ["c.json"])
 
 
 def test_of_racing_edits_each_is_either_saved_or_refused():

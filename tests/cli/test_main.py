@@ -71,7 +71,7 @@ def test_awkward_paths_work_from_sweep_to_check(drive, name):
 def test_it_works_in_the_c_locale(drive):
     (drive / "é").mkdir()
     done = cli.run("sweep", drive / "é", *TINY, env={"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"})
-    assert "1 MiB x depth 8" in done.stdout
+    assert "1 MiB ? depth 8" in done.stdout
     assert (done.stdout + done.stderr).isascii()
 
 

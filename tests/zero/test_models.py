@@ -27,14 +27,27 @@ def test_a_folder_without_weights_is_sized_from_its_config():
 
 
 def test_safetensors_are_read_from_their_headers_and_put_in_layer_order():
-    path = Path(write_model("model.safetensors", (8,) * 13))
-    path.write_bytes(path.read_bytes()[:-100])
+    write_model("model.safetensors", (8,) * 13)
     model = read_model(".")
     assert model.parameters == 12 * (64 + 8)
     assert [name.split(".")[1] for name in model.shapes][::2] == [str(number) for number in range(12)]
 
 
+def test_a_large_bf16_file_is_read_without_its_tensors_and_without_torch():
+    header = json.dumps({"w": {"dtype": "BF16", "shape": [2**20, 2**17], "data_offsets": [0, 2**38]}}).encode()
+    with Path("m.safetensors").open("wb") as sparse:
+        sparse.write(len(header).to_bytes(8, "little") + header)
+        sparse.truncate(sparse.tell() + 2**38)
+    code = "import sys, pathlib, nvmebench.zero.models.weights as weights\n"
+    code += "print(weights.shapes_in([pathlib.Path('m.safetensors')]), 'torch' in sys.modules)"
+    assert cli.python("-c", code).stdout == "{'w': (1048576, 131072)} False\n"
+
+
 def test_what_is_no_model_is_refused():
+    path = Path(write_model("partial.safetensors"))
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(InputError, match="partial download"):
+        read_model("partial.safetensors")
     Path("model.safetensors").write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(InputError, match="Git LFS"):
         read_model("model.safetensors")

@@ -1,20 +1,19 @@
 """The shapes in the headers of safetensors files."""
 
-import json
 import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from nvmebench.errors import InputError
-from nvmebench.units import MIB
 from nvmebench.zero.models.guessing import from_shapes
 from nvmebench.zero.models.model import Model, Shapes
 
 _BUFFERS = re.compile(r"(\.attn\.bias|masked_bias|position_ids|inv_freq|running_mean|running_var|num_batches_tracked)$")
 _HEAD = re.compile(r"(^|\.)(lm_head|embed_out|output|classifier|score|pooler|ln_f)\.|^(model\.)?norm\.")
 _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
-_LARGEST_HEADER_BYTES = 100 * MIB
 
 
 def _place(name: str) -> tuple[int, list[tuple[int, str]]]:
@@ -25,13 +24,10 @@ def _place(name: str) -> tuple[int, list[tuple[int, str]]]:
 
 
 def _header_shapes(path: Path) -> Shapes:
-    """A safetensors file starts with its header's length and the header, in JSON."""
     try:
-        with path.open("rb") as stream:
-            length = int.from_bytes(stream.read(8), "little")
-            header = json.loads(stream.read(length if length <= _LARGEST_HEADER_BYTES else 0))
-        return {name: tuple(map(int, entry["shape"])) for name, entry in header.items() if name != "__metadata__"}
-    except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        with safe_open(path, framework="numpy") as file:  # No tensor is read, so bf16 needs no torch.
+            return {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+    except (OSError, SafetensorError) as error:
         raise InputError(
             f"{path} is not a readable safetensors file; it may be a Git LFS pointer or a partial download. "
             "Give the model's config.json instead, or a size such as 7B."
