@@ -16,10 +16,10 @@ def show_run(output: Output, result: RunResult[Any, Any] | None) -> int:
     best, report = result.conclusion.best, result.conclusion.experiment.report(result.conclusion)
     output.warn_all(best.findings)
     output.result()
-    output.result(report.headline(), _COLOURS.get(report.tone()))
-    for line in report.remarks():
+    output.result(report.headline, _COLOURS.get(report.tone))
+    for line in report.remarks:
         output.result(line)
-    if (table := report.table()).rows:
+    if (table := report.table).rows:
         output.result()
         output.table([table.header, *table.rows])
         output.result(table.caption)
@@ -31,7 +31,7 @@ def show_run(output: Output, result: RunResult[Any, Any] | None) -> int:
     if next_step := report.next_step(result.best_path):
         output.result(f"\n{next_step}")
     places = {"run": result.folder, "best_path": result.best_path, "report": result.report_path}
-    output.document({**to_document(best), **places, **report.json_fields()})
+    output.document({**to_document(best), **places, **report.json_fields})
     if result.problem:
         output.say(f"Error: {result.problem}", "red")
     return 1 if result.problem or errors_in(best.findings) else 0

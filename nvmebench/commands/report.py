@@ -5,23 +5,28 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from nvmebench.arguments import StrPath, argument, optional, parse_path, parse_paths, parse_words
-from nvmebench.commands.kinds import conclude_stored
+from nvmebench.commands.kinds import conclude_stored, exported_samples
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import replace_file
 from nvmebench.findings import Finding
 from nvmebench.report.content import Content
-from nvmebench.report.markdown import render_markdown
-from nvmebench.report.page import render_page
-from nvmebench.report.prometheus import render_prometheus
-from nvmebench.report.spreadsheet import render_csv
+from nvmebench.report.figures import draw_sections
+from nvmebench.report.formats import render_csv, render_markdown, render_page, render_prometheus
 from nvmebench.runs.folder import REPORT
-from nvmebench.runs.metrics import latest_metrics
-from nvmebench.runs.report import RunReport, draw_sections
-from nvmebench.runs.side_by_side import run_labels, side_by_side
+from nvmebench.runs.report import Report
+from nvmebench.runs.side_by_side import latest_metrics, run_labels, side_by_side
 
 FORMATS = ("html", "png", "svg", "md", "csv", "prom")
 COMPARISON_FOLDER = Path("nvmebench-comparison")
+# Those of best.json's fields that stand for a run among others.
+_SUMMARY_FIELDS = (
+    *("kind", "verdict", "key", "gain", "host", "nvme_path", "ranks", "hosts", "findings"),
+    *("read_bytes_per_second", "write_bytes_per_second", "read_interval", "write_interval"),
+    *("step_seconds", "peak_ram_bytes", "by_host"),
+)
 
 
 @dataclass(frozen=True)
@@ -33,19 +38,28 @@ class ReportResult:
     runs: list[dict[str, Any]] = field(default_factory=list)
 
 
-def _files(reports: Sequence[RunReport[Any, Any]], content: Content, kind: str) -> Iterator[tuple[str, bytes]]:
+def _summary(report: Report) -> dict[str, Any]:
+    fields = {name: value for name, value in vars(report.best).items() if name in _SUMMARY_FIELDS}
+    return {"run": report.run.folder, "created": report.run.plan.created, "headline": report.headline, **fields}
+
+
+def _frames(report: Report) -> dict[str, pd.DataFrame]:
+    return {"samples": exported_samples(report.run, report.columns_of), **report.frames(report.run)}
+
+
+def _files(reports: Sequence[Report], content: Content, kind: str) -> Iterator[tuple[str, bytes]]:
     if kind == "html":
         yield REPORT, render_page(content).encode()
     elif kind == "md":
         yield "report.md", render_markdown(content).encode()
     elif kind == "csv":
-        frames = {label: report.frames() for label, report in zip(run_labels(reports), reports, strict=True)}
+        frames = {label: _frames(report) for label, report in zip(run_labels(reports), reports, strict=True)}
         for name in dict.fromkeys(name for of_run in frames.values() for name in of_run):
             yield f"{name}.csv", render_csv({label: found[name] for label, found in frames.items() if name in found})
     elif kind == "prom":
         yield "nvmebench.prom", render_prometheus(latest_metrics(reports))
     else:
-        further, _ = draw_sections(reports[0].further_sections() if len(reports) == 1 else [])
+        further, _ = draw_sections(reports[0].further_sections if len(reports) == 1 else [])
         panels = {panel.name: panel for section in (*further, *content.sections) for panel in section.panels}
         yield from ((f"{name}.{kind}", panel.render(kind)) for name, panel in panels.items())
 
@@ -69,4 +83,4 @@ def write_report(
                 files.append(folder / name)
     except OSError as error:
         raise NvmebenchError(f"Cannot write to {folder}: {error.strerror}. Give --out a writable directory.") from error
-    return ReportResult(content.headline, content.findings, files, [report.summary() for report in reports])
+    return ReportResult(content.headline, content.findings, files, list(map(_summary, reports)))

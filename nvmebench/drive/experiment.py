@@ -29,7 +29,7 @@ from nvmebench.units import format_size
 from nvmebench.workers.context import RunContext
 
 if TYPE_CHECKING:
-    from nvmebench.drive.report import AioReport
+    from nvmebench.runs.report import Report
 
 
 class AioConclusion(TransferConclusion[A]):
@@ -159,7 +159,7 @@ class AioExperiment(TransferExperiment[A]):
                 code="real-sizes-unconfirmed",
             )
 
-    def report(self, conclusion: Conclusion[A, Best]) -> "AioReport[A]":
-        from nvmebench.drive.report import AioReport
+    def report(self, conclusion: Conclusion[A, Best]) -> "Report":
+        from nvmebench.drive.report import report
 
-        return AioReport(conclusion)
+        return report(conclusion)

@@ -1,231 +1,330 @@
-"""What the report of a run over `aio` settings shows."""
+"""The report of a run over `aio` settings, and the parts that it shares with other runs that time reads and writes."""
 
 import json
 import math
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import pandas as pd
 
 from nvmebench.drive import huge_pages
 from nvmebench.drive.drive_limit import describe_limit
-from nvmebench.drive.heatmaps import heat_maps
-from nvmebench.drive.plan import A
-from nvmebench.drive.transfers.report import SPEED, TransferReport
-from nvmebench.knobs import AXES
-from nvmebench.report.canvas import Panel, Section
-from nvmebench.report.content import Cell, Table
-from nvmebench.report.figures import scatter_panel, strips_panel
-from nvmebench.runs.folder import BEST
-from nvmebench.runs.report import DriveSpeed
+from nvmebench.drive.figures import (
+    SPEED,
+    factors_section,
+    heat_maps_section,
+    pages_section,
+    ranks_section,
+    time_section,
+)
+from nvmebench.drive.plan import AioPlan
+from nvmebench.drive.transfers.plan import TransferPlan
+from nvmebench.knobs import AXES, KNOBS
+from nvmebench.report.content import MAX_LISTED, Cell, Fact, Listing, Table, number_cell
+from nvmebench.report.figures import Section
+from nvmebench.runs.best import Best
+from nvmebench.runs.conclusion import Conclusion
+from nvmebench.runs.folder import BEST, Run
+from nvmebench.runs.frames import ColumnsOf, no_columns, ranks_frame, samples_frame
+from nvmebench.runs.report import (
+    DriveSpeed,
+    NameOf,
+    Report,
+    chosen_key,
+    confirmation_section,
+    run_aspects,
+    run_facts,
+    samples_by_role,
+    side_labels,
+    subject,
+    verdict_headline,
+)
+from nvmebench.search.candidates import CandidateSet
 from nvmebench.search.comparison import Comparison
+from nvmebench.search.ranking import Ranking
 from nvmebench.search.samples import SEARCH_STAGES
 from nvmebench.search.stats import NOTABLE_RATIO
 from nvmebench.settings import Setting
 from nvmebench.shell import command_line, run_line
-from nvmebench.units import GIB, few_of, format_duration, format_size, format_speed
+from nvmebench.units import GIB, counted, few_of, format_duration, format_size, format_speed
 
+# With fewer samples of an op, a setting counts as only screened.
+_WELL_MEASURED = 3
 _RUNNERS_UP = 5
-_MAX_GROUPS = 9
 _MIN_TO_BE_LEVEL = 4
 
 
-class AioReport(TransferReport[A]):
-    name_headings = tuple(knob.heading for knob in AXES.values())
+def setting_name(key: str) -> str:
+    return str(Setting.from_key(key))
 
-    def name_of(self, key: str) -> str:
-        return str(Setting.from_key(key))
 
-    def name_cells(self, key: str) -> list[Cell]:
-        values = ((knob, getattr(Setting.from_key(key), knob.name)) for knob in AXES.values())
-        return [(knob.show(value), float(value)) for knob, value in values]
+def setting_columns(key: str) -> dict[str, Any]:
+    return vars(Setting.from_key(key))
 
-    def tags_of(self, key: str) -> list[str]:
-        return [*super().tags_of(key), *(["gds_handle"] if Setting.from_key(key).use_gds else [])]
 
-    @cached_property
-    def _pages(self) -> Comparison | None:
-        """The trial that decided whether to advise huge pages."""
-        samples = self.run.samples
-        return huge_pages.deciding_trial(samples) or huge_pages.read_pages(samples, self.best.chosen.key)
+def speed_samples(run: Run[Any], columns_of: ColumnsOf = no_columns) -> pd.DataFrame:
+    """The samples that did not fail, with their speed in GiB/s as their `value`."""
+    samples = samples_frame(run, columns_of)
+    good = samples[samples.error.isna()]
+    return good.assign(value=good.bytes_per_second / GIB)
 
-    def headline(self) -> str:
-        best, pages = self.best, self._pages
-        if not (best.env and pages and best.gain):
-            return super().headline()
-        advice = f"Turn on huge pages: they make reads {pages.gain} as fast."
-        if best.verdict != "improved":
-            return advice
-        if best.gain.ratio > pages.gain.ratio:
-            return f"{super().headline()} Huge pages make reads a further {pages.gain.ratio:.2f}× as fast."
-        return f"{advice} {self.name_of(best.chosen.key)} adds {best.gain.ratio:.2f}×."
 
-    def tone(self) -> str:
-        return "improved" if self.best.env and self.best.gain else super().tone()
+def chosen_speeds(best: Best) -> dict[str, str]:
+    return {"Read": format_speed(best.read_bytes_per_second), "Write": format_speed(best.write_bytes_per_second)}
 
-    @cached_property
-    def _level(self) -> tuple[int, int] | None:
-        """If no setting gains much, and most are about as fast as each other: how many of how many."""
-        ranking = self.conclusion.ranking
-        scores = [ranking.score(one.key) for one in ranking.ranked() if ranking.speeds(one.key)]
-        gain = self.best.gain
-        if not gain or (gain.improved and gain.ratio >= NOTABLE_RATIO):
-            return None
-        if len(scores) < _MIN_TO_BE_LEVEL:
-            return None
-        middle = median(scores)
-        near = sum(abs(score - middle) <= math.log(NOTABLE_RATIO) for score in scores)
-        return (near, len(scores)) if 2 * near > len(scores) else None
 
-    def remarks(self) -> list[str]:
-        best, lines = self.best, []
-        if best.env and best.gain and self._pages:
-            is_led_by_setting = best.verdict == "improved" and best.gain.ratio > self._pages.gain.ratio
+def workload_fact(plan: TransferPlan) -> Fact:
+    return Fact("Workload", f"{plan.workload.describe()}, on {plan.device} tensors")
+
+
+def transfer_aspects(conclusion: Conclusion[Any, Any], name_of: NameOf) -> dict[str, object]:
+    plan, best = conclusion.run.plan, conclusion.best
+    return {
+        "workload": plan.workload.describe(),
+        "transfer size": format_size(best.workload["size_bytes"]),
+        "tensor device": plan.device,
+        **run_aspects(conclusion, name_of),
+    }
+
+
+def pages_aspect(best: Best) -> dict[str, object]:
+    return {"kind of pages": "huge" if best.on_huge_pages else "ordinary"}
+
+
+def roles_of(plan: TransferPlan, best: Best, key: str) -> list[str]:
+    return [role for role, one in (("chosen", best.key), ("baseline", plan.baseline)) if one == key]
+
+
+def settings_frame(
+    conclusion: Conclusion[Any, Best], samples: pd.DataFrame, columns_of: ColumnsOf = no_columns
+) -> pd.DataFrame:
+    """One row for each setting of the plan, best first. Speeds are medians of its own search samples."""
+    plan, best, ranking = conclusion.run.plan, conclusion.best, conclusion.ranking
+    left_out = {key: reason for reason, keys in plan.left_out.items() for key in keys}
+    keys = list(dict.fromkeys([plan.baseline, *plan.settings, *left_out]))
+    values = list(map(columns_of, keys))
+    table = pd.DataFrame(values, index=pd.Index(keys, name="setting"), columns=[knob.name for knob in KNOBS])
+    searched = samples[samples.stage.isin([*SEARCH_STAGES, "gds"])]
+    for op in ("read", "write"):
+        speeds = searched[searched.op == op].groupby("setting").bytes_per_second
+        table[f"{op}_bytes_per_second"] = speeds.median()
+        table[f"{op}_samples"] = speeds.size().reindex(table.index, fill_value=0)
+    table["cpu_seconds_per_byte"] = (searched.cpu_seconds / searched.moved_bytes).groupby(searched.setting).median()
+    table["blocked_seconds"] = searched.groupby("setting").blocked_seconds.median()
+    counts = table[[f"{op}_samples" for op in plan.workload.weights]]
+    measured_as = CandidateSet(ranking.candidates).measured_as
+
+    def status(key: str, fewest: int, most: int) -> tuple[str, str]:
+        if key in left_out:
+            return "left out", left_out[key]
+        if key in ranking.failed:
+            return "failed", "data came back wrong" if key in best.disqualified else ""
+        if measured_as.get(key, key) != key:
+            return "same", measured_as[key]
+        return "measured" if fewest >= _WELL_MEASURED else "screened" if most else "skipped", ""
+
+    table[["status", "detail"]] = list(map(status, keys, counts.min(axis=1), counts.max(axis=1)))
+    table["place"] = pd.Series({one.key: place for place, one in enumerate(ranking.measured(), 1)}, dtype="Int64")
+    return table.sort_values(["place", "read_bytes_per_second"], ascending=[True, False], kind="stable")
+
+
+def settings_listing(
+    plan: TransferPlan,
+    best: Best,
+    table: pd.DataFrame,
+    headings: Sequence[str],
+    cells_of: Callable[[str], list[Cell]],
+    tags_of: Callable[[str], list[str]] = lambda key: [],
+) -> Listing:
+    """`cells_of` names a setting, under `headings`. `tags_of` gives further words for its status."""
+    rows = []
+    # The chosen setting and the baseline are listed, however they rank.
+    is_marked = table.index.isin([best.key, plan.baseline])
+    listed = table[is_marked | ((~is_marked).cumsum() <= MAX_LISTED - is_marked.sum())]
+    for row in listed.itertuples():
+        status = f"same as {row.detail}" if row.status == "same" else ": ".join(filter(None, [row.status, row.detail]))
+        status = ", ".join([*roles_of(plan, best, row.Index), *tags_of(row.Index), status])
+        speeds = [number_cell(speed / GIB) for speed in (row.read_bytes_per_second, row.write_bytes_per_second)]
+        counts = [number_cell(count, str) for count in (row.read_samples, row.write_samples)]
+        cpu = number_cell(row.cpu_seconds_per_byte * GIB)
+        rows.append([number_cell(row.place, str), *cells_of(row.Index), *speeds, *counts, cpu, (status, status)])
+    header = ("Place", *headings, "Read GiB/s", "Write GiB/s", "Reads", "Writes", "CPU s/GiB", "Status")
+    return Listing(header, rows, left_out=len(table) - len(listed))
+
+
+def _setting_cells(key: str) -> list[Cell]:
+    values = ((knob, getattr(Setting.from_key(key), knob.name)) for knob in AXES.values())
+    return [(knob.show(value), float(value)) for knob, value in values]
+
+
+def _setting_tags(key: str) -> list[str]:
+    return ["gds_handle"] if Setting.from_key(key).use_gds else []
+
+
+def _headline(best: Best, on_settings: str, pages: Comparison | None) -> str:
+    """`on_settings` is the verdict on the settings alone. It leads unless huge pages gain more."""
+    if not (best.env and pages and best.gain):
+        return on_settings
+    advice = f"Turn on huge pages: they make reads {pages.gain} as fast."
+    if best.verdict != "improved":
+        return advice
+    if best.gain.ratio > pages.gain.ratio:
+        return f"{on_settings} Huge pages make reads a further {pages.gain.ratio:.2f}× as fast."
+    return f"{advice} {setting_name(best.chosen.key)} adds {best.gain.ratio:.2f}×."
+
+
+def _level_settings(best: Best, ranking: Ranking) -> tuple[int, int] | None:
+    """If no setting gains much, and most are about as fast as each other: how many of how many."""
+    scores = [ranking.score(one.key) for one in ranking.ranked() if ranking.speeds(one.key)]
+    gain = best.gain
+    if not gain or (gain.improved and gain.ratio >= NOTABLE_RATIO):
+        return None
+    if len(scores) < _MIN_TO_BE_LEVEL:
+        return None
+    middle = median(scores)
+    near = sum(abs(score - middle) <= math.log(NOTABLE_RATIO) for score in scores)
+    return (near, len(scores)) if 2 * near > len(scores) else None
+
+
+def _remarks(best: Best, on_settings: str, pages: Comparison | None, level: tuple[int, int] | None) -> list[str]:
+    lines = []
+    if best.env and best.gain and pages:
+        is_led_by_setting = best.verdict == "improved" and best.gain.ratio > pages.gain.ratio
+        lines.append(f"Turn on huge pages: they measured {pages.gain}." if is_led_by_setting else on_settings)
+    if level:
+        lines.append("The settings are level: {} of the {} that differ lie within 10% of their median.".format(*level))
+    if best.drive_limit:
+        lines.append(describe_limit(best.drive_limit))
+    if pages:
+        key = pages.keys["baseline"]
+        setting = "" if key == Setting.from_key(best.chosen.key).on_libaio.key else f" with {setting_name(key)}"
+        if best.env and best.gain:
+            compared = f"Huge pages were compared{setting}. " if setting else ""
             lines.append(
-                f"Turn on huge pages: they measured {self._pages.gain}." if is_led_by_setting else super().headline()
+                f"{compared}A job's larger buffers may gain less from huge pages; `verify --best` times its steps."
             )
-        if self._level:
-            lines.append(
-                "The settings are level: {} of the {} that differ lie within 10% of their median.".format(*self._level)
-            )
-        if best.drive_limit:
-            lines.append(describe_limit(best.drive_limit))
-        if trial := self._pages:
-            key = trial.keys["baseline"]
-            setting = "" if key == Setting.from_key(best.chosen.key).on_libaio.key else f" with {self.name_of(key)}"
-            if best.env and best.gain:
-                compared = f"Huge pages were compared{setting}. " if setting else ""
-                lines.append(
-                    f"{compared}A job's larger buffers may gain less from huge pages; `verify --best` times its steps."
-                )
-            else:
-                outcome = "a confirmed gain" if best.env else "no confirmed gain"
-                lines.append(f"Huge pages: reads{setting} are {trial.gain} as fast; {outcome}.")
-        if best.gds:
-            paths = f" Against the bounce path it measured {best.gds.gain}." if best.gds.gain else ""
-            lines.append(f"gds_handle's mode: {best.gds.mode} ({best.gds.evidence}).{paths}")
-        if best.sustained_bytes_per_second:
-            lines.append(f"Sustained: {format_speed(best.sustained_bytes_per_second)} at the end of the sustained run.")
-        return lines
-
-    def table(self) -> Table:
-        best = self.best
-        if best.challenger:
-            entries = list(zip(self.side_labels(), (best.baseline, best.challenger), strict=True))
-            caption = f"Medians of {best.pairs} fresh, interleaved pairs, with 95% intervals"
         else:
-            others = (one for one in best.alternatives[:_RUNNERS_UP] if one.key != best.key)
-            entries = [("leader", best.chosen), *(("runner-up", one) for one in others)]
-            caption = "Estimates from the search"
-        rows = [
-            (
-                role,
-                self.name_of(one.key),
-                format_speed(one.read_bytes_per_second, one.read_interval),
-                format_speed(one.write_bytes_per_second, one.write_interval),
-            )
-            for role, one in entries
-            if one and (one.read_bytes_per_second or one.write_bytes_per_second)
-        ]
-        caption += f", in passes of {format_size(best.workload['size_bytes'])}"
-        if best.on_huge_pages:
-            caption += " on huge pages"
-        if best.ranks > 1:
-            caption += f" on each of {best.ranks} ranks"
-        if best.measuring_seconds:
-            caption += f". Measured for {format_duration(best.measuring_seconds)}"
-            caption += f" and wrote {format_size(best.written_bytes)}"
-        return Table(("", "Setting", "Read", "Write"), rows, f"{caption}.")
+            outcome = "a confirmed gain" if best.env else "no confirmed gain"
+            lines.append(f"Huge pages: reads{setting} are {pages.gain} as fast; {outcome}.")
+    if best.gds:
+        paths = f" Against the bounce path it measured {best.gds.gain}." if best.gds.gain else ""
+        lines.append(f"gds_handle's mode: {best.gds.mode} ({best.gds.evidence}).{paths}")
+    if best.sustained_bytes_per_second:
+        lines.append(f"Sustained: {format_speed(best.sustained_bytes_per_second)} at the end of the sustained run.")
+    return lines
 
-    def _aio_block(self) -> str:
-        return json.dumps({"aio": Setting.from_key(self.best.chosen.key).as_dict()}, indent=2)
 
-    def blocks(self) -> list[tuple[str, str]]:
-        if self.best.key in self.best.disqualified:
-            return []
-        return [("What to run", self.next_step(self.run.folder / BEST)), ("The aio block", self._aio_block())]
-
-    def next_step(self, best_path: Path | None) -> str:
-        if self.best.disqualified:
-            return ""
-        if best_path is None:
-            return self._aio_block()
-        config = Path(self.plan.flag("--config") or "ds_config.json")
-        launch = [run_line(best_path)] if self.best.env else []
-        return "\n".join([command_line("nvmebench", "apply", best_path, config), *launch])
-
-    def drive_speeds(self) -> list[DriveSpeed]:
-        best, places = self.best, self.run.machine.places
-        where = (few_of(place.host for place in places), few_of(place.path for place in places))
-        speeds = {op: getattr(best, f"{op}_bytes_per_second") for op in ("read", "write")}
-        return [
-            DriveSpeed(*where, best.ranks, op, speed, getattr(best, f"{op}_interval"))
-            for op, speed in speeds.items()
-            if speed and places
-        ]
-
-    def aspects(self) -> dict[str, object]:
-        return {**super().aspects(), "kind of pages": "huge" if self.best.on_huge_pages else "ordinary"}
-
-    def own_sections(self) -> list[Callable[[], Section]]:
-        return [self.heat_maps_section, self.factors_section] if len(self._searched) else []
-
-    def sections(self) -> list[Callable[[], Section]]:
-        own = super().sections()
-        return [self.processes_section, *own] if self.best.env or self.best.gds else [*own, self.processes_section]
-
-    def further_sections(self) -> list[Callable[[], Section]]:
-        return [partial(self.heat_maps_section, every_map=True)] if len(self._searched) else []
-
-    @property
-    def _searched(self) -> pd.DataFrame:
-        return self.good_samples[self.good_samples.stage.isin(SEARCH_STAGES)]
-
-    def heat_maps_section(self, *, every_map: bool = False) -> Section:
-        """Of the settings that were ranked together."""
-        table = self.settings
-        ranks_gds = self._searched.use_gds.any()
-        table = table if ranks_gds else table[~table.use_gds.astype(bool)]
-        chosen, baseline = map(Setting.from_key, (self.best.chosen.key, self.plan.baseline))
-        section = heat_maps(table, chosen, baseline, every_map=every_map)
-        if self.plan.engine == "gds" and not ranks_gds:
-            return replace(section, caption=f"On the bounce path, without GDS. {section.caption}", folded=True)
-        return replace(section, folded=bool(self._level))
-
-    def factors_section(self) -> Section:
-        names = [knob.name for knob in AXES.values()]
-        medians = self._searched.groupby(["setting", "op", *names], as_index=False).value.median()
-        panels = []
-        for knob in AXES.values():
-            values = sorted(set(medians[knob.name]))
-            values = values[:: -(-len(values) // _MAX_GROUPS)]
-            groups = {knob.spell(value): medians[medians[knob.name] == value] for value in values}
-            if len(groups) > 1:
-                title = f"Speed by {knob.axis_label.partition(' (')[0]}"
-                panels.append(strips_panel(knob.name.replace("_", "-"), title, groups, knob.axis_label, SPEED))
-        caption = "Each dot is one setting's median. A race writes mostly with settings that look good."
-        return Section("Which setting matters", caption, panels + self._trade_offs(), folded=True)
-
-    def _trade_offs(self) -> list[Panel]:
-        table, marked = self.settings, {"baseline": self.plan.baseline, "chosen": self.best.chosen.key}
-        speeds = {op: (table[f"{op}_bytes_per_second"] / GIB).rename(f"{op} {SPEED}") for op in ("read", "write")}
-        overall = 1 / sum(weight / speeds[op] for op, weight in self.plan.workload.weights.items())
-        cpu = (table.cpu_seconds_per_byte * GIB).rename("CPU cost (seconds per GiB)")
-        panels = (
-            scatter_panel("read-write", "Read against write", speeds["read"], speeds["write"], marked),
-            scatter_panel("cpu", "Speed against CPU cost", cpu, pd.Series(overall, name=f"workload {SPEED}"), marked),
+def _table(best: Best) -> Table:
+    if best.challenger:
+        entries = list(zip(side_labels(best), (best.baseline, best.challenger), strict=True))
+        caption = f"Medians of {best.pairs} fresh, interleaved pairs, with 95% intervals"
+    else:
+        others = (one for one in best.alternatives[:_RUNNERS_UP] if one.key != best.key)
+        entries = [("leader", best.chosen), *(("runner-up", one) for one in others)]
+        caption = "Estimates from the search"
+    rows = [
+        (
+            role,
+            setting_name(one.key),
+            format_speed(one.read_bytes_per_second, one.read_interval),
+            format_speed(one.write_bytes_per_second, one.write_interval),
         )
-        return [panel for panel in panels if panel]
+        for role, one in entries
+        if one and (one.read_bytes_per_second or one.write_bytes_per_second)
+    ]
+    caption += f", in passes of {format_size(best.workload['size_bytes'])}"
+    if best.on_huge_pages:
+        caption += " on huge pages"
+    if best.ranks > 1:
+        caption += f" on each of {best.ranks} ranks"
+    if best.measuring_seconds:
+        caption += f". Measured for {format_duration(best.measuring_seconds)}"
+        caption += f" and wrote {format_size(best.written_bytes)}"
+    return Table(("", "Setting", "Read", "Write"), rows, f"{caption}.")
 
-    def processes_section(self) -> Section:
-        samples, best = self.good_samples, self.best
-        mode = f"gds_handle\n({best.gds.mode if best.gds else ''})"
-        panels = self.pair_panels(samples, "paths", "gds_handle against the bounce path", ("bounce path", mode))
-        if self._pages:
-            trial = samples[samples.setting == self._pages.keys["baseline"]]
-            panels += self.pair_panels(trial, huge_pages.STAGE, "Huge pages", ("ordinary pages", "huge pages"))
-        caption = "Each dot is one new process or buffer, and each bar a median."
-        return Section("Paths and pages" if best.gds else "Pages", caption, panels, folded=not (best.env or best.gds))
+
+def _aio_block(best: Best) -> str:
+    return json.dumps({"aio": Setting.from_key(best.chosen.key).as_dict()}, indent=2)
+
+
+def _next_step(plan: AioPlan, best: Best, best_path: Path | None) -> str:
+    if best.disqualified:
+        return ""
+    if best_path is None:
+        return _aio_block(best)
+    config = Path(plan.flag("--config") or "ds_config.json")
+    launch = [run_line(best_path)] if best.env else []
+    return "\n".join([command_line("nvmebench", "apply", best_path, config), *launch])
+
+
+def _blocks(run: Run[AioPlan], best: Best) -> list[tuple[str, str]]:
+    if best.key in best.disqualified:
+        return []
+    return [("What to run", _next_step(run.plan, best, run.folder / BEST)), ("The aio block", _aio_block(best))]
+
+
+def _job(plan: AioPlan) -> str:
+    config, model = plan.flag("--config"), plan.flag("--model")
+    load = " with ".join(filter(None, [config, model])) or f"the {plan.workload.name} workload"
+    return f"{load}, on {counted(plan.ranks, 'rank')}"
+
+
+def _drive_speeds(run: Run[AioPlan], best: Best) -> list[DriveSpeed]:
+    places = run.machine.places
+    where = (few_of(place.host for place in places), few_of(place.path for place in places))
+    speeds = {op: getattr(best, f"{op}_bytes_per_second") for op in ("read", "write")}
+    return [
+        DriveSpeed(*where, best.ranks, op, speed, getattr(best, f"{op}_interval"))
+        for op, speed in speeds.items()
+        if speed and places
+    ]
+
+
+def report(conclusion: Conclusion[Any, Best]) -> Report:
+    run, plan, best = conclusion.run, conclusion.run.plan, conclusion.best
+    on_settings, level = verdict_headline(conclusion, setting_name), _level_settings(best, conclusion.ranking)
+    # The trial that decided whether to advise huge pages.
+    pages = huge_pages.deciding_trial(run.samples) or huge_pages.read_pages(run.samples, best.chosen.key)
+    samples = speed_samples(run, setting_columns)
+    searched = samples[samples.stage.isin(SEARCH_STAGES)]
+    settings = cache(partial(settings_frame, conclusion, samples, setting_columns))
+
+    of_search: list[Callable[[], Section]] = [
+        lambda: heat_maps_section(plan, best, searched, settings(), folded=bool(level)),
+        lambda: factors_section(plan, best, searched, settings()),
+    ]
+    every_map = [lambda: heat_maps_section(plan, best, searched, settings(), every_map=True)]
+    sections: list[Callable[[], Section]] = [
+        partial(confirmation_section, best, samples, SPEED),
+        *(of_search if len(searched) else []),
+        partial(time_section, best, samples),
+        partial(ranks_section, run, best),
+    ]
+    sections.insert(0 if best.env or best.gds else len(sections), partial(pages_section, best, samples, pages))
+    headings = [knob.heading for knob in AXES.values()]
+    return Report(
+        run=run,
+        best=best,
+        headline=_headline(best, on_settings, pages),
+        tone="improved" if best.env and best.gain else best.verdict,
+        remarks=_remarks(best, on_settings, pages, level),
+        table=_table(best),
+        next_step=partial(_next_step, plan, best),
+        subject=subject(run, _job(plan)),
+        blocks=_blocks(run, best),
+        sections=sections,
+        listing=lambda: settings_listing(plan, best, settings(), headings, _setting_cells, _setting_tags),
+        facts=run_facts(run, workload_fact(plan)),
+        further_sections=every_map if len(searched) else [],
+        columns_of=setting_columns,
+        frames=lambda run: {"settings": settings().reset_index(), "ranks": ranks_frame(run)},
+        aspects=transfer_aspects(conclusion, setting_name) | pages_aspect(best),
+        chosen_name=setting_name(chosen_key(conclusion)),
+        chosen_figures=chosen_speeds(best),
+        samples_by_role=samples_by_role(conclusion, samples),
+        quantity=SPEED,
+        drive_speeds=_drive_speeds(run, best),
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from nvmebench.findings import Finding
-from nvmebench.report.canvas import Section
+from nvmebench.report.figures import Section
 
 # What is shown, and what it is sorted by.
 Cell = tuple[str, float | str]
@@ -47,16 +47,26 @@ class Fact:
     is_code: bool = False
 
 
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    labels: dict[str, str]
+    # None is left out.
+    value: float | None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Content:
+    """The page of one run or of several, with its figures drawn."""
+
     headline: str
     # The headline's class in the page's style sheet.
     tone: str
     # Host, drive, date and job, at the top.
     subject: list[Fact]
-    remarks: list[str]
+    remarks: Sequence[str]
     # Titled blocks of text to copy.
-    blocks: list[tuple[str, str]]
+    blocks: Sequence[tuple[str, str]]
     findings: list[Finding]
     table: Table
     sections: list[Section]

@@ -23,7 +23,7 @@ from nvmebench.search.session import Sampler, Session
 from nvmebench.workers.context import Needs, RunContext
 
 if TYPE_CHECKING:
-    from nvmebench.runs.report import RunReport
+    from nvmebench.runs.report import Report
 
 DEFAULT_SECONDS = 3600.0
 _KINDS: dict[str, type["Experiment[Any, Any]"]] = {}
@@ -90,11 +90,11 @@ class Experiment(ABC, Generic[P, R]):
         """What goes into best.json."""
         return cast(R, decision.result)
 
-    def report(self, conclusion: Conclusion[P, R]) -> "RunReport[P, R]":
-        """Import the report's class in here: plotting libraries are slow to load, and a dry run needs none."""
-        from nvmebench.runs.report import RunReport
+    def report(self, conclusion: Conclusion[P, R]) -> "Report":
+        """Import the report's function in here: plotting libraries are slow to load, and a dry run needs none."""
+        from nvmebench.runs.report import report
 
-        return RunReport(conclusion)
+        return report(conclusion, self.values_of)
 
     @classmethod
     def open(cls, folder: Path) -> Run[P]:

@@ -1,40 +1,51 @@
 """A run's samples as pandas frames: the figures, the CSV files and notebooks all start here."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
-from nvmebench.knobs import KNOBS
 from nvmebench.runs.folder import Run
 from nvmebench.search.samples import IMPORT_STAGE
 
+# Gives a candidate's own columns, from its key.
+ColumnsOf = Callable[[str], Mapping[str, object]]
 _MEASURED = ("moved_bytes", "seconds", "cpu_seconds", "blocked_seconds", "bytes_per_second")
-_SAMPLE_COLUMNS = (
-    *("sample", "at_seconds", "stage", "round", "side", "setting"),
-    *(knob.name for knob in KNOBS),
-    *("op", "size_bytes", "repeats", "huge_pages", *_MEASURED, "gds_mode", "error", "wrong_data", "steps"),
-)
 _RANK_COLUMNS = ("sample", "stage", "setting", "op", "rank", "host", "path", "seconds", "cpu_seconds")
 
 
-def samples_frame(run: Run[Any], values_of: Callable[[str], Mapping[str, object]]) -> pd.DataFrame:
-    """`values_of` gives a candidate's own columns."""
+def no_columns(key: str) -> Mapping[str, object]:
+    return {}
+
+
+def samples_frame(
+    run: Run[Any],
+    columns_of: ColumnsOf = no_columns,
+    *,
+    candidate_columns: Sequence[str] = (),
+    note_columns: Sequence[str] = (),
+) -> pd.DataFrame:
+    """The named columns exist even where no sample has a value for them. A candidate's other columns come last."""
     rows, clock = [], 0.0
     own_columns: dict[str, object] = {}
     for number, sample in enumerate(run.samples):
         clock += sample.spent_seconds
         request = sample.request
-        values = values_of(request.key)
+        values = columns_of(request.key)
         own_columns |= values
         row = {**vars(request), **values, **sample.notes, "sample": number, "at_seconds": clock, "setting": request.key}
         if not sample.error:
             row |= vars(sample)
             row["bytes_per_second"] = sample.bytes_per_second or None
         if request.stage == IMPORT_STAGE:
-            row["cpu_seconds"] = None  # The logs do not have it.
+            row["cpu_seconds"] = None  # Another program took the sample, and did not record that.
         rows.append({**row, "error": sample.error, "wrong_data": sample.wrong_data})
-    frame = pd.DataFrame(rows, columns=list(dict.fromkeys([*_SAMPLE_COLUMNS, *own_columns])))
+    columns = [
+        *("sample", "at_seconds", "stage", "round", "side", "setting", *candidate_columns),
+        *("op", "size_bytes", "repeats", "huge_pages", *_MEASURED, *note_columns),
+        *("error", "wrong_data", "steps", *own_columns),
+    ]
+    frame = pd.DataFrame(rows, columns=list(dict.fromkeys(columns)))
     return frame.astype(dict.fromkeys(["at_seconds", "steps", *_MEASURED], float))
 
 

@@ -39,15 +39,15 @@ class RunResult(Generic[P, R]):
         """Short, since a notebook shows this."""
         if self.conclusion is None:
             return f"The plan for: {command_line('nvmebench', *self.plan.command)}"
+        from nvmebench.runs.report import warnings_of  # Slow to import, and a dry run needs no report.
+
         report = self.conclusion.experiment.report(self.conclusion)
-        warnings = map(str, report.warnings)
-        return "\n".join(
-            [report.headline(), *report.remarks(), *warnings, self.problem or f"Report: {self.report_path}"]
-        )
+        warnings = map(str, warnings_of(report.best))
+        return "\n".join([report.headline, *report.remarks, *warnings, self.problem or f"Report: {self.report_path}"])
 
 
 def _draw_report(conclusion: Conclusion[P, R], observer: Observer, deadline: float) -> None:
-    from nvmebench.report.page import render_page  # Slow to import, and a dry run draws nothing.
+    from nvmebench.report.formats import render_page  # Slow to import, and a dry run draws nothing.
 
     observer.progress("Drawing the report", 0, None)
     content = conclusion.experiment.report(conclusion).content(deadline)

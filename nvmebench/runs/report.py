@@ -1,40 +1,36 @@
-"""What the report of one run shows, in the terminal and in files. An experiment overrides what it can say better."""
+"""What one run shows, in the terminal and in files, and the parts that all kinds of run have in common.
+
+Each kind of run has a function `report(conclusion)` that builds its `Report` from these parts.
+"""
 
 import math
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from functools import cached_property
-from itertools import takewhile
+from functools import partial
 from pathlib import Path
-from typing import Any, Generic
+from typing import Any
 
 import pandas as pd
 
 from nvmebench.findings import Finding
-from nvmebench.report.canvas import Panel, Section, shorten, styled
-from nvmebench.report.content import Content, Fact, Listing, Table
-from nvmebench.report.figures import rows_panel, strips_panel
-from nvmebench.report.prometheus import Metric
-from nvmebench.runs.best import Interval, R
+from nvmebench.report.content import Content, Fact, Listing, Metric, Table
+from nvmebench.report.figures import DOTS, Panel, Section, draw_sections, rows_panel, shorten, strips_panel
+from nvmebench.runs.best import Interval, Result
 from nvmebench.runs.conclusion import Conclusion
-from nvmebench.runs.frames import ranks_frame, samples_frame
-from nvmebench.runs.plan import P
+from nvmebench.runs.folder import Run
+from nvmebench.runs.frames import ColumnsOf, no_columns, ranks_frame, samples_frame
+from nvmebench.runs.plan import Plan
 from nvmebench.search.samples import SEARCH_STAGES, SIDES
 from nvmebench.shell import command_line
 from nvmebench.units import few_of, format_duration
 
-DOTS = "Each dot is one sample, and each bar a median."
+STEP_TIME = "time for one step (s)"
 CONFIRMED = "confirmed on fresh samples"
 _MAX_ROWS, _LABEL_CHARACTERS = 32, 24
-# Those of best.json's fields that stand for a run among others.
-_SUMMARY = (
-    *("kind", "verdict", "key", "gain", "host", "nvme_path", "ranks", "hosts", "findings"),
-    *("read_bytes_per_second", "write_bytes_per_second", "read_interval", "write_interval"),
-    *("step_seconds", "peak_ram_bytes", "by_host"),
-)
+# Gives a candidate's name for people, from its key.
+NameOf = Callable[[str], str]
 
 
 @dataclass(frozen=True)
@@ -47,248 +43,243 @@ class DriveSpeed:
     interval: Interval | None
 
 
-def draw_sections(
-    drawers: Iterable[Callable[[], Section]], deadline: float = math.inf
-) -> tuple[list[Section], list[Finding]]:
-    """A section that cannot be drawn costs only itself. Those without data are left out."""
-    sections, findings = [], []
-    for draw in drawers:
-        if time.monotonic() > deadline:
-            break
-        try:
-            with styled():
-                section = draw()
-            drawn = takewhile(lambda panel: time.monotonic() < deadline and panel.svg, section.panels)
-            sections.append(replace(section, panels=list(drawn)))
-        except Exception as error:
-            seen = f"A figure is missing, because drawing it failed ({type(error).__name__}: {error})."
-            findings.append(
-                Finding("warning", "figure", seen, "The result does not depend on it.", code="figure-failed")
-            )
-    if time.monotonic() > deadline:
-        seen = "The report may lack figures, because the time budget ran out."
-        findings.append(
-            Finding("note", "time budget", seen, "`nvmebench report` draws them all.", code="figures-skipped")
-        )
-    return [section for section in sections if section.panels], findings
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Report:
+    """What takes long to make is a function, which printing the result never calls."""
 
+    run: Run[Any]
+    best: Result
 
-class RunReport(Generic[P, R]):
-    # The axis label for `values`.
-    quantity = "time for one step (s)"
+    # In the terminal and on the page.
+    headline: str
+    # The headline's colour: the verdict, unless the headline is about something else.
+    tone: str
+    # Further results, a sentence each.
+    remarks: Sequence[str] = ()
+    table: Table
 
-    def __init__(self, conclusion: Conclusion[P, R]) -> None:
-        self.conclusion, self.run = conclusion, conclusion.run
-        self.plan, self.best = conclusion.run.plan, conclusion.best
+    # Only in the terminal. `next_step` comes last, and is given best.json's path, or None if that could not be written.
+    next_step: Callable[[Path | None], str] = lambda best_path: ""
+    # What --json prints beside best.json's fields.
+    json_fields: Mapping[str, Any] = field(default_factory=dict)
 
-    def name_of(self, key: str) -> str:
-        return key
+    # Only on the page. `blocks` are titled texts to copy, and `listing` has every candidate.
+    subject: list[Fact]
+    blocks: Sequence[tuple[str, str]] = ()
+    sections: Sequence[Callable[[], Section]] = ()
+    listing: Callable[[], Listing | None] = lambda: None
+    facts: list[Fact]
 
-    def values(self, samples: pd.DataFrame) -> pd.Series:
-        """The quantity that the figures show."""
-        return samples.seconds / samples.steps
+    # Only in other files: further figures, a candidate's columns in samples.csv, and the other CSV files by name.
+    further_sections: Sequence[Callable[[], Section]] = ()
+    columns_of: ColumnsOf = no_columns
+    frames: Callable[[Run[Any]], dict[str, pd.DataFrame]] = lambda run: {"ranks": ranks_frame(run)}
+    # If there are any, they replace the metric for the run's verdict.
+    verdict_metrics: Sequence[Metric] = ()
 
-    @cached_property
-    def samples(self) -> pd.DataFrame:
-        return samples_frame(self.run, self.conclusion.experiment.values_of)
-
-    @cached_property
-    def good_samples(self) -> pd.DataFrame:
-        """Those that did not fail, with their `value`."""
-        good = self.samples[self.samples.error.isna()]
-        return good.assign(value=self.values(good))
-
-    def samples_of(self, key: str) -> pd.DataFrame:
-        """Those that its figures are taken from: the confirmation's, if it was confirmed."""
-        own, confirmation = self.good_samples[self.good_samples.setting == key], self.conclusion.confirmation
-        return own[own.stage == "confirm"] if confirmation and key in confirmation.keys.values() else own
-
-    def headline(self) -> str:
-        best, confirmation, ranking = self.best, self.conclusion.confirmation, self.conclusion.ranking
-        key = best.key or self.plan.baseline
-        chosen = self.name_of(key)
-        if confirmation is None:
-            is_measured = ranking.measured() or (key in ranking.rows and ranking.speeds(key))
-            leads = is_measured and key not in best.disqualified
-            return f"Unconfirmed: {chosen} leads, but that may be luck." if leads else "Unconfirmed: nothing leads yet."
-        gain = confirmation.gain
-        if best.verdict == "improved":
-            return f"Use {chosen}: it is {gain} as fast as the baseline."
-        if confirmation.keys["challenger"] == best.key:
-            return f"Keep the baseline, {chosen}: nothing differed from it, and it measured {gain} against itself."
-        doubt = ", so a gain of 10% is still possible" if gain.inconclusive else ""
-        return f"Keep the baseline, {chosen}: the best challenger measured {gain}{doubt}."
-
-    def tone(self) -> str:
-        return str(self.best.verdict)
-
-    @property
-    def warnings(self) -> list[Finding]:
-        return [finding for finding in self.best.findings if finding.severity in ("warning", "error")]
-
-    @property
-    def is_disturbed(self) -> bool:
-        """It has warnings about more than what kind of drive it ran on."""
-        return any(warning.key != "drive" for warning in self.warnings)
-
-    @cached_property
-    def began(self) -> datetime | None:
-        with suppress(ValueError):
-            return datetime.fromisoformat(self.plan.created).astimezone(timezone.utc)
-        return None
-
-    @property
-    def date(self) -> str:
-        return f"{self.began:%Y-%m-%d %H:%M} UTC" if self.began else self.plan.created
-
-    def job(self) -> str:
-        """In a few words."""
-        return self.plan.kind
-
-    def subject(self) -> list[Fact]:
-        places = self.run.machine.places
-        drives = (f"{place.path} ({place.drive.brief})" for place in places)
-        texts = {"Host": few_of(place.host for place in places), "Drive": few_of(drives), "Date": self.date}
-        return [Fact(name, text) for name, text in {**texts, "Job": self.job()}.items() if text]
-
-    def summary(self) -> dict[str, Any]:
-        fields = {name: value for name, value in vars(self.best).items() if name in _SUMMARY}
-        return {"run": self.run.folder, "created": self.plan.created, "headline": self.headline(), **fields}
-
-    def drive_speeds(self) -> list[DriveSpeed]:
-        return []
-
-    def labels(self, host: str | None = None, path: str | None = None, **others: str) -> dict[str, str]:
-        """Those of a metric. By default it is about where rank 0 ran."""
-        where = {"host": host or self.best.host or "", "path": path or self.best.nvme_path or ""}
-        return {"kind": self.plan.kind, **where, **others}
-
-    def own_metrics(self) -> Iterator[Metric]:
-        yield Metric("verdict", self.labels(verdict=self.best.verdict), 1)
-
-    def remarks(self) -> list[str]:
-        """Further results, a sentence each."""
-        return []
-
-    def side_labels(self) -> tuple[str, str]:
-        return "baseline", "winner" if self.best.verdict == "improved" else "challenger"
-
-    def _speeds(self, key: str) -> dict[str, str]:
-        medians = self.samples_of(key).groupby("op").value.median()
-        ops = self.conclusion.experiment.cost_model().weights
-        return {op.capitalize(): format_duration(medians[op]) if op in medians else "not measured" for op in ops}
-
-    def chosen_speeds(self) -> dict[str, str]:
-        """By column heading, for a table of several runs."""
-        return self._speeds(self.best.key or self.plan.baseline)
-
-    def table(self) -> Table:
-        confirmation = self.conclusion.confirmation
-        if confirmation:
-            entries = [(role, confirmation.keys[side]) for role, side in zip(self.side_labels(), SIDES, strict=True)]
-            caption = f"Medians of {confirmation.pairs} fresh, interleaved pairs."
-        else:
-            entries, caption = [("leader", self.best.key or self.plan.baseline)], "Medians of the samples so far."
-        rows = [(role, self.name_of(key), *self._speeds(key).values()) for role, key in entries]
-        return Table(("", "Candidate", *self.chosen_speeds()), rows, caption)
-
-    def blocks(self) -> list[tuple[str, str]]:
-        """Titled text to copy, at the top of the page."""
-        return []
-
-    def next_step(self, best_path: Path | None) -> str:
-        """What the terminal shows last. `best_path` is None if best.json could not be written."""
-        return ""
-
-    def json_fields(self) -> dict[str, Any]:
-        """What --json prints beside best.json's fields."""
-        return {}
-
-    def own_facts(self) -> list[Fact]:
-        return []
-
-    def facts(self) -> list[Fact]:
-        plan, places = self.plan, self.run.machine.places
-        facts = [Fact("Started", plan.created), *self.own_facts(), Fact("Ranks", str(plan.ranks))]
-        for place in places:
-            facts += [
-                Fact("Machine", ", ".join(filter(None, [f"{place.host}: {place.cpus} CPUs", place.gpu]))),
-                Fact("Drive", f"{place.host}:{place.path} is {place.drive}, {place.drive.sector_bytes}-byte sectors"),
-                *(Fact("Health", f"{place.host}: {health}") for health in place.health),
-                Fact("Versions", ", ".join(f"{name} {version}" for name, version in place.versions.items())),
-            ]
-        if nodes := [f"rank {place.rank}: {place.numa_node}" for place in places if place.numa_node is not None]:
-            facts.append(Fact("NUMA nodes", ", ".join(nodes)))
-        name = f"Command (under {plan.launched_by})" if plan.launched_by else "Command"
-        return [*dict.fromkeys(facts), Fact(name, command_line("nvmebench", *plan.command), is_code=True)]
-
-    def aspects(self) -> dict[str, object]:
-        """What must be equal for two runs' figures to mean the same. None goes with anything."""
-        versions = (place.versions.get("deepspeed") for place in self.run.machine.places)
-        confirmed = self.conclusion.confirmation
-        return {
-            "number of ranks": self.best.ranks,
-            "baseline": self.name_of(self.plan.baseline),
-            "way of measuring": CONFIRMED if confirmed else "unconfirmed, so flattered",
-            "host": self.best.host or "unknown",
-            "DeepSpeed version": next(versions, "unknown"),
-        }
-
-    def frames(self) -> dict[str, pd.DataFrame]:
-        """The CSV files, by name."""
-        return {"samples": self.samples, "ranks": ranks_frame(self.run)}
-
-    def listing(self) -> Listing | None:
-        """Every candidate, at the end of the page."""
-        return None
-
-    def sections(self) -> list[Callable[[], Section]]:
-        return [self.confirmation_section, self.candidates_section]
-
-    def further_sections(self) -> list[Callable[[], Section]]:
-        """Figures that are no part of the page, and only written as image files."""
-        return []
-
-    def pair_panels(self, samples: pd.DataFrame, stage: str, title: str, labels: tuple[str, str]) -> list[Panel]:
-        """The two sides of a stage's latest comparison, if it has begun."""
-        taken = samples[samples.stage == stage]
-        sides = [taken[taken.side == side] for side in SIDES]
-        latest = [side[side.setting == side.setting.iloc[-1]] if len(side) else side for side in sides]
-        if labels[0] == labels[1]:
-            labels = (f"{labels[0]} (1)", f"{labels[1]} (2)")
-        return (
-            [strips_panel(stage, title, dict(zip(labels, latest, strict=True)), "", self.quantity)]
-            if len(taken)
-            else []
-        )
-
-    def confirmation_section(self) -> Section:
-        first, second = (shorten(label, _LABEL_CHARACTERS) for label in self.side_labels())
-        title = "Baseline against " + ("winner" if self.best.verdict == "improved" else "challenger")
-        panels = self.pair_panels(self.good_samples, "confirm", title, (first, second))
-        return Section(title, f"Fresh samples, taken in alternating pairs. {DOTS}", panels)
-
-    def candidates_section(self) -> Section:
-        searched = self.good_samples[self.good_samples.stage.isin(SEARCH_STAGES)]
-        leaders = enumerate(self.conclusion.ranking.measured()[:_MAX_ROWS], 1)
-        groups = {
-            f"{place}: {shorten(self.name_of(one.key), _LABEL_CHARACTERS)}": searched[searched.setting == one.key]
-            for place, one in leaders
-        }
-        panels = [rows_panel("candidates", "The search's samples, best first", groups, self.quantity)] if groups else []
-        return Section("Candidates", DOTS, panels, folded=True)
+    # Beside other runs. `aspects` must be equal for two runs' figures to mean the same, and None equals anything.
+    aspects: Mapping[str, object]
+    chosen_name: str
+    # By column heading.
+    chosen_figures: Mapping[str, str]
+    # The samples of the baseline and of the chosen candidate, and the axis label for their `value`.
+    samples_by_role: Mapping[str, pd.DataFrame] = field(default_factory=dict)
+    quantity: str = STEP_TIME
+    drive_speeds: Sequence[DriveSpeed] = ()
 
     def content(self, deadline: float = math.inf) -> Content:
-        sections, missing = draw_sections(self.sections(), deadline)
+        """Draw the page. No figure is begun after `deadline`, a time on time.monotonic()."""
+        sections, missing = draw_sections(self.sections, deadline)
         return Content(
-            headline=self.headline(),
-            tone=self.tone(),
-            subject=self.subject(),
-            remarks=self.remarks(),
-            blocks=self.blocks(),
+            headline=self.headline,
+            tone=self.tone,
+            subject=self.subject,
+            remarks=self.remarks,
+            blocks=self.blocks,
             findings=[*self.best.findings, *missing],
-            table=self.table(),
+            table=self.table,
             sections=sections,
-            facts=self.facts(),
+            facts=self.facts,
             listing=self.listing(),
         )
+
+
+def warnings_of(best: Result) -> list[Finding]:
+    return [finding for finding in best.findings if finding.severity in ("warning", "error")]
+
+
+def is_disturbed(best: Result) -> bool:
+    """The run has warnings about more than what kind of drive it ran on."""
+    return any(warning.key != "drive" for warning in warnings_of(best))
+
+
+def start_time(plan: Plan) -> datetime | None:
+    with suppress(ValueError):
+        return datetime.fromisoformat(plan.created).astimezone(timezone.utc)
+    return None
+
+
+def start_date(plan: Plan) -> str:
+    began = start_time(plan)
+    return f"{began:%Y-%m-%d %H:%M} UTC" if began else plan.created
+
+
+def metric_labels(plan: Plan, host: str, path: str, **others: str) -> dict[str, str]:
+    return {"kind": plan.kind, "host": host, "path": path, **others}
+
+
+def chosen_key(conclusion: Conclusion[Any, Any]) -> str:
+    key: str = conclusion.best.key or conclusion.run.plan.baseline
+    return key
+
+
+def verdict_headline(conclusion: Conclusion[Any, Any], name_of: NameOf) -> str:
+    """For a run that searched among candidates, and then compared its leader with the baseline."""
+    best, confirmation, ranking = conclusion.best, conclusion.confirmation, conclusion.ranking
+    key = chosen_key(conclusion)
+    chosen = name_of(key)
+    if confirmation is None:
+        is_measured = ranking.measured() or (key in ranking.rows and ranking.speeds(key))
+        leads = is_measured and key not in best.disqualified
+        return f"Unconfirmed: {chosen} leads, but that may be luck." if leads else "Unconfirmed: nothing leads yet."
+    gain = confirmation.gain
+    if best.verdict == "improved":
+        return f"Use {chosen}: it is {gain} as fast as the baseline."
+    if confirmation.keys["challenger"] == best.key:
+        return f"Keep the baseline, {chosen}: nothing differed from it, and it measured {gain} against itself."
+    doubt = ", so a gain of 10% is still possible" if gain.inconclusive else ""
+    return f"Keep the baseline, {chosen}: the best challenger measured {gain}{doubt}."
+
+
+def side_labels(best: Result) -> tuple[str, str]:
+    return "baseline", "winner" if best.verdict == "improved" else "challenger"
+
+
+def subject(run: Run[Any], job: str, hosts: str | None = None, drives: str | None = None) -> list[Fact]:
+    """`job` is the job in a few words. Hosts and drives are by default those where the ranks ran."""
+    places = run.machine.places
+    texts = {
+        "Host": few_of(place.host for place in places) if hosts is None else hosts,
+        "Drive": few_of(f"{place.path} ({place.drive.brief})" for place in places) if drives is None else drives,
+        "Date": start_date(run.plan),
+        "Job": job,
+    }
+    return [Fact(name, text) for name, text in texts.items() if text]
+
+
+def run_facts(run: Run[Any], *own: Fact) -> list[Fact]:
+    """The machine and the command, with the facts of this kind of run near the top."""
+    plan, places = run.plan, run.machine.places
+    facts = [Fact("Started", plan.created), *own, Fact("Ranks", str(plan.ranks))]
+    for place in places:
+        facts += [
+            Fact("Machine", ", ".join(filter(None, [f"{place.host}: {place.cpus} CPUs", place.gpu]))),
+            Fact("Drive", f"{place.host}:{place.path} is {place.drive}, {place.drive.sector_bytes}-byte sectors"),
+            *(Fact("Health", f"{place.host}: {health}") for health in place.health),
+            Fact("Versions", ", ".join(f"{name} {version}" for name, version in place.versions.items())),
+        ]
+    if nodes := [f"rank {place.rank}: {place.numa_node}" for place in places if place.numa_node is not None]:
+        facts.append(Fact("NUMA nodes", ", ".join(nodes)))
+    name = f"Command (under {plan.launched_by})" if plan.launched_by else "Command"
+    return [*dict.fromkeys(facts), Fact(name, command_line("nvmebench", *plan.command), is_code=True)]
+
+
+def run_aspects(conclusion: Conclusion[Any, Any], name_of: NameOf) -> dict[str, object]:
+    run, best = conclusion.run, conclusion.best
+    versions = (place.versions.get("deepspeed") for place in run.machine.places)
+    return {
+        "number of ranks": best.ranks,
+        "baseline": name_of(run.plan.baseline),
+        "way of measuring": CONFIRMED if conclusion.confirmation else "unconfirmed, so flattered",
+        "host": best.host or "unknown",
+        "DeepSpeed version": next(versions, "unknown"),
+    }
+
+
+def step_samples(run: Run[Any]) -> pd.DataFrame:
+    """The samples that did not fail, with the time for one step as their `value`."""
+    samples = samples_frame(run)
+    good = samples[samples.error.isna()]
+    return good.assign(value=good.seconds / good.steps)
+
+
+def _samples_of(conclusion: Conclusion[Any, Any], samples: pd.DataFrame, key: str) -> pd.DataFrame:
+    """Those that a candidate's figures are taken from: the confirmation's, if it was confirmed."""
+    own, confirmation = samples[samples.setting == key], conclusion.confirmation
+    return own[own.stage == "confirm"] if confirmation and key in confirmation.keys.values() else own
+
+
+def samples_by_role(conclusion: Conclusion[Any, Any], samples: pd.DataFrame) -> dict[str, pd.DataFrame]:
+    roles = {conclusion.run.plan.baseline: "baseline", chosen_key(conclusion): "chosen"}
+    return {role: _samples_of(conclusion, samples, key) for key, role in roles.items()}
+
+
+def median_step(conclusion: Conclusion[Any, Any], samples: pd.DataFrame, key: str) -> str:
+    times = _samples_of(conclusion, samples, key).value.dropna()
+    return format_duration(times.median()) if len(times) else "not measured"
+
+
+def pair_panels(samples: pd.DataFrame, stage: str, title: str, labels: Sequence[str], quantity: str) -> list[Panel]:
+    """The two sides of a stage's latest comparison, if it has begun."""
+    taken = samples[samples.stage == stage]
+    if taken.empty:
+        return []
+    sides = [taken[taken.side == side] for side in SIDES]
+    latest = [side[side.setting == side.setting.iloc[-1]] if len(side) else side for side in sides]
+    if labels[0] == labels[1]:
+        labels = (f"{labels[0]} (1)", f"{labels[1]} (2)")
+    return [strips_panel(stage, title, dict(zip(labels, latest, strict=True)), "", quantity)]
+
+
+def confirmation_section(
+    best: Result, samples: pd.DataFrame, quantity: str, labels: tuple[str, str] | None = None
+) -> Section:
+    title = f"Baseline against {side_labels(best)[1]}"
+    short_labels = [shorten(label, _LABEL_CHARACTERS) for label in labels or side_labels(best)]
+    panels = pair_panels(samples, "confirm", title, short_labels, quantity)
+    return Section(title, f"Fresh samples, taken in alternating pairs. {DOTS}", panels)
+
+
+def _candidates_section(conclusion: Conclusion[Any, Any], samples: pd.DataFrame) -> Section:
+    searched = samples[samples.stage.isin(SEARCH_STAGES)]
+    groups = {
+        f"{place}: {shorten(one.key, _LABEL_CHARACTERS)}": searched[searched.setting == one.key]
+        for place, one in enumerate(conclusion.ranking.measured()[:_MAX_ROWS], 1)
+    }
+    panels = [rows_panel("candidates", "The search's samples, best first", groups, STEP_TIME)] if groups else []
+    return Section("Candidates", DOTS, panels, folded=True)
+
+
+def _steps_table(conclusion: Conclusion[Any, Any], samples: pd.DataFrame) -> Table:
+    confirmation = conclusion.confirmation
+    if confirmation:
+        keys = {role: confirmation.keys[side] for role, side in zip(side_labels(conclusion.best), SIDES, strict=True)}
+        caption = f"Medians of {confirmation.pairs} fresh, interleaved pairs."
+    else:
+        keys, caption = {"leader": chosen_key(conclusion)}, "Medians of the samples so far."
+    rows = [(role, key, median_step(conclusion, samples, key)) for role, key in keys.items()]
+    return Table(("", "Candidate", "Step"), rows, caption)
+
+
+def report(conclusion: Conclusion[Any, Any], columns_of: ColumnsOf = no_columns) -> Report:
+    """For a kind of run that times steps, and has no report of its own. Candidates are named by their keys."""
+    run, best, chosen = conclusion.run, conclusion.best, chosen_key(conclusion)
+    samples = step_samples(run)
+    return Report(
+        run=run,
+        best=best,
+        headline=verdict_headline(conclusion, str),
+        tone=best.verdict,
+        table=_steps_table(conclusion, samples),
+        subject=subject(run, run.plan.kind),
+        sections=[
+            partial(confirmation_section, best, samples, STEP_TIME),
+            partial(_candidates_section, conclusion, samples),
+        ],
+        facts=run_facts(run),
+        columns_of=columns_of,
+        aspects=run_aspects(conclusion, str),
+        chosen_name=chosen,
+        chosen_figures={"Step": median_step(conclusion, samples, chosen)},
+        samples_by_role=samples_by_role(conclusion, samples),
+    )

@@ -54,7 +54,7 @@ def rechecked(run, *shares, folder="now", **options):
 )
 def test_the_verdict_follows_the_interval(share, spread, verdict, said):
     best, report = rechecked(sweep_at(2 * GIB), share, spread=spread)
-    assert (best.verdict, said in report.headline(), bool(best.reason)) == (verdict, True, verdict == "inconclusive")
+    assert (best.verdict, said in report.headline, bool(best.reason)) == (verdict, True, verdict == "inconclusive")
     if spread < 0.1 and not isinstance(share, dict):
         assert best.gain.ratio == pytest.approx(share, rel=0.02)
         assert best.read_bytes_per_second == pytest.approx(2 * GIB * share, rel=0.04)
@@ -104,7 +104,7 @@ def test_each_host_has_its_verdict_and_those_behind_the_rest_are_named():
     assert [(host.host, host.verdict) for host in best.by_host[:2]] == [("node2", "slower"), ("node3", "same")]
     assert (best.verdict, best.lagging_hosts) == ("slower", ("node2", "node3"))
     assert best.by_host[0].read_bytes_per_second == pytest.approx(1.2 * GIB, rel=0.04)
-    assert report.remarks()[0].startswith("Lagging behind the rest: node2:/mnt/nvme at 0.4")
+    assert report.remarks[0].startswith("Lagging behind the rest: node2:/mnt/nvme at 0.4")
     again, _ = rechecked(Path("now"), *[{"read": 1, "write": 1}] * 5, folder="again")
     assert [host.host for host in again.by_host if host.verdict == "faster"] == [
         "node3",
@@ -168,7 +168,7 @@ def test_what_else_changed_is_said():
         ("6.1", "6.12"), ("2 (a, b)", "a"), ("whole", "degraded by 1"), ("A1", "B2"), ("16 GT/s ×4", "16 GT/s ×2"),
         ("900 GiB", "90 GiB"), ("0", "7"),
     ]  # fmt: skip
-    assert "the firmware was A1, and is B2" in report.remarks()[0]
+    assert "the firmware was A1, and is B2" in report.remarks[0]
     renamed = machine("6.1", "A1", "16 GT/s ×4", "ba", "whole", 890, 0)
     assert rechecked(run, 1, places=renamed, folder="renamed")[0].by_host[0].changes == ()
 

@@ -257,7 +257,7 @@ def test_the_table_shows_the_steps_whose_quotient_is_the_headlines_gain(optimize
     draws = iter([1, 1.3, 0.8, 1.1, 0.7] * 9)
     job.noise.lognormvariate = lambda *_: next(draws)
     result = optimize(job)
-    row = result.conclusion.experiment.report(result.conclusion).table().rows[0]
+    row = result.conclusion.experiment.report(result.conclusion).table.rows[0]
     before, after = (float(cell.removesuffix(" s")) for cell in row[1:])
     assert before / after == pytest.approx(result.best.gain.ratio, rel=0.003)
 

@@ -16,7 +16,7 @@ from nvmebench import load_run, write_report
 from nvmebench.cli.commands import cli as command
 from nvmebench.commands.kinds import conclude_stored
 from nvmebench.commands.report import FORMATS
-from nvmebench.report.canvas import styled
+from nvmebench.report.figures import styled
 from nvmebench.runs.side_by_side import side_by_side
 from nvmebench.search.samples import RankSample
 from nvmebench.settings import DEFAULTS, Setting
@@ -91,9 +91,9 @@ def test_a_baseline_on_gds_outside_the_grid_is_drawn(tmp_path):
 @pytest.mark.parametrize(
     ("broken", "status", "said"),
     [
-        ("nvmebench.drive.report.heat_maps", 0, "Warning: A figure is missing"),
-        ("nvmebench.report.canvas.Panel.render", 0, "Warning: A figure is missing"),
-        ("nvmebench.report.page.render_page", 1, "The report could not be drawn"),
+        ("nvmebench.drive.report.heat_maps_section", 0, "Warning: A figure is missing"),
+        ("nvmebench.report.figures.Panel.render", 0, "Warning: A figure is missing"),
+        ("nvmebench.report.formats.render_page", 1, "The report could not be drawn"),
     ],
 )
 def test_a_figure_that_raises_does_not_lose_the_printed_result(monkeypatch, broken, status, said):

@@ -37,7 +37,7 @@ from nvmebench.units import KIB, MIB, counted, format_size, parse_size
 from nvmebench.workers.context import Needs, RunContext
 
 if TYPE_CHECKING:
-    from nvmebench.commands.checkpoint.report import CheckpointReport
+    from nvmebench.runs.report import Report
 
 DEFAULT_BYTES = 256 * MIB
 _MAX_PAIRS = 10
@@ -104,10 +104,10 @@ class Checkpoint(TransferExperiment[CheckpointPlan]):
         pairing = Pairing(SampleSize(self.plan.limits.largest_bytes), max_pairs=_MAX_PAIRS)
         search_all(session, self.candidates(session.samples), self.plan.baseline, pairing)
 
-    def report(self, conclusion: Conclusion[CheckpointPlan, Best]) -> "CheckpointReport":
-        from nvmebench.commands.checkpoint.report import CheckpointReport
+    def report(self, conclusion: Conclusion[CheckpointPlan, Best]) -> "Report":
+        from nvmebench.commands.checkpoint.report import report
 
-        return CheckpointReport(conclusion)
+        return report(conclusion)
 
 
 class _CheckpointPlanner(Planner[CheckpointPlan, Best]):

@@ -29,7 +29,7 @@ from nvmebench.workers.context import RunContext
 from nvmebench.zero.traffic import launch_bytes
 
 if TYPE_CHECKING:
-    from nvmebench.commands.optimize.report import OptimizeReport
+    from nvmebench.runs.report import Report
 
 
 class _LaunchCosts(CostModel):
@@ -106,7 +106,7 @@ class Optimize(Experiment[OptimizePlan, OptimizeResult]):
             return OptimizeResult(**vars(decision.result), aio=None, changes={})
         return conclude(self.tunings, run.samples, decision)
 
-    def report(self, conclusion: Conclusion[OptimizePlan, OptimizeResult]) -> "OptimizeReport":
-        from nvmebench.commands.optimize.report import OptimizeReport
+    def report(self, conclusion: Conclusion[OptimizePlan, OptimizeResult]) -> "Report":
+        from nvmebench.commands.optimize.report import report
 
-        return OptimizeReport(conclusion)
+        return report(conclusion)

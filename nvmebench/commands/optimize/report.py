@@ -2,22 +2,35 @@
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from pathlib import Path
 from statistics import median
 
-from nvmebench.commands.optimize.experiment import Optimize
 from nvmebench.commands.optimize.plan import BASELINE, JobFigures, OptimizePlan, OptimizeResult
 from nvmebench.commands.optimize.proposal import Proposal
 from nvmebench.commands.optimize.reasons import summary
 from nvmebench.commands.optimize.space import Space
 from nvmebench.commands.optimize.standings import Standings
+from nvmebench.commands.optimize.tuned import Tunings
 from nvmebench.jobs.steps import PHASES
-from nvmebench.report.canvas import GREY, Section, from_zero, legend, new_panel
 from nvmebench.report.content import Cell, Fact, Listing, Table, number_cell
-from nvmebench.runs.report import RunReport
+from nvmebench.report.figures import GREY, Section, from_zero, legend, new_panel
+from nvmebench.runs.conclusion import Conclusion
+from nvmebench.runs.folder import BEST
+from nvmebench.runs.report import (
+    STEP_TIME,
+    Report,
+    chosen_key,
+    confirmation_section,
+    run_aspects,
+    run_facts,
+    samples_by_role,
+    step_samples,
+    subject,
+)
+from nvmebench.search.samples import Sample
 from nvmebench.shell import command_line, launch_lines, run_line
 from nvmebench.units import GIB, format_duration, format_size
 
@@ -40,193 +53,199 @@ def _at_its_mean(side: JobFigures) -> JobFigures:
     return replace(side, step_seconds=side.mean_step_seconds, phases=phases, written_bytes_per_day=written)
 
 
-class OptimizeReport(RunReport[OptimizePlan, OptimizeResult]):
-    @cached_property
-    def _standings(self) -> Standings | None:
-        experiment = self.conclusion.experiment
-        assert isinstance(experiment, Optimize)
-        return Standings(experiment.tunings, self.run.samples) if self.best.before else None
+def _sides(best: OptimizeResult) -> dict[str, JobFigures]:
+    sides = {"before": best.before, "after": best.after}
+    return {name: _at_its_mean(side) for name, side in sides.items() if side}
 
-    @property
-    def _is_changed(self) -> bool:
-        return self.best.key != BASELINE
 
-    @property
-    def _sides(self) -> dict[str, JobFigures]:
-        sides = {"before": self.best.before, "after": self.best.after}
-        return {name: _at_its_mean(side) for name, side in sides.items() if side}
+def _side_labels(plan: OptimizePlan, best: OptimizeResult) -> tuple[str, str]:
+    is_repaired = plan.seen and plan.seen.repairs.changes
+    return "yours, repaired" if is_repaired else BASELINE, "optimized" if best.key != BASELINE else "challenger"
 
-    def side_labels(self) -> tuple[str, str]:
-        is_repaired = self.plan.seen and self.plan.seen.repairs.changes
-        return "yours, repaired" if is_repaired else BASELINE, "optimized" if self._is_changed else "challenger"
 
-    def headline(self) -> str:
-        best, before, after = self.best, self.best.before, self.best.after
-        if best.verdict == "inconclusive":
-            return "No recommendation: the job's results could not be compared between configs."
-        if best.verdict == "leaner" and not self._is_changed:
-            return "Apply the repairs: with them your config runs here. Nothing else was faster or smaller."
-        if not before or not after:
-            if best.verdict == "no-gain":
-                return "Keep your config: no other that runs within the limits is predicted to beat it."
-            return "Unconfirmed: no other config that fits has run yet."
-        if best.losses_agree is False and best.verdict == "no-gain":
-            return "Keep your config: the best challenger did not compute the same results."
-        ram = f"{format_size(after.peak_ram_bytes)} of RAM instead of {format_size(before.peak_ram_bytes)}"
-        if not best.gain:
-            leads = f"{best.key} leads, in {ram}, but that may be luck" if self._is_changed else "nothing leads yet"
-            return f"Unconfirmed: {leads}."
-        assert self._standings
-        purpose = " and to ".join(self._standings.advantages(after.key))
-        return {
-            "improved": f"Apply the changes: steps are {best.gain} as fast, in {ram}.",
-            "leaner": f"Apply the changes to {purpose}: the job takes {ram}, and steps at {best.gain} the speed.",
-            "no-gain": f"Keep your config: the best challenger stepped at {best.gain} the speed, in {ram}.",
-        }[best.verdict]
+def _headline(best: OptimizeResult, standings: Standings | None) -> str:
+    before, after, is_changed = best.before, best.after, best.key != BASELINE
+    if best.verdict == "inconclusive":
+        return "No recommendation: the job's results could not be compared between configs."
+    if best.verdict == "leaner" and not is_changed:
+        return "Apply the repairs: with them your config runs here. Nothing else was faster or smaller."
+    if not before or not after:
+        if best.verdict == "no-gain":
+            return "Keep your config: no other that runs within the limits is predicted to beat it."
+        return "Unconfirmed: no other config that fits has run yet."
+    if best.losses_agree is False and best.verdict == "no-gain":
+        return "Keep your config: the best challenger did not compute the same results."
+    ram = f"{format_size(after.peak_ram_bytes)} of RAM instead of {format_size(before.peak_ram_bytes)}"
+    if not best.gain:
+        leads = f"{best.key} leads, in {ram}, but that may be luck" if is_changed else "nothing leads yet"
+        return f"Unconfirmed: {leads}."
+    assert standings
+    purpose = " and to ".join(standings.advantages(after.key))
+    return {
+        "improved": f"Apply the changes: steps are {best.gain} as fast, in {ram}.",
+        "leaner": f"Apply the changes to {purpose}: the job takes {ram}, and steps at {best.gain} the speed.",
+        "no-gain": f"Keep your config: the best challenger stepped at {best.gain} the speed, in {ram}.",
+    }[best.verdict]
 
-    def _changes(self) -> list[str]:
-        best, lines = self.best, []
-        for key, value in best.changes.items():
-            lines += [f"{key}: {_spelled(best.own_values.get(key))} -> {_spelled(value)}", f"  {best.reasons[key]}"]
-        for name, value in {**best.env, **({"cpus": best.cpus} if best.cpus else {})}.items():
-            lines += [f"{name}={value}", f"  {best.reasons[name]}"]
-        return lines
 
-    def remarks(self) -> list[str]:
-        best, kept, remarks = self.best, self.best.keeping_layout, []
-        if best.losses_agree and self._is_changed:
-            remarks.append("The losses agree.")
-        if kept:
-            remarks.append(
-                f"Keeping the checkpoints' layout, the best took {format_duration(kept.step_seconds)} a step in "
-                f"{format_size(kept.peak_ram_bytes)}: an estimated {kept.estimated_ratio:.2f}×. That is not confirmed."
-            )
-        if self.plan.seen and not self.plan.seen.observed.on_gpu:
-            remarks.append("The job ran on the CPU. On a GPU, its forward and backward passes would gain less.")
-        return remarks
+def _changes(best: OptimizeResult) -> list[str]:
+    lines = []
+    for key, value in best.changes.items():
+        lines += [f"{key}: {_spelled(best.own_values.get(key))} -> {_spelled(value)}", f"  {best.reasons[key]}"]
+    for name, value in {**best.env, **({"cpus": best.cpus} if best.cpus else {})}.items():
+        lines += [f"{name}={value}", f"  {best.reasons[name]}"]
+    return lines
 
-    def table(self) -> Table:
-        sides = list(self._sides.values())
 
-        def row(name: str, value: Callable[[JobFigures], str]) -> tuple[str, ...]:
-            return (name, *map(value, sides))
+def _remarks(plan: OptimizePlan, best: OptimizeResult) -> list[str]:
+    kept, remarks = best.keeping_layout, []
+    if best.losses_agree and best.key != BASELINE:
+        remarks.append("The losses agree.")
+    if kept:
+        remarks.append(
+            f"Keeping the checkpoints' layout, the best took {format_duration(kept.step_seconds)} a step in "
+            f"{format_size(kept.peak_ram_bytes)}: an estimated {kept.estimated_ratio:.2f}×. That is not confirmed."
+        )
+    if plan.seen and not plan.seen.observed.on_gpu:
+        remarks.append("The job ran on the CPU. On a GPU, its forward and backward passes would gain less.")
+    return remarks
 
-        def phase_row(phase: str) -> tuple[str, ...]:
-            return row(f"  {phase}", lambda side: format_duration(side.phases[phase].seconds))
 
-        rows = [
-            row("Step", lambda side: f"{side.step_seconds:.3f} s"),
-            *(phase_row(phase) for phase in PHASES if any(side.phases[phase].seconds for side in sides)),
-            row("Waiting for I/O", lambda side: format_duration(sum(p.wait_seconds for p in side.phases.values()))),
-            row("Peak RAM", lambda side: format_size(side.peak_ram_bytes)),
-            *(
-                [row("Peak on a GPU", lambda side: format_size(side.peak_gpu_bytes or 0))]
-                if self.plan.gpu_bytes
-                else []
-            ),
-            row("Read in a step", lambda side: format_size(side.read_bytes_per_step)),
-            row("Written in a step", lambda side: format_size(side.written_bytes_per_step)),
-            row("Written in a day", lambda side: f"{side.written_bytes_per_day / _TERABYTE:.3g} TB"),
-        ]
-        pairs = self.best.pairs
-        step = f"The geometric mean of {pairs} fresh, alternating pairs" if pairs else "The median launch so far"
-        labels = (label.capitalize() for label in self.side_labels()[: len(sides)])
-        return Table(("", *labels), rows, f"{step}, and the highest peak of any launch.")
+def _table(plan: OptimizePlan, best: OptimizeResult) -> Table:
+    sides = list(_sides(best).values())
 
-    def chosen_speeds(self) -> dict[str, str]:
-        seconds, peak = self.best.step_seconds, self.best.peak_ram_bytes
-        return {"Step": format_duration(seconds), "Peak RAM": format_size(peak)} if seconds and peak else {}
+    def row(name: str, value: Callable[[JobFigures], str]) -> tuple[str, ...]:
+        return (name, *map(value, sides))
 
-    def _commands(self, best_path: Path) -> list[str]:
-        best, standings = self.best, self._standings
-        words = ("nvmebench", "apply", best_path, Path(self.plan.config_file or "CONFIG"))
-        lines = [command_line(*words)] if best.changes else []
-        if standings and best.key and not standings.tunings.keeps_layout(standings.tuned[best.key].whole):
-            lines = [f"{command_line(*words, '--fresh')}  # no existing checkpoint has to be resumed"]
-            lines += ["# If one has to, run `nvmebench optimize` again with --keep-layout instead."]
-        if best.stock:
-            return lines or launch_lines(best.env, best.cpus)
-        is_needed = best.env or best.cpus or best.requires_run
-        return [*lines, *([run_line(best_path)] if is_needed else [])]
+    def phase_row(phase: str) -> tuple[str, ...]:
+        return row(f"  {phase}", lambda side: format_duration(side.phases[phase].seconds))
 
-    def blocks(self) -> list[tuple[str, str]]:
-        changes, commands = self._changes(), self._commands(self.run.folder / "best.json")
-        return [("What to run", "\n".join(commands)), ("Changes", "\n".join(changes))] if changes else []
+    rows = [
+        row("Step", lambda side: f"{side.step_seconds:.3f} s"),
+        *(phase_row(phase) for phase in PHASES if any(side.phases[phase].seconds for side in sides)),
+        row("Waiting for I/O", lambda side: format_duration(sum(p.wait_seconds for p in side.phases.values()))),
+        row("Peak RAM", lambda side: format_size(side.peak_ram_bytes)),
+        *([row("Peak on a GPU", lambda side: format_size(side.peak_gpu_bytes or 0))] if plan.gpu_bytes else []),
+        row("Read in a step", lambda side: format_size(side.read_bytes_per_step)),
+        row("Written in a step", lambda side: format_size(side.written_bytes_per_step)),
+        row("Written in a day", lambda side: f"{side.written_bytes_per_day / _TERABYTE:.3g} TB"),
+    ]
+    pairs = best.pairs
+    step = f"The geometric mean of {pairs} fresh, alternating pairs" if pairs else "The median launch so far"
+    labels = (label.capitalize() for label in _side_labels(plan, best)[: len(sides)])
+    return Table(("", *labels), rows, f"{step}, and the highest peak of any launch.")
 
-    def next_step(self, best_path: Path | None) -> str:
-        changes = self._changes()
-        commands = [f"  {line}" for line in self._commands(best_path)] if best_path else []
-        return "\n".join([*changes, *(["\nNext:", *commands] if commands else [])])
 
-    def job(self) -> str:
-        model = self._standings.tunings.baseline.launched.model if self._standings else None
-        return f"{model.name}, {model.parameters:,} parameters" if model else "unknown"
+def _commands(plan: OptimizePlan, best: OptimizeResult, standings: Standings | None, best_path: Path) -> list[str]:
+    words = ("nvmebench", "apply", best_path, Path(plan.config_file or "CONFIG"))
+    lines = [command_line(*words)] if best.changes else []
+    if standings and best.key and not standings.tunings.keeps_layout(standings.tuned[best.key].whole):
+        lines = [f"{command_line(*words, '--fresh')}  # no existing checkpoint has to be resumed"]
+        lines += ["# If one has to, run `nvmebench optimize` again with --keep-layout instead."]
+    if best.stock:
+        return lines or launch_lines(best.env, best.cpus)
+    is_needed = best.env or best.cpus or best.requires_run
+    return [*lines, *([run_line(best_path)] if is_needed else [])]
 
-    def own_facts(self) -> list[Fact]:
-        plan, seen = self.plan, self.plan.seen
-        limits = f"{format_size(plan.ram_bytes)} of RAM"
-        limits += f", {format_size(plan.gpu_bytes)} on each GPU" if plan.gpu_bytes else ""
-        job = [Fact("Job", f"{seen.model.name}, with DeepSpeed {seen.deepspeed}")] if seen else []
-        return [*job, Fact("Limits", limits), Fact("Cost", f"{self.best.launches} launches")]
 
-    def aspects(self) -> dict[str, object]:
-        return {"workload": self.job(), "RAM limit": format_size(self.plan.ram_bytes), **super().aspects()}
+def _next_step(plan: OptimizePlan, best: OptimizeResult, standings: Standings | None, best_path: Path | None) -> str:
+    changes = _changes(best)
+    commands = [f"  {line}" for line in _commands(plan, best, standings, best_path)] if best_path else []
+    return "\n".join([*changes, *(["\nNext:", *commands] if commands else [])])
 
-    def listing(self) -> Listing | None:
-        standings, rows = self._standings, []
-        if not standings:
-            return None
-        for key, tuned in standings.tuned.items():
-            times = [sample.seconds for sample in standings.launches[key]]
-            errors = [sample.error for sample in self.run.samples if sample.request.key == key and sample.error]
-            outcome = errors[-1] if key in standings.failed else "" if standings.fits(key) else "above the limit"
-            outcome = "the losses differ" if standings.losses_agree(key) is False else outcome
-            changes = json.dumps({**tuned.tuning.changes, **tuned.tuning.env}, ensure_ascii=False)
-            figures = (median(times), standings.peak(key)) if times else (math.nan, math.nan)
-            cells: list[Cell] = [(text, text) for text in (key, summary(tuned))]
-            cells += [number_cell(figures[0], format_duration), number_cell(figures[1], format_size)]
-            rows.append([*cells, (str(len(times)), len(times)), (outcome, outcome), (changes, changes)])
-        header = ("Candidate", "In short", "Step", "Peak RAM", "Launches", "Problem", "Changes")
-        return Listing(header, rows, "All that was launched", "A single launch can be off by a tenth either way.")
 
-    def phases_section(self) -> Section:
-        sides = self._sides
-        phases = [phase for phase in PHASES if any(side.phases[phase].seconds for side in sides.values())]
-        panel, axes = new_panel("phases", "A step, before and after", "time (s)", "", left=0.85)
-        for index, ((name, side), label) in enumerate(zip(sides.items(), self.side_labels(), strict=False)):
-            places, shares = [row + 0.38 * index - 0.19 for row in range(len(phases))], [side.phases[p] for p in phases]
-            axes.barh(places, [share.seconds for share in shares], 0.34, color=_COLOURS[name], label=label)
-            waits = [share.wait_seconds for share in shares]
-            axes.barh(places, waits, 0.34, fill=False, hatch="////", edgecolor="white", linewidth=0)
-        axes.set(yticks=range(len(phases)), yticklabels=phases, ylim=(len(phases) - 0.5, -0.5))
-        legend(axes)
-        return Section("By phase", "The hatched part of a bar is spent waiting for I/O.", [panel] if sides else [])
+def _facts(plan: OptimizePlan, best: OptimizeResult) -> list[Fact]:
+    seen = plan.seen
+    limits = f"{format_size(plan.ram_bytes)} of RAM"
+    limits += f", {format_size(plan.gpu_bytes)} on each GPU" if plan.gpu_bytes else ""
+    job = [Fact("Job", f"{seen.model.name}, with DeepSpeed {seen.deepspeed}")] if seen else []
+    return [*job, Fact("Limits", limits), Fact("Cost", f"{best.launches} launches")]
 
-    def trade_off_section(self) -> Section:
-        standings = self._standings
-        if not standings:
-            return Section("Time and RAM", "", [])
-        prediction, tried = standings.prediction, set(standings.tuned.values())
-        looked_at = [each for each in Proposal(Space(standings.tunings), standings, 0).scores if each not in tried]
-        panel, axes = new_panel("trade-off", "Step time against RAM", "peak RAM (GiB)", "time for one step (s)")
-        predicted = [(prediction.ram_bytes(each) / GIB, math.exp(prediction.log_seconds(each))) for each in looked_at]
-        if predicted:
-            axes.plot(*zip(*predicted, strict=True), "o", color=GREY, mfc="none", ms=3, alpha=0.4, label="predicted")
-        measured = {
-            key: (standings.peak(key) / GIB, median(sample.seconds for sample in launches))
-            for key, launches in standings.launches.items()
-            if launches
-        }
-        axes.plot(*zip(*measured.values(), strict=True), "o", color="black", ms=4, label="launched")
-        for (name, side), marker, label in zip(self._sides.items(), "s*", self.side_labels(), strict=False):
-            axes.plot(*measured[side.key], marker, color=_COLOURS[name], ms=11, mfc="none", mew=1.5, label=label)
-        from_zero(axes, x=True)
-        caption = "Hollow grey points were only predicted, and never launched."
-        if not self.plan.seen or (not self.plan.seen.whole and self.plan.ram_bytes / GIB < axes.get_xlim()[1]):
-            axes.axvline(self.plan.ram_bytes / GIB, color=GREY, linestyle="--", linewidth=1)
-            caption += " The dashed line is the limit."
-        legend(axes)
-        return Section("Time and RAM", caption, [panel])
 
-    def sections(self) -> list[Callable[[], Section]]:
-        return [self.phases_section, self.confirmation_section, self.trade_off_section]
+def _listing(standings: Standings | None, samples: Sequence[Sample]) -> Listing | None:
+    if not standings:
+        return None
+    rows = []
+    for key, tuned in standings.tuned.items():
+        times = [sample.seconds for sample in standings.launches[key]]
+        errors = [sample.error for sample in samples if sample.request.key == key and sample.error]
+        outcome = errors[-1] if key in standings.failed else "" if standings.fits(key) else "above the limit"
+        outcome = "the losses differ" if standings.losses_agree(key) is False else outcome
+        changes = json.dumps({**tuned.tuning.changes, **tuned.tuning.env}, ensure_ascii=False)
+        figures = (median(times), standings.peak(key)) if times else (math.nan, math.nan)
+        cells: list[Cell] = [(text, text) for text in (key, summary(tuned))]
+        cells += [number_cell(figures[0], format_duration), number_cell(figures[1], format_size)]
+        rows.append([*cells, (str(len(times)), len(times)), (outcome, outcome), (changes, changes)])
+    header = ("Candidate", "In short", "Step", "Peak RAM", "Launches", "Problem", "Changes")
+    return Listing(header, rows, "All that was launched", "A single launch can be off by a tenth either way.")
+
+
+def _phases_section(plan: OptimizePlan, best: OptimizeResult) -> Section:
+    sides = _sides(best)
+    phases = [phase for phase in PHASES if any(side.phases[phase].seconds for side in sides.values())]
+    panel, axes = new_panel("phases", "A step, before and after", "time (s)", "", left=0.85)
+    for index, ((name, side), label) in enumerate(zip(sides.items(), _side_labels(plan, best), strict=False)):
+        places, shares = [row + 0.38 * index - 0.19 for row in range(len(phases))], [side.phases[p] for p in phases]
+        axes.barh(places, [share.seconds for share in shares], 0.34, color=_COLOURS[name], label=label)
+        waits = [share.wait_seconds for share in shares]
+        axes.barh(places, waits, 0.34, fill=False, hatch="////", edgecolor="white", linewidth=0)
+    axes.set(yticks=range(len(phases)), yticklabels=phases, ylim=(len(phases) - 0.5, -0.5))
+    legend(axes)
+    return Section("By phase", "The hatched part of a bar is spent waiting for I/O.", [panel] if sides else [])
+
+
+def _trade_off_section(plan: OptimizePlan, best: OptimizeResult, standings: Standings | None) -> Section:
+    if not standings:
+        return Section("Time and RAM", "", [])
+    prediction, tried = standings.prediction, set(standings.tuned.values())
+    looked_at = [each for each in Proposal(Space(standings.tunings), standings, 0).scores if each not in tried]
+    panel, axes = new_panel("trade-off", "Step time against RAM", "peak RAM (GiB)", "time for one step (s)")
+    predicted = [(prediction.ram_bytes(each) / GIB, math.exp(prediction.log_seconds(each))) for each in looked_at]
+    if predicted:
+        axes.plot(*zip(*predicted, strict=True), "o", color=GREY, mfc="none", ms=3, alpha=0.4, label="predicted")
+    measured = {
+        key: (standings.peak(key) / GIB, median(sample.seconds for sample in launches))
+        for key, launches in standings.launches.items()
+        if launches
+    }
+    axes.plot(*zip(*measured.values(), strict=True), "o", color="black", ms=4, label="launched")
+    for (name, side), marker, label in zip(_sides(best).items(), "s*", _side_labels(plan, best), strict=False):
+        axes.plot(*measured[side.key], marker, color=_COLOURS[name], ms=11, mfc="none", mew=1.5, label=label)
+    from_zero(axes, x=True)
+    caption = "Hollow grey points were only predicted, and never launched."
+    if not plan.seen or (not plan.seen.whole and plan.ram_bytes / GIB < axes.get_xlim()[1]):
+        axes.axvline(plan.ram_bytes / GIB, color=GREY, linestyle="--", linewidth=1)
+        caption += " The dashed line is the limit."
+    legend(axes)
+    return Section("Time and RAM", caption, [panel])
+
+
+def report(conclusion: Conclusion[OptimizePlan, OptimizeResult]) -> Report:
+    run, plan, best = conclusion.run, conclusion.run.plan, conclusion.best
+    standings = Standings(Tunings(plan), run.samples) if best.before else None
+    model = standings.tunings.baseline.launched.model if standings else None
+    job = f"{model.name}, {model.parameters:,} parameters" if model else "unknown"
+    samples, seconds, peak = step_samples(run), best.step_seconds, best.peak_ram_bytes
+    changes, commands = "\n".join(_changes(best)), "\n".join(_commands(plan, best, standings, run.folder / BEST))
+    return Report(
+        run=run,
+        best=best,
+        headline=_headline(best, standings),
+        tone=best.verdict,
+        remarks=_remarks(plan, best),
+        table=_table(plan, best),
+        next_step=partial(_next_step, plan, best, standings),
+        subject=subject(run, job),
+        blocks=[("What to run", commands), ("Changes", changes)] if changes else [],
+        sections=[
+            partial(_phases_section, plan, best),
+            partial(confirmation_section, best, samples, STEP_TIME, _side_labels(plan, best)),
+            partial(_trade_off_section, plan, best, standings),
+        ],
+        listing=partial(_listing, standings, run.samples),
+        facts=run_facts(run, *_facts(plan, best)),
+        aspects={"workload": job, "RAM limit": format_size(plan.ram_bytes), **run_aspects(conclusion, str)},
+        chosen_name=chosen_key(conclusion),
+        chosen_figures={"Step": format_duration(seconds), "Peak RAM": format_size(peak)} if seconds and peak else {},
+        samples_by_role=samples_by_role(conclusion, samples),
+    )

@@ -22,7 +22,7 @@ from nvmebench.zero.models.model import Observed
 from nvmebench.zero.models.profiled import KIND, ProfiledModel
 
 if TYPE_CHECKING:
-    from nvmebench.commands.profile.report import ProfileReport
+    from nvmebench.runs.report import Report
 
 _MAX_STEADY_RATIO = 1.5
 
@@ -127,7 +127,7 @@ class Profiling(Experiment[ProfilePlan, ProfileResult]):
             config=observed.config,
         )
 
-    def report(self, conclusion: Conclusion[ProfilePlan, ProfileResult]) -> "ProfileReport":
-        from nvmebench.commands.profile.report import ProfileReport
+    def report(self, conclusion: Conclusion[ProfilePlan, ProfileResult]) -> "Report":
+        from nvmebench.commands.profile.report import report
 
-        return ProfileReport(conclusion)
+        return report(conclusion)

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -10,9 +10,20 @@ import pandas as pd
 from nvmebench.commands.profile.experiment import ProfilePlan, ProfileResult
 from nvmebench.jobs.messages import Phase
 from nvmebench.jobs.steps import PhaseShare
-from nvmebench.report.canvas import GREY, OP_STYLES, Section, new_panel
 from nvmebench.report.content import Cell, Fact, Listing, Table
-from nvmebench.runs.report import RunReport
+from nvmebench.report.figures import GREY, OP_STYLES, Section, new_panel
+from nvmebench.runs.conclusion import Conclusion
+from nvmebench.runs.folder import Run
+from nvmebench.runs.report import (
+    Report,
+    chosen_key,
+    median_step,
+    run_aspects,
+    run_facts,
+    samples_by_role,
+    step_samples,
+    subject,
+)
 from nvmebench.shell import command_line
 from nvmebench.units import counted, few_of, format_duration, format_size
 
@@ -59,159 +70,159 @@ def _bars(spans: list[tuple[float, float]], resolution: float) -> list[tuple[flo
     return list(bins.values())
 
 
-class ProfileReport(RunReport[ProfilePlan, ProfileResult]):
-    def name_of(self, key: str) -> str:
-        return self.plan.model.name
+def _bottleneck(plan: ProfilePlan, best: ProfileResult, seconds: float) -> str:
+    phases = best.phases
+    work = {phase: share.seconds - share.wait_seconds for phase, share in phases.items()}
+    outside, waiting = work.pop("other"), sum(share.wait_seconds for share in phases.values())
+    computing = sum(work.values())
+    if waiting >= max(computing, outside):
+        most = max(best.transfers, key=lambda transfer: transfer.wait_seconds)
+        doing = f"{'reading' if most.op == 'read' else 'writing'} {most.kind} {_PHASE_WORDS[most.phase]}"
+        return f"waiting for I/O limits it: {waiting / seconds:.0%} of the time, above all for {doing}"
+    rest = f"waiting for I/O takes {waiting / seconds:.0%}" if best.transfers else "nothing is swapped to NVMe"
+    if outside > computing:
+        return f"work outside DeepSpeed, such as loading data, limits it: {outside / seconds:.0%} of the time; {rest}"
+    what = "compute and communication limit" if plan.ranks > 1 else "compute limits"
+    longest = max(work, key=work.__getitem__)
+    return f"{what} it: {computing / seconds:.0%} of the time, above all {_PHASE_WORDS[longest]}; {rest}"
 
-    def _limit(self, seconds: float) -> str:
-        phases = self.best.phases
-        work = {phase: share.seconds - share.wait_seconds for phase, share in phases.items()}
-        outside, waiting = work.pop("other"), sum(share.wait_seconds for share in phases.values())
-        computing = sum(work.values())
-        if waiting >= max(computing, outside):
-            most = max(self.best.transfers, key=lambda transfer: transfer.wait_seconds)
-            doing = f"{'reading' if most.op == 'read' else 'writing'} {most.kind} {_PHASE_WORDS[most.phase]}"
-            return f"waiting for I/O limits it: {waiting / seconds:.0%} of the time, above all for {doing}"
-        rest = f"waiting for I/O takes {waiting / seconds:.0%}" if self.best.transfers else "nothing is swapped to NVMe"
-        if outside > computing:
-            return (
-                f"work outside DeepSpeed, such as loading data, limits it: {outside / seconds:.0%} of the time; {rest}"
-            )
-        what = "compute and communication limit" if self.plan.ranks > 1 else "compute limits"
-        longest = max(work, key=work.__getitem__)
-        return f"{what} it: {computing / seconds:.0%} of the time, above all {_PHASE_WORDS[longest]}; {rest}"
 
-    def headline(self) -> str:
-        seconds = self.best.step_seconds
-        if seconds is None:
-            return "No step was stored."
-        step = "A forward pass" if self.plan.model.inference else "A step"
-        return f"{step} takes {format_duration(seconds)}, and {self._limit(seconds)}."
+def _headline(plan: ProfilePlan, best: ProfileResult) -> str:
+    seconds = best.step_seconds
+    if seconds is None:
+        return "No step was stored."
+    step = "A forward pass" if plan.model.inference else "A step"
+    return f"{step} takes {format_duration(seconds)}, and {_bottleneck(plan, best, seconds)}."
 
-    def remarks(self) -> list[str]:
-        best = self.best
-        trained = "for inference" if self.plan.model.inference else f"of which {best.trainable_parameters:,} train"
-        gpu = f", and {format_size(best.peak_gpu_bytes)} on a GPU" if best.peak_gpu_bytes else ""
-        buffers = [
-            f"{count} for {owner}"
-            for count, owner in (
-                (best.param_buffers_in_use, "parameters"),
-                (best.optimizer_buffers_in_use, "the optimizer"),
-            )
-            if count
-        ]
-        ranks = counted(self.plan.observed.ranks, "rank")
-        return [
-            f"{self.plan.model.name} has {best.parameters:,} parameters, {trained}.",
-            f"Peak RAM is {format_size(best.peak_ram_bytes)} on a node of {ranks}{gpu}.",
-            *([f"Swap buffers in use at once: {' and '.join(buffers)}."] if buffers else []),
-        ]
 
-    def table(self) -> Table:
-        shares = {phase.capitalize(): share for phase, share in self.best.phases.items() if share.seconds}
-        if shares:
-            columns = zip(*(vars(share).values() for share in shares.values()), strict=True)
-            shares["Step"] = PhaseShare(*map(sum, columns))
-        rows = [
-            (
-                name,
-                *map(format_duration, (s.seconds, s.wait_seconds)),
-                *map(format_size, (s.read_bytes, s.written_bytes)),
-            )
-            for name, s in shares.items()
-        ]
-        caption = (
-            f"The median of {counted(self.best.steps, 'step')}. Times are means over the ranks, and bytes are for a "
-            "node. Other is the time outside DeepSpeed."
+def _remarks(plan: ProfilePlan, best: ProfileResult) -> list[str]:
+    trained = "for inference" if plan.model.inference else f"of which {best.trainable_parameters:,} train"
+    gpu = f", and {format_size(best.peak_gpu_bytes)} on a GPU" if best.peak_gpu_bytes else ""
+    buffers = [
+        f"{count} for {owner}"
+        for count, owner in (
+            (best.param_buffers_in_use, "parameters"),
+            (best.optimizer_buffers_in_use, "the optimizer"),
         )
-        return Table(("", "Time", "Waiting for I/O", "Read", "Written"), rows, caption)
+        if count
+    ]
+    ranks = counted(plan.observed.ranks, "rank")
+    return [
+        f"{plan.model.name} has {best.parameters:,} parameters, {trained}.",
+        f"Peak RAM is {format_size(best.peak_ram_bytes)} on a node of {ranks}{gpu}.",
+        *([f"Swap buffers in use at once: {' and '.join(buffers)}."] if buffers else []),
+    ]
 
-    def blocks(self) -> list[tuple[str, str]]:
-        return [
-            (
-                "The config's keys that nvmebench needs, as DeepSpeed resolved them",
-                json.dumps(self.best.config, indent=2, ensure_ascii=False),
-            )
-        ]
 
-    def next_step(self, best_path: Path | None) -> str:
-        model = ("--model", self.run.folder)
-        lines = [command_line("nvmebench", "check", "CONFIG", *model)]
-        if self.best.transfers:
-            lines.append(command_line("nvmebench", "sweep", *map(Path, self.plan.drives), "--config", "CONFIG", *model))
-        return "Next, with your config:\n" + "\n".join(f"  {line}" for line in lines)
+def _table(best: ProfileResult) -> Table:
+    shares = {phase.capitalize(): share for phase, share in best.phases.items() if share.seconds}
+    if shares:
+        columns = zip(*(vars(share).values() for share in shares.values()), strict=True)
+        shares["Step"] = PhaseShare(*map(sum, columns))
+    rows = [
+        (
+            name,
+            *map(format_duration, (s.seconds, s.wait_seconds)),
+            *map(format_size, (s.read_bytes, s.written_bytes)),
+        )
+        for name, s in shares.items()
+    ]
+    caption = (
+        f"The median of {counted(best.steps, 'step')}. Times are means over the ranks, and bytes are for a "
+        "node. Other is the time outside DeepSpeed."
+    )
+    return Table(("", "Time", "Waiting for I/O", "Read", "Written"), rows, caption)
 
-    def job(self) -> str:
-        return f"{self.plan.model.name}, on {counted(self.plan.ranks, 'rank')}"
 
-    def subject(self) -> list[Fact]:
-        texts = {"Host": few_of(one.host for one in self.plan.processes), "Drive": few_of(self.plan.drives)}
-        own = [Fact(name, text) for name, text in texts.items() if text]
-        return [*own, *(fact for fact in super().subject() if fact.name not in texts)]
+def _next_step(run: Run[ProfilePlan], best: ProfileResult) -> str:
+    model = ("--model", run.folder)
+    lines = [command_line("nvmebench", "check", "CONFIG", *model)]
+    if best.transfers:
+        lines.append(command_line("nvmebench", "sweep", *map(Path, run.plan.drives), "--config", "CONFIG", *model))
+    return "Next, with your config:\n" + "\n".join(f"  {line}" for line in lines)
 
-    def own_facts(self) -> list[Fact]:
-        model, facts = self.plan.model, []
-        kinds = [model.dtype, "gradient checkpointing" if model.gradient_checkpointing else None]
-        kinds.append(f"up to {model.tokens:,} tokens or rows in a micro-batch" if model.tokens else None)
-        for one in self.plan.processes:
-            gpu = f", {format_size(one.peak_gpu_bytes)} on {one.gpu}" if one.peak_gpu_bytes else ""
-            used = f"{one.host}: {counted(one.threads, 'thread')}, {format_size(one.peak_ram_bytes)} of RAM{gpu}"
-            facts.append(Fact(f"Rank {one.rank}", used))
-        return [
-            Fact("Job", ", ".join(filter(None, [model.name, *kinds]))),
-            *facts,
-            *(Fact("Drive", f"{path} is {drive}") for path, drive in self.plan.drives.items()),
-            Fact("Versions", ", ".join(f"{name} {one}" for name, one in self.plan.processes[0].versions.items())),
-        ]
 
-    def aspects(self) -> dict[str, object]:
-        return {
-            **super().aspects(),
-            "workload": f"{self.best.parameters:,} parameters, {self.best.trainable_parameters:,} trained",
+def _facts(plan: ProfilePlan) -> list[Fact]:
+    model, facts = plan.model, []
+    kinds = [model.dtype, "gradient checkpointing" if model.gradient_checkpointing else None]
+    kinds.append(f"up to {model.tokens:,} tokens or rows in a micro-batch" if model.tokens else None)
+    for one in plan.processes:
+        gpu = f", {format_size(one.peak_gpu_bytes)} on {one.gpu}" if one.peak_gpu_bytes else ""
+        used = f"{one.host}: {counted(one.threads, 'thread')}, {format_size(one.peak_ram_bytes)} of RAM{gpu}"
+        facts.append(Fact(f"Rank {one.rank}", used))
+    return [
+        Fact("Job", ", ".join(filter(None, [model.name, *kinds]))),
+        *facts,
+        *(Fact("Drive", f"{path} is {drive}") for path, drive in plan.drives.items()),
+        Fact("Versions", ", ".join(f"{name} {one}" for name, one in plan.processes[0].versions.items())),
+    ]
+
+
+def _tensors(plan: ProfilePlan) -> list[tuple[str, str, int, bool]]:
+    model = plan.model
+    frozen = set(model.shapes if model.inference else model.frozen)
+    return [
+        (name, " × ".join(map(str, shape)), math.prod(shape), name not in frozen)
+        for name, shape in model.shapes.items()
+    ]
+
+
+def _listing(plan: ProfilePlan) -> Listing:
+    rows: list[list[Cell]] = [
+        [(name, name), (shape, elements), (f"{elements:,}", elements), ("yes" if trains else "no", int(trains))]
+        for name, shape, elements, trains in _tensors(plan)
+    ]
+    return Listing(
+        ("Tensor", "Shape", "Elements", "Trains"), rows, "Tensors", "Shapes are whole, not a rank's partition."
+    )
+
+
+def _timeline_section(plan: ProfilePlan) -> Section:
+    timeline = plan.timeline
+    waits = timeline.get("wait", ())
+    rows = {
+        name: without(timeline[name], waits) if name in _PHASE_WORDS else list(timeline[name])
+        for name in _ROW_COLOURS
+        if timeline.get(name)
+    }
+    end = max((end for spans in timeline.values() for _, end in spans), default=0.0)
+    panel, axes = new_panel("timeline", "One step of rank 0", "time since the step began (s)", "", left=0.8)
+    for place, (name, spans) in enumerate(rows.items()):
+        bars = _bars(spans, end / _TIMELINE_BINS)
+        axes.broken_barh(bars, (place - 0.35, 0.7), facecolor=_ROW_COLOURS[name], linewidth=0)
+    axes.set(yticks=range(len(rows)), yticklabels=list(rows), xlim=(0, end or 1), ylim=(len(rows) - 0.5, -0.5))
+    caption = (
+        "The phases show when the job computed, and wait when it stood still for I/O. Read and write run from a "
+        "request until the job collected it, so the drive may have finished sooner."
+    )
+    return Section("Compute and I/O", caption, [panel])
+
+
+def report(conclusion: Conclusion[ProfilePlan, ProfileResult]) -> Report:
+    run, plan, best = conclusion.run, conclusion.run.plan, conclusion.best
+    samples, job = step_samples(run), f"{plan.model.name}, on {counted(plan.ranks, 'rank')}"
+    config = json.dumps(best.config, indent=2, ensure_ascii=False)
+    return Report(
+        run=run,
+        best=best,
+        headline=_headline(plan, best),
+        tone=best.verdict,
+        remarks=_remarks(plan, best),
+        table=_table(best),
+        next_step=lambda best_path: _next_step(run, best),
+        subject=subject(run, job, few_of(one.host for one in plan.processes), few_of(plan.drives)),
+        blocks=[("The config's keys that nvmebench needs, as DeepSpeed resolved them", config)],
+        sections=[partial(_timeline_section, plan)],
+        listing=partial(_listing, plan),
+        facts=run_facts(run, *_facts(plan)),
+        frames=lambda run: {"tensors": pd.DataFrame(_tensors(plan), columns=["tensor", "shape", "elements", "trains"])},
+        aspects={
+            **run_aspects(conclusion, lambda key: plan.model.name),
+            "workload": f"{best.parameters:,} parameters, {best.trainable_parameters:,} trained",
             "way of measuring": "a profile",
-            "DeepSpeed version": self.plan.processes[0].versions.get("deepspeed", "unknown"),
-        }
-
-    def _tensors(self) -> list[tuple[str, str, int, bool]]:
-        model = self.plan.model
-        frozen = set(model.shapes if model.inference else model.frozen)
-        return [
-            (name, " × ".join(map(str, shape)), math.prod(shape), name not in frozen)
-            for name, shape in model.shapes.items()
-        ]
-
-    def frames(self) -> dict[str, pd.DataFrame]:
-        tensors = pd.DataFrame(self._tensors(), columns=["tensor", "shape", "elements", "trains"])
-        return {"samples": self.samples, "tensors": tensors}
-
-    def listing(self) -> Listing:
-        rows: list[list[Cell]] = [
-            [(name, name), (shape, elements), (f"{elements:,}", elements), ("yes" if trains else "no", int(trains))]
-            for name, shape, elements, trains in self._tensors()
-        ]
-        return Listing(
-            ("Tensor", "Shape", "Elements", "Trains"), rows, "Tensors", "Shapes are whole, not a rank's partition."
-        )
-
-    def timeline_section(self) -> Section:
-        timeline = self.plan.timeline
-        waits = timeline.get("wait", ())
-        rows = {
-            name: without(timeline[name], waits) if name in _PHASE_WORDS else list(timeline[name])
-            for name in _ROW_COLOURS
-            if timeline.get(name)
-        }
-        end = max((end for spans in timeline.values() for _, end in spans), default=0.0)
-        panel, axes = new_panel("timeline", "One step of rank 0", "time since the step began (s)", "", left=0.8)
-        for place, (name, spans) in enumerate(rows.items()):
-            bars = _bars(spans, end / _TIMELINE_BINS)
-            axes.broken_barh(bars, (place - 0.35, 0.7), facecolor=_ROW_COLOURS[name], linewidth=0)
-        axes.set(yticks=range(len(rows)), yticklabels=list(rows), xlim=(0, end or 1), ylim=(len(rows) - 0.5, -0.5))
-        caption = (
-            "The phases show when the job computed, and wait when it stood still for I/O. Read and write run from a "
-            "request until the job collected it, so the drive may have finished sooner."
-        )
-        return Section("Compute and I/O", caption, [panel])
-
-    def sections(self) -> list[Callable[[], Section]]:
-        return [self.timeline_section]
+            "DeepSpeed version": plan.processes[0].versions.get("deepspeed", "unknown"),
+        },
+        chosen_name=plan.model.name,
+        chosen_figures={"Step": median_step(conclusion, samples, chosen_key(conclusion))},
+        samples_by_role=samples_by_role(conclusion, samples),
+    )

@@ -33,7 +33,7 @@ from nvmebench.units import format_size
 from nvmebench.workers.context import RunContext
 
 if TYPE_CHECKING:
-    from nvmebench.commands.recheck.report import RecheckReport
+    from nvmebench.runs.report import Report
 
 _OF_SLOWEST = (
     "The reference ran its limited drives in step, so it has only the slowest one's speed. "
@@ -195,7 +195,7 @@ class Recheck(Experiment[RecheckPlan, RecheckResult]):
             lagging_hosts=tuple(dict.fromkeys(host.host for host in judged.hosts if host.lags)),
         )
 
-    def report(self, conclusion: Conclusion[RecheckPlan, RecheckResult]) -> "RecheckReport":
-        from nvmebench.commands.recheck.report import RecheckReport
+    def report(self, conclusion: Conclusion[RecheckPlan, RecheckResult]) -> "Report":
+        from nvmebench.commands.recheck.report import report
 
-        return RecheckReport(conclusion)
+        return report(conclusion)

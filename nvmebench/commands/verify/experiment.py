@@ -26,7 +26,7 @@ from nvmebench.units import counted, format_size
 from nvmebench.workers.context import RunContext
 
 if TYPE_CHECKING:
-    from nvmebench.commands.verify.report import VerifyReport
+    from nvmebench.runs.report import Report
 
 _IO_BOUND_SHARE = 0.25
 
@@ -120,10 +120,10 @@ class Comparing(Experiment[Compared, StepResult]):
                 "note", "gain", "A gain of 10% is still possible.", "Raise --pairs.", code="gain-inconclusive"
             )
 
-    def report(self, conclusion: Conclusion[Compared, StepResult]) -> "VerifyReport[Compared]":
-        from nvmebench.commands.verify.report import VerifyReport
+    def report(self, conclusion: Conclusion[Compared, StepResult]) -> "Report":
+        from nvmebench.commands.verify.report import report
 
-        return VerifyReport(conclusion)
+        return report(conclusion)
 
 
 class Verify(Comparing[VerifyPlan]):

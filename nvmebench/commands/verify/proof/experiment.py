@@ -33,7 +33,7 @@ from nvmebench.units import counted, format_size
 from nvmebench.workers.context import RunContext
 
 if TYPE_CHECKING:
-    from nvmebench.commands.verify.proof.report import ProofReport
+    from nvmebench.runs.report import Report
 
 _STAGE = "checkpoint"
 _IN_RAM = "Train with offload to cpu in place of nvme, which passed here."
@@ -180,7 +180,7 @@ class Proof(Experiment[ProofPlan, ProofResult]):
             requires_run=self.plan.requires_run,
         )
 
-    def report(self, conclusion: Conclusion[ProofPlan, ProofResult]) -> "ProofReport":
-        from nvmebench.commands.verify.proof.report import ProofReport
+    def report(self, conclusion: Conclusion[ProofPlan, ProofResult]) -> "Report":
+        from nvmebench.commands.verify.report import proof_report
 
-        return ProofReport(conclusion)
+        return proof_report(conclusion)
