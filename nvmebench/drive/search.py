@@ -18,8 +18,8 @@ from nvmebench.search.grid import ROUNDS, grid
 from nvmebench.search.race import Race, screening_samples, trials_for
 from nvmebench.search.ranking import rank
 from nvmebench.search.samples import SEARCH_STAGES
-from nvmebench.search.sequential import EARLY_LOOKS
 from nvmebench.search.session import Session, TooManyFailures
+from nvmebench.search.stats import EARLY_LOOKS
 from nvmebench.settings import Setting
 from nvmebench.units import format_size, format_speed
 

@@ -8,8 +8,8 @@ from nvmebench.search.budget import NOTHING, Budget, BudgetSpent
 from nvmebench.search.comparison import compared_keys, read_comparison, whole_pairs
 from nvmebench.search.costs import TYPICAL
 from nvmebench.search.samples import SIDES, Request, SampleSize, Side, disqualified_keys
-from nvmebench.search.sequential import EARLY_CONFIDENCE, is_decided_and_precise, next_look
 from nvmebench.search.session import Session, TooManyFailures
+from nvmebench.search.stats import EARLY_CONFIDENCE, is_decided_and_precise, next_look
 
 # The budgets set aside room for the second number; what the search leaves over may raise it to the third.
 MIN_PAIRS, RESERVED_PAIRS, MAX_PAIRS = 5, 16, 24

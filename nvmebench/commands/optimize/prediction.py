@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from functools import cache
 
-from nvmebench.commands.optimize.regression import Point, Regression, Term
 from nvmebench.commands.optimize.space import MALLOC, OVERLAP, THREADS_VARIABLE
 from nvmebench.commands.optimize.tuned import Tuned, Tunings
 from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
 from nvmebench.jobs.samples import PEAK_RAM, phases_in, tuning_of
+from nvmebench.search.regression import Point, Regression, Term
 from nvmebench.search.samples import Sample
 from nvmebench.units import GIB, MIB
 from nvmebench.zero.job import OPTIMIZER, PARAM

@@ -1,60 +1,26 @@
 """A drive's speeds against earlier ones, with an interval that covers the spread between processes."""
 
-import math
 from collections.abc import Mapping, Sequence
-from statistics import fmean, median, variance
+from statistics import median
 from typing import Literal
 
 from nvmebench.commands.recheck.speeds import DriveSpeeds
-from nvmebench.search.stats import Gain, paired_gain
+from nvmebench.search.stats import Gain, paired_gain, typical_value, unpaired_gain
 
 DriveVerdict = Literal["same", "slower", "faster", "inconclusive"]
 WORKLOAD = "workload"
 MIN_PROCESSES = 5
 # A recheck is judged twice at most. At this level each time, both intervals hold together 95 times in 100.
 _CONFIDENCE = 0.97
-# From ten processes on, a tenth are cut from each end, so that one stall decides nothing.
-_TRIMMED_SHARE = 0.1
-# Cutting them leaves normal values with this share of their variance.
-_VARIANCE_LEFT = 0.68
-
-
-def _summary(speeds: Sequence[float]) -> tuple[float, float, int]:
-    """Of the logarithms: their centre, their variance, and how many were kept."""
-    logs = sorted(map(math.log, speeds))
-    trim = int(len(logs) * _TRIMMED_SHARE)
-    kept = logs[trim : len(logs) - trim]
-    if len(kept) == 1:
-        return kept[0], 0.0, 1
-    winsorized = [kept[0]] * trim + kept + [kept[-1]] * trim
-    return fmean(kept), variance(winsorized) / (_VARIANCE_LEFT if trim else 1), len(kept)
-
-
-def _around(centre: float, error: float, degrees: float, resolution: float) -> tuple[float, float, float]:
-    from scipy.special import stdtrit  # Slow to import.
-
-    margin = float(stdtrit(degrees, (1 + _CONFIDENCE) / 2)) * error + math.log1p(resolution)
-    return math.exp(centre), math.exp(centre - margin), math.exp(centre + margin)
 
 
 def typical_speed(speeds: Sequence[float], resolution: float = 0.0) -> tuple[float, tuple[float, float] | None]:
     """With its interval, if there were several processes."""
-    centre, spread, count = _summary(speeds)
-    speed, low, high = _around(centre, math.sqrt(spread / count), max(1, count - 1), resolution)
-    return speed, (low, high) if count > 1 else None
+    return typical_value(speeds, _CONFIDENCE, resolution)
 
 
 def _ratio(now: Sequence[float], before: Sequence[float], error_before: float, resolution: float) -> Gain:
-    """Welch's interval. One process cannot show how processes differ, so it is taken to vary as today's do."""
-    centre, spread, count = _summary(now)
-    old_centre, old_spread, old_count = _summary(before)
-    if old_count < MIN_PROCESSES:
-        square, degrees = spread / count + max(spread, old_spread) / old_count + error_before**2, count - 1.0
-    else:
-        new, old = spread / count, old_spread / old_count
-        square = new + old
-        degrees = square**2 / (new**2 / (count - 1) + old**2 / (old_count - 1)) if square else 1.0
-    return Gain(*_around(centre - old_centre, math.sqrt(square), degrees, resolution))
+    return unpaired_gain(now, before, _CONFIDENCE, resolution, min_before=MIN_PROCESSES, error_before=error_before)
 
 
 def speed_ratios(

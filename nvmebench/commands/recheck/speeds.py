@@ -4,14 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from statistics import median, stdev
+from statistics import median
 
 from nvmebench.host.ranks import RankInfo
 from nvmebench.search.samples import Sample
+from nvmebench.search.stats import median_error
 
 STAGE = "recheck"
-# The standard error of a median, over that of a mean.
-_MEDIAN_ERROR = math.sqrt(math.pi / 2)
 
 
 @dataclass(frozen=True)
@@ -67,11 +66,7 @@ def drive_speeds(samples: Sequence[Sample], places: Sequence[RankInfo], ops: Seq
             op: [[_speed(s, sharing, len(places)) for s in own if s.request.op == op] for own in processes]
             for op in ops
         }
-        errors = {
-            op: _MEDIAN_ERROR * stdev(map(math.log, found[0])) / math.sqrt(len(found[0]))
-            for op, found in each.items()
-            if len(found) == 1 and len(found[0]) > 1
-        }
+        errors = {op: median_error(found[0]) for op, found in each.items() if len(found) == 1 and len(found[0]) > 1}
         speeds = {op: tuple(map(median, found)) for op, found in each.items()}
         drives.append(DriveSpeeds(sharing[0], len(sharing), speeds, errors))
     return drives

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from statistics import median, stdev
+from statistics import median
 
 from nvmebench.findings import Finding
 from nvmebench.runs.best import DriveLimit
 from nvmebench.search.comparison import Comparison
 from nvmebench.search.samples import SIDES, Sample, in_stages
+from nvmebench.search.stats import relative_deviation
 from nvmebench.units import format_speed
 
 _HIGH_NOISE = 0.2
@@ -37,7 +38,7 @@ def _calibrated(samples: Sequence[Sample], like: Sample, op: str) -> float | Non
 
 
 def _of_one(name: str, speeds: Sequence[float], calibrated: float | None, limit: float | None) -> Iterator[Finding]:
-    speed, noise = median(speeds), stdev(map(math.log, speeds))
+    speed, noise = median(speeds), relative_deviation(speeds)
     if modes := _two_modes(speeds):
         seen = f"The {name} fall into two groups, at {' and '.join(map(format_speed, modes))}."
         yield Finding(
