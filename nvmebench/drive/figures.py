@@ -160,7 +160,7 @@ def factors_section(plan: AioPlan, best: Best, searched: pd.DataFrame, table: pd
         if len(groups) > 1:
             title = f"Speed by {knob.axis_label.partition(' (')[0]}"
             panels.append(strips_panel(knob.name.replace("_", "-"), title, groups, knob.axis_label, SPEED))
-    caption = "Each dot is one setting's median. A race writes mostly with settings that look good."
+    caption = "Each dot is one setting's median. The search measures writes mostly for promising settings."
     return Section("Which setting matters", caption, panels + _trade_off_panels(plan, best, table), folded=True)
 
 
@@ -202,7 +202,9 @@ def time_section(best: Best, samples: pd.DataFrame) -> Section:
         ("sustained", "The sustained run"): samples[samples.stage == "sustain"],
     }
     panels = [timeline_panel(*names, found, SPEED) for names, found in timelines.items() if len(found)]
-    caption = "Lines follow the median. A fall means drift, heat or a full write cache. Dashed is the baseline."
+    caption = (
+        "Lines follow the median. A fall means drift, heat or a full write cache. Dashed lines are the baseline's."
+    )
     return Section("Over the run", caption, panels + _latency_panels(best, samples), folded=True)
 
 

@@ -54,7 +54,7 @@ from nvmebench.units import GIB, counted, few_of, format_duration, format_size, 
 # With fewer samples of an op, a setting counts as only screened.
 _WELL_MEASURED = 3
 _RUNNERS_UP = 5
-_MIN_TO_BE_LEVEL = 4
+_MIN_TO_BE_ALIKE = 4
 
 
 def setting_name(key: str) -> str:
@@ -176,26 +176,29 @@ def _headline(best: Best, on_settings: str, pages: Comparison | None) -> str:
     return f"{advice} {setting_name(best.chosen.key)} adds {best.gain.ratio:.2f}×."
 
 
-def _level_settings(best: Best, ranking: Ranking) -> tuple[int, int] | None:
-    """If no setting gains much, and most are about as fast as each other: how many of how many."""
+def _alike_settings(best: Best, ranking: Ranking) -> tuple[int, int] | None:
+    """If no setting gains much, and most are about equally fast: the number of those, and of all that were measured."""
     scores = [ranking.score(one.key) for one in ranking.ranked() if ranking.speeds(one.key)]
     gain = best.gain
     if not gain or (gain.improved and gain.ratio >= NOTABLE_RATIO):
         return None
-    if len(scores) < _MIN_TO_BE_LEVEL:
+    if len(scores) < _MIN_TO_BE_ALIKE:
         return None
     middle = median(scores)
     near = sum(abs(score - middle) <= math.log(NOTABLE_RATIO) for score in scores)
     return (near, len(scores)) if 2 * near > len(scores) else None
 
 
-def _remarks(best: Best, on_settings: str, pages: Comparison | None, level: tuple[int, int] | None) -> list[str]:
+def _remarks(best: Best, on_settings: str, pages: Comparison | None, alike: tuple[int, int] | None) -> list[str]:
     lines = []
     if best.env and best.gain and pages:
         is_led_by_setting = best.verdict == "improved" and best.gain.ratio > pages.gain.ratio
         lines.append(f"Turn on huge pages: they measured {pages.gain}." if is_led_by_setting else on_settings)
-    if level:
-        lines.append("The settings are level: {} of the {} that differ lie within 10% of their median.".format(*level))
+    if alike:
+        near, distinct = alike
+        lines.append(
+            f"The settings hardly matter: {near} of the {distinct} distinct ones are within 10% of the median speed."
+        )
     if best.drive_limit:
         lines.append(describe_limit(best.drive_limit))
     if pages:
@@ -285,7 +288,7 @@ def _drive_speeds(run: Run[AioPlan], best: Best) -> list[DriveSpeed]:
 
 def report(conclusion: Conclusion[Any, Best]) -> Report:
     run, plan, best = conclusion.run, conclusion.run.plan, conclusion.best
-    on_settings, level = verdict_headline(conclusion, setting_name), _level_settings(best, conclusion.ranking)
+    on_settings, alike = verdict_headline(conclusion, setting_name), _alike_settings(best, conclusion.ranking)
     # The trial that decided whether to advise huge pages.
     pages = huge_pages.deciding_trial(run.samples) or huge_pages.read_pages(run.samples, best.chosen.key)
     samples = speed_samples(run, setting_columns)
@@ -293,7 +296,7 @@ def report(conclusion: Conclusion[Any, Best]) -> Report:
     settings = cache(partial(settings_frame, conclusion, samples, setting_columns))
 
     of_search: list[Callable[[], Section]] = [
-        lambda: heat_maps_section(plan, best, searched, settings(), folded=bool(level)),
+        lambda: heat_maps_section(plan, best, searched, settings(), folded=bool(alike)),
         lambda: factors_section(plan, best, searched, settings()),
     ]
     every_map = [lambda: heat_maps_section(plan, best, searched, settings(), every_map=True)]
@@ -310,7 +313,7 @@ def report(conclusion: Conclusion[Any, Best]) -> Report:
         best=best,
         headline=_headline(best, on_settings, pages),
         tone="improved" if best.env and best.gain else best.verdict,
-        remarks=_remarks(best, on_settings, pages, level),
+        remarks=_remarks(best, on_settings, pages, alike),
         table=_table(best),
         next_step=partial(_next_step, plan, best),
         subject=subject(run, _job(plan)),

@@ -33,8 +33,8 @@ class Listing:
     rows: Sequence[Sequence[Cell]]
     title: str = "All settings"
     caption: str = (
-        "Medians of the search's own samples, which flatter whatever leads. Place is the search's estimate, after "
-        "drift and noise."
+        "Medians of the search's own samples, so those of the leaders are probably too high. Place is the rank that "
+        "the search estimates, allowing for drift and noise."
     )
     # Further rows that were not even made.
     left_out: int = 0

@@ -146,7 +146,7 @@ def verdict_headline(conclusion: Conclusion[Any, Any], name_of: NameOf) -> str:
     if best.verdict == "improved":
         return f"Use {chosen}: it is {gain} as fast as the baseline."
     if confirmation.keys["challenger"] == best.key:
-        return f"Keep the baseline, {chosen}: nothing differed from it, and it measured {gain} against itself."
+        return f"Keep the baseline, {chosen}: no other candidate differed from it. Against itself, it measured {gain}."
     doubt = ", so a gain of 10% is still possible" if gain.inconclusive else ""
     return f"Keep the baseline, {chosen}: the best challenger measured {gain}{doubt}."
 
@@ -190,7 +190,7 @@ def run_aspects(conclusion: Conclusion[Any, Any], name_of: NameOf) -> dict[str, 
     return {
         "number of ranks": best.ranks,
         "baseline": name_of(run.plan.baseline),
-        "way of measuring": CONFIRMED if conclusion.confirmation else "unconfirmed, so flattered",
+        "way of measuring": CONFIRMED if conclusion.confirmation else "not confirmed, so probably too high",
         "host": best.host or "unknown",
         "DeepSpeed version": next(versions, "unknown"),
     }

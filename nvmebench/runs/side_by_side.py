@@ -38,7 +38,7 @@ _TREND_ASPECTS = ("workload", "tensor device", "kind of pages", "way of measurin
 _SEPARATE_PROCESSES = Finding(
     "note",
     "processes",
-    "Each run had its own process and moment, which alone can move a speed by tens of percent.",
+    "The runs were made in different processes at different times, which alone can move a speed by tens of percent.",
     "`nvmebench recheck` says whether a drive has really changed.",
     code="separate-processes",
 )

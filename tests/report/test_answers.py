@@ -31,12 +31,12 @@ def content_of(run):
     return conclusion.experiment.report(conclusion).content()
 
 
-def test_huge_pages_lead_where_they_are_the_gain_and_level_settings_are_folded_away():
+def test_huge_pages_lead_where_they_are_the_gain_and_equal_settings_are_folded_away():
     content = content_of(sweep("run", gain=1.8))
     assert content.headline.startswith(
         ("Turn on huge pages: they make reads 1.7", "Turn on huge pages: they make reads 1.8")
     )
-    assert "The settings are level: 6 of the 6" in content.remarks[1]
+    assert "The settings hardly matter: 6 of the 6" in content.remarks[1]
     assert [section.title for section in content.sections if not section.folded] == [
         "Pages",
         "Baseline against challenger",

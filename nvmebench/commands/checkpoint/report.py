@@ -43,7 +43,7 @@ def _name_of(key: str) -> str:
 
 
 def _samples_of(conclusion: Conclusion[CheckpointPlan, Best], key: str, op: str) -> list[Sample]:
-    """The confirmation's where there are any: the search's own samples flatter its winner."""
+    """The confirmation's samples where there are any, since the search's own make its winner look too fast."""
     if key in conclusion.ranking.failed:
         return []
     confirmation = conclusion.confirmation

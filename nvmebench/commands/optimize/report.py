@@ -42,8 +42,8 @@ def _spelled(value: object) -> str:
     return "not set" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _at_its_mean(side: JobFigures) -> JobFigures:
-    """With the step from which the gain follows, split into phases as the median launch's is."""
+def _at_mean_step_time(side: JobFigures) -> JobFigures:
+    """With the mean step time, from which the gain follows, split into phases as in the median launch."""
     scale = side.mean_step_seconds / side.step_seconds
     phases = {
         name: replace(phase, seconds=scale * phase.seconds, wait_seconds=scale * phase.wait_seconds)
@@ -55,7 +55,7 @@ def _at_its_mean(side: JobFigures) -> JobFigures:
 
 def _sides(best: OptimizeResult) -> dict[str, JobFigures]:
     sides = {"before": best.before, "after": best.after}
-    return {name: _at_its_mean(side) for name, side in sides.items() if side}
+    return {name: _at_mean_step_time(side) for name, side in sides.items() if side}
 
 
 def _side_labels(plan: OptimizePlan, best: OptimizeResult) -> tuple[str, str]:
@@ -103,7 +103,7 @@ def _remarks(plan: OptimizePlan, best: OptimizeResult) -> list[str]:
         remarks.append("The losses agree.")
     if kept:
         remarks.append(
-            f"Keeping the checkpoints' layout, the best took {format_duration(kept.step_seconds)} a step in "
+            f"The best config that can resume existing checkpoints took {format_duration(kept.step_seconds)} a step in "
             f"{format_size(kept.peak_ram_bytes)}: an estimated {kept.estimated_ratio:.2f}×. That is not confirmed."
         )
     if plan.seen and not plan.seen.observed.on_gpu:
@@ -177,7 +177,7 @@ def _listing(standings: Standings | None, samples: Sequence[Sample]) -> Listing 
         cells += [number_cell(figures[0], format_duration), number_cell(figures[1], format_size)]
         rows.append([*cells, (str(len(times)), len(times)), (outcome, outcome), (changes, changes)])
     header = ("Candidate", "In short", "Step", "Peak RAM", "Launches", "Problem", "Changes")
-    return Listing(header, rows, "All that was launched", "A single launch can be off by a tenth either way.")
+    return Listing(header, rows, "All configs that were launched", "A single launch can be off by 10% either way.")
 
 
 def _phases_section(plan: OptimizePlan, best: OptimizeResult) -> Section:

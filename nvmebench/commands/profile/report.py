@@ -192,8 +192,8 @@ def _timeline_section(plan: ProfilePlan) -> Section:
         axes.broken_barh(bars, (place - 0.35, 0.7), facecolor=_ROW_COLOURS[name], linewidth=0)
     axes.set(yticks=range(len(rows)), yticklabels=list(rows), xlim=(0, end or 1), ylim=(len(rows) - 0.5, -0.5))
     caption = (
-        "The phases show when the job computed, and wait when it stood still for I/O. Read and write run from a "
-        "request until the job collected it, so the drive may have finished sooner."
+        "The phases' rows show when the job computed, and the wait row when it waited for I/O. A read or write lasts "
+        "from its request until the job collected it, so the drive may have finished sooner."
     )
     return Section("Compute and I/O", caption, [panel])
 

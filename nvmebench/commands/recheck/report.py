@@ -81,7 +81,7 @@ def _remarks(best: RecheckResult) -> list[str]:
         f"What else changed{f' on {where}' if hosts[1:] else ''}: {text}." for text, where in changed[:_MAX_ROWS]
     ]
     remarks += [f"{len(changed) - _MAX_ROWS} further sets of changes are in best.json."] if changed[_MAX_ROWS:] else []
-    return remarks if changed else [*remarks, "Nothing else that both runs stored has changed."]
+    return remarks if changed else [*remarks, "No other change was found between the two runs."]
 
 
 def _rows(plan: RecheckPlan, host: HostResult) -> Iterator[tuple[str, ...]]:
@@ -99,7 +99,7 @@ def _table(plan: RecheckPlan, best: RecheckResult) -> Table:
         f"Over {best.processes} processes, with 95% intervals. The tolerance is {best.tolerance_percent:g}%. "
         f"Measured for {format_duration(best.measuring_seconds)} and wrote {format_size(best.written_bytes)}."
     )
-    header = ("", "Before", "Now", "Now over before")
+    header = ("", "Before", "Now", "Now / before")
     if not hosts[1:]:
         return Table(header, list(_rows(plan, hosts[0])), caption)
     notable = [host for number, host in enumerate(hosts) if number < _MIN_ROWS or host.verdict == "slower"]
@@ -147,7 +147,15 @@ def _listing(best: RecheckResult) -> Listing | None:
         texts = (host.name, host.verdict, "; ".join(map(str, host.changes)))
         name, verdict, changes = ((text, text) for text in texts)
         rows.append([name, verdict, *map(number_cell, figures), changes])
-    header = ("Drive", "Verdict", "Read GiB/s", "Write GiB/s", "Over before", "Over the rest", "What else changed")
+    header = (
+        "Drive",
+        "Verdict",
+        "Read GiB/s",
+        "Write GiB/s",
+        "Now / before",
+        "Against the others",
+        "What else changed",
+    )
     return Listing(header, rows, "All drives", "The worst come first.") if rows[1:] else None
 
 
