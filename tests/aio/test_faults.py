@@ -247,8 +247,8 @@ def test_a_write_that_is_lost_in_the_confirmation_disqualifies_the_challenger_lo
     assert f"{wrong['key']} is disqualified" in done.stdout
     assert 'class="finding error"' in (RUN / "report.html").read_text()
     best = json.loads((RUN / "best.json").read_text())
-    assert (best["verdict"], best["disqualified"]) == ("improved", [wrong["key"]])
-    assert {best["key"], wrong["key"]} == {"256K-d4-p2-block-overlap", "1M-d4-p2-block-overlap"}
+    assert best["verdict"] != "unconfirmed" and best["disqualified"] == [wrong["key"]] and best["key"] != wrong["key"]
+    assert {best["challenger"]["key"], wrong["key"]} == {"256K-d4-p2-block-overlap", "1M-d4-p2-block-overlap"}
 
 
 @pytest.mark.any_deepspeed

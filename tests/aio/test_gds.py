@@ -24,6 +24,12 @@ def gpu(tmp_path):
     return partial(standin_environment, tmp_path)
 
 
+@pytest.fixture
+def in_memory(mount):
+    """With no disk involved, the stand-in's delay on the bounce path decides which path is faster."""
+    return mount("256M")
+
+
 def test_without_a_gpu_or_cufile_it_exits_1_before_any_io(drive, tmp_path):
     message = cli.run("sweep", drive, "--engine", "gds", expect=1, env={"CUDA_HOME": str(tmp_path)}).stderr
     assert "No NVIDIA GPU" in message
@@ -31,9 +37,9 @@ def test_without_a_gpu_or_cufile_it_exits_1_before_any_io(drive, tmp_path):
     assert list(Path().rglob("*")) == [Path("drive")]
 
 
-def test_direct_gds_that_wins_over_pairs_of_processes_is_chosen(drive, gpu):
+def test_direct_gds_that_wins_over_pairs_of_processes_is_chosen(in_memory, gpu):
     best = cli.run_json(
-        "sweep", drive, "--engine", "gds", "--single-submit", "true,false", "--out", RUN, *SMALL, env=gpu()
+        "sweep", in_memory, "--engine", "gds", "--single-submit", "true,false", "--out", RUN, *SMALL, env=gpu()
     )
     assert (best["verdict"], best["aio"]["use_gds"], best["gds"]["mode"]) == ("improved", True, "direct")
     assert best["pairs"] >= 5
@@ -42,19 +48,19 @@ def test_direct_gds_that_wins_over_pairs_of_processes_is_chosen(drive, gpu):
     assert all(r["process"] for r in requests if r["stage"] in ("paths", "confirm"))
     opened = [json.loads(line) for line in Path("record").read_text().splitlines()]
     assert len({entry["pid"] for entry in opened}) == len({r["process"] for r in requests if r["key"].endswith("-gds")})
-    assert all(Path(entry["cwd"]).parent == drive and entry["switches"] == [False, True] for entry in opened)
+    assert all(Path(entry["cwd"]).parent == in_memory and entry["switches"] == [False, True] for entry in opened)
     assert "cuFile takes block sizes" in (RUN / "plan.json").read_text()
-    assert list(drive.iterdir()) == []
+    assert list(in_memory.iterdir()) == []
 
-    config = write_json("c.json", zero3(drive, optimizer=None, aio={"use_gds": False}))
+    config = write_json("c.json", zero3(in_memory, optimizer=None, aio={"use_gds": False}))
     said = cli.run("apply", RUN, config).stderr
     assert "30.5 MiB of each GPU's memory" in said and "is for plain reads and writes" in said
     assert json.loads(config.read_text())["aio"]["use_gds"] is True
 
 
-def test_a_fallback_is_never_called_gds_however_fast(drive, gpu):
+def test_a_fallback_is_never_called_gds_however_fast(in_memory, gpu):
     env = gpu("fallback") | {"LEAKED_DESCRIPTORS": "1100"}  # A worker's own children then get high numbers.
-    best = cli.run_json("sweep", drive, "--engine", "gds", *SMALL, env=env)
+    best = cli.run_json("sweep", in_memory, "--engine", "gds", *SMALL, env=env)
     assert best["gds"]["gain"]["low"] > 1
     assert (best["aio"]["use_gds"], best["gds"]["mode"]) == (False, "compatibility mode")
 
