@@ -7,7 +7,7 @@ from benchmarks.common import work_folder
 from benchmarks.predictions import DENSE, MOE
 from nvmebench import init_config
 from nvmebench.units import MIB
-from nvmebench.zero.models.flags import flag_words, job_flags
+from nvmebench.zero.models.model import flag_words, job_flags
 from tests.support.jobs import write_json
 from tests.support.real_jobs import run_job
 

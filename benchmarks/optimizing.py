@@ -21,12 +21,10 @@ from nvmebench.findings import errors_in
 from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
 from nvmebench.search.stats import paired_gain
 from nvmebench.units import GIB, MIB
-from nvmebench.zero.changes import changed
+from nvmebench.zero.fitting import buffer_changes
 from nvmebench.zero.job import Job
-from nvmebench.zero.layout import Layout
 from nvmebench.zero.memory import peak_ram_bytes
 from nvmebench.zero.models.reading import read_model
-from nvmebench.zero.remedies import buffer_changes
 from tests.support.jobs import write_json
 from tests.support.real_jobs import SCRIPT, Real, launcher_variables, run_job
 
@@ -126,10 +124,10 @@ def random_side(case: Case, guide: Path, draws: random.Random, number: int) -> S
     changes = {
         f"{top}.{key}": value for top, of in (("zero_optimization", zero), ("aio", aio)) for key, value in of.items()
     }
-    layout = Layout(changed(Job(json.loads(guide.read_text()), None), changes), read_model(str(case.model)), 1)
-    layout = layout.with_values(buffer_changes(layout))
-    path = write_json(case.folder / f"random{number}.json", layout.job.config)
-    if peak_ram_bytes(layout, 1, on_gpu=False) > 1.05 * SMALL_LIMIT or errors_in(
+    job = Job(json.loads(guide.read_text()), None, model=read_model(str(case.model))).changed(changes)
+    job = job.changed(buffer_changes(job))
+    path = write_json(case.folder / f"random{number}.json", job.config)
+    if peak_ram_bytes(job, on_gpu=False) > 1.05 * SMALL_LIMIT or errors_in(
         check_config(path, model=case.model).findings
     ):
         return None

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import Any
 
 from nvmebench import check_config
-from nvmebench.commands.check.command import CheckResult
+from nvmebench.commands.check import CheckResult
 from nvmebench.units import MIB
-from nvmebench.zero.models.flags import flag_words, job_flags
+from nvmebench.zero.models.model import flag_words, job_flags
 from tests.support.jobs import write_json
 from tests.support.real_jobs import Real, run_job
 

@@ -11,7 +11,7 @@ __version__ = "0.2.0"
 if TYPE_CHECKING:
     from nvmebench.commands.apply.command import apply_settings as apply_settings
     from nvmebench.commands.apply.command import tuned_config as tuned_config
-    from nvmebench.commands.check.command import check_config as check_config
+    from nvmebench.commands.check import check_config as check_config
     from nvmebench.commands.checkpoint.experiment import time_checkpoints as time_checkpoints
     from nvmebench.commands.doctor import diagnose as diagnose
     from nvmebench.commands.init.command import init_config as init_config
@@ -39,7 +39,7 @@ _HOMES = {
     "SweepOptions": "drive.options",
     "TuneOptions": "commands.tune.command",
     "apply_settings": "commands.apply.command",
-    "check_config": "commands.check.command",
+    "check_config": "commands.check",
     "diagnose": "commands.doctor",
     "enable": "in_scripts",
     "import_logs": "commands.tune.importing",

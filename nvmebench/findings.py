@@ -1,8 +1,10 @@
 """What a check saw and what to do about it: the same for configs, machines and runs."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import InitVar, dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from nvmebench.change import Change
 
 Severity = Literal["ok", "note", "warning", "error"]
 
@@ -16,6 +18,16 @@ class Finding:
     # Names the kind of finding, and stays the same from release to release. Runs of release 0.1.0 stored none, so
     # it does not count in comparisons: a finding of theirs equals the same one made now.
     code: str = field(default="", compare=False)
+    # What mends it, where that leaves no room for doubt. As an InitVar it is no field, so it is never stored, printed
+    # or compared. mypy knows no InitVar that can be read afterwards.
+    if TYPE_CHECKING:
+        repair: Change | None = None
+    else:
+        repair: InitVar[Change | None] = None
+
+        def __post_init__(self, repair: Change | None) -> None:
+            if repair is not None:
+                object.__setattr__(self, "repair", repair)
 
     def __str__(self) -> str:
         return f"{self.seen} {self.fix}".strip()

@@ -28,7 +28,7 @@ def command(output: Output, config: str, **arguments: Any) -> int:
     CONFIG is JSON or YAML, a Python or shell script, a launcher's file, or - for standard input. Where a file has
     several configs, give FILE:NAME or FILE:LINE.
     """
-    from nvmebench.commands.check.command import check_config
+    from nvmebench.commands.check import check_config
 
     result = check_config(config, **arguments)
     if result.edit:

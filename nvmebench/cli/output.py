@@ -44,7 +44,9 @@ def _painted(text: str, colour: str | None, stream: TextIO | None) -> str:
 
 
 def _encode(value: Any) -> Any:
-    return vars(value) if dataclasses.is_dataclass(value) else str(value)
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return str(value)
 
 
 class Output(Observer):

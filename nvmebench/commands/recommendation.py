@@ -15,7 +15,7 @@ from nvmebench.runs.best import Best, JobBest, read_best
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import few_of
 from nvmebench.zero.aio import KNOWN_KEYS, meant_values
-from nvmebench.zero.changes import TUNED_BLOCKS
+from nvmebench.zero.keys import TUNED_BLOCKS
 
 # What a terminal, a batch system or a paste puts before each line: an indent, and labels such as srun's `0: `,
 # pdsh's `node1: `, torchrun's `[rank0]:` and a log's `[time]`.

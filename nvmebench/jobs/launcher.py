@@ -26,8 +26,9 @@ from nvmebench.search.budget import Budget, BudgetSpent
 from nvmebench.search.samples import Request, Sample, median_sample
 from nvmebench.search.session import Sampler
 from nvmebench.shell import added_to
-from nvmebench.zero.job import OPTIMIZER, PARAM, Job
+from nvmebench.zero.job import Job
 from nvmebench.zero.kept_keys import kept_config
+from nvmebench.zero.keys import OPTIMIZER, PARAM
 from nvmebench.zero.models.profiled import ProfiledModel
 
 IDENTITY = "job"
@@ -40,7 +41,7 @@ _ONE_NODE = (
 def identity(config: Mapping[str, Any], model: ProfiledModel, ranks: int) -> dict[str, str]:
     """A hash of each thing that makes it the same job. Scripts often put the time or their id into nvme_path."""
     job = Job(kept_config(config), None)
-    job = job.with_values({(*block, "nvme_path"): "" for block in (PARAM, OPTIMIZER) if job.nvme_path(block)})
+    job = job.changed({f"{block}.nvme_path": "" for block in (PARAM, OPTIMIZER) if job.nvme_path(block)})
     of_model = (model.shapes, sorted(model.frozen), model.inference, model.gradient_checkpointing)
     parts = {"config": job.config, "model": of_model, "number of ranks": ranks}
     texts = {name: json.dumps(part, sort_keys=True, default=str) for name, part in parts.items()}

@@ -6,16 +6,18 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from nvmebench.config.document import lookup
-from nvmebench.config.editor import DictEditor
+from nvmebench.change import Changes
+from nvmebench.config.keys import Moved, is_present, value_at
 from nvmebench.errors import InputError
 from nvmebench.host.toolchain import RENAMED_THREAD_COUNT, installed_version
 from nvmebench.knobs import KNOBS
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import parse_count
+from nvmebench.zero.keys import ZERO
 
 THREADS, OLD_THREADS, PRINTED_THREADS = "intra_op_parallelism", "thread_count", "num_threads"
-NESTED = ("zero_optimization", "aio")
+# Where some guides put the block. DeepSpeed rejects it there.
+NESTED = f"{ZERO}.aio"
 _PARSERS = {
     # The later of two spellings wins.
     PRINTED_THREADS: parse_count,
@@ -58,8 +60,8 @@ def meant_values(block: Any, *, strict: bool = False) -> dict[str, Any]:
 
 def own_values(config: Mapping[str, Any], version: Version | None) -> dict[str, Any]:
     """What the author set, wherever and however they wrote it. Of two thread keys, the one that is read counts."""
-    in_force = meant_values({THREADS: lookup(config, ("aio", threads_key(version)))})
-    return meant_values(lookup(config, NESTED)) | meant_values(config.get("aio")) | in_force
+    in_force = meant_values({THREADS: value_at(config, f"aio.{threads_key(version)}")})
+    return meant_values(value_at(config, NESTED)) | meant_values(config.get("aio")) | in_force
 
 
 def effective_setting(config: Mapping[str, Any], version: Version | None) -> Setting:
@@ -70,24 +72,21 @@ def effective_setting(config: Mapping[str, Any], version: Version | None) -> Set
     return replace(DEFAULTS, **meant_values(read))
 
 
-def write_aio(editor: DictEditor, values: Mapping[str, Any], version: Version | None) -> None:
-    """Leave one top-level block that holds `values`, under the names and types that DeepSpeed reads."""
-    zero = editor.data.get(NESTED[0])
-    if isinstance(zero, dict) and "aio" in zero:
-        if "aio" in editor.data:
-            editor.remove(NESTED)
-        else:
-            editor.lift(NESTED)
-    values = dict(values)
-    present = editor.data.get("aio")
-    present = set(present) if isinstance(present, dict) else set()
+def aio_changes(config: Mapping[str, Any], values: Mapping[str, Any], version: Version | None) -> Changes:
+    """They leave one top-level block that holds `values`, under the names and types that DeepSpeed reads."""
+    changes: Changes = {}
+    block, nested = config.get("aio"), value_at(config, NESTED)
+    if "aio" not in config and isinstance(nested, dict):
+        changes["aio"], block = Moved(NESTED), nested
+    elif is_present(config, NESTED):
+        changes[NESTED] = None
+    present, values = block if isinstance(block, dict) else {}, dict(values)
     if THREADS in values and (OLD_THREADS in present or threads_key(version) == OLD_THREADS):
         values[OLD_THREADS] = values[THREADS]
+    if values and not isinstance(block, dict):
+        return {**changes, "aio": values}
     if PRINTED_THREADS in present and THREADS in present:
-        editor.remove(("aio", PRINTED_THREADS))
+        changes[f"aio.{PRINTED_THREADS}"] = None
     elif PRINTED_THREADS in present:
-        editor.rename(("aio", PRINTED_THREADS), THREADS)
-    if values and not isinstance(editor.data.get("aio"), dict):
-        editor.set(("aio",), values)
-    for key, value in values.items():
-        editor.set(("aio", key), value)
+        changes[f"aio.{THREADS}"] = Moved(f"aio.{PRINTED_THREADS}", values.pop(THREADS, None))
+    return changes | {f"aio.{name}": value for name, value in values.items()}

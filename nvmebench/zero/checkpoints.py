@@ -5,11 +5,10 @@ from dataclasses import replace
 
 from packaging.version import Version
 
-from nvmebench.config.document import dotted
-from nvmebench.config.launchers.found import Launch
 from nvmebench.findings import Finding
 from nvmebench.shell import run_line
-from nvmebench.zero.job import OPTIMIZER, PARAM, RUN_MARK, ZERO, Job
+from nvmebench.zero.job import Job
+from nvmebench.zero.keys import OPTIMIZER, PARAM, RUN_MARK, ZERO
 
 # From the first of these, load_checkpoint skips the optimizer's shard. The second is the newest that was examined.
 _FIRST_FAULTY, _LAST_EXAMINED = (0, 18, 0), (0, 20, 4)
@@ -40,29 +39,30 @@ def checkpoint_findings(job: Job, line: str = run_line()) -> list[Finding]:
     """At most one, for a job that trains. `line` launches it under `nvmebench run`."""
     if job.requires_run:
         seen = "This config starts only with nvmebench's repairs, since DeepSpeed alone would spoil its checkpoints."
-        return [Finding("note", dotted(RUN_MARK), seen, f"Launch the job as `{line}`.", code="requires-run")]
+        return [Finding("note", RUN_MARK, seen, f"Launch the job as `{line}`.", code="requires-run")]
     if job.swaps(OPTIMIZER):
-        return [_optimizer_finding(dotted((*OPTIMIZER, "device")), job.version, line, pipelined=bool(job.pipelines))]
+        return [_optimizer_finding(f"{OPTIMIZER}.device", job.version, line, pipelined=bool(job.pipelines))]
     if job.swaps(PARAM):
         seen = (
             "With parameters on NVMe, DeepSpeed alone crashes on a resume if any that train are beyond max_in_cpu. It "
             "also leaves frozen ones out of its checkpoints, and a resume with those in RAM silently sets them to 1."
         )
-        return [Finding("warning", dotted((*PARAM, "device")), seen, _mend(line), code="checkpoint-parameters-on-nvme")]
+        return [Finding("warning", f"{PARAM}.device", seen, _mend(line), code="checkpoint-parameters-on-nvme")]
     return []
 
 
-def trainer_save_findings(job: Job, launch: Launch) -> Iterator[Finding]:
+def trainer_save_findings(job: Job) -> Iterator[Finding]:
     """For a job without adapters. Unless it may gather the weights, Trainer saves each checkpoint twice."""
+    launch = job.launcher
     is_likely = "Trainer" in launch.frameworks and (launch.uses_accelerate or "auto" in job.config.values())
-    keys = (job.stage3_key("gather_16bit_weights_on_model_save"), (ZERO, "stage3_gather_fp16_weights_on_model_save"))
-    may_gather = any(job.switch(False, *key) or job.is_unknown(*key) or job.get(*key) == "auto" for key in keys)
+    keys = (job.stage3_key("gather_16bit_weights_on_model_save"), f"{ZERO}.stage3_gather_fp16_weights_on_model_save")
+    may_gather = any(job.switch(key) or job.is_unknown(key) or job.get(key) == "auto" for key in keys)
     if is_likely and _is_known_faulty(job.version) and job.swaps(OPTIMIZER) and not may_gather and not job.requires_run:
         seen = (
             "Without this, Hugging Face's Trainer saves each checkpoint twice. With the optimizer on NVMe, "
             f"DeepSpeed {job.version} alone then crashes at the first one."
         )
-        yield Finding("warning", ".".join(keys[0]), seen, "Set it to true.", code="checkpoint-save-crashes")
+        yield Finding("warning", keys[0], seen, "Set it to true.", code="checkpoint-save-crashes")
 
 
 def release_finding(version: Version) -> Finding:

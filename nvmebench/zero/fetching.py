@@ -5,11 +5,10 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from typing import Literal
 
-from nvmebench.zero.coordinator import Limits, Parameters, Replay, Trace, replay
-from nvmebench.zero.job import ZERO
+from nvmebench.zero.coordinator import Limits, Parameters, Replay, Trace, pass_events, replay, variants, with_leaves
+from nvmebench.zero.keys import ZERO
 from nvmebench.zero.layout import Layout
 from nvmebench.zero.models.model import Call, Model
-from nvmebench.zero.passes import pass_events, variants, with_leaves
 
 Outcome = Literal["runs", "fails", "unknown"]
 # The classes that are leaf modules unless the config lists its own, and the version that brought them.
@@ -18,7 +17,7 @@ _LEAVES_SINCE = (0, 18)
 
 
 @dataclass(frozen=True)
-class _Placement:
+class _TraceInputs:
     """All that a trace depends on. The configs that are tried for a remedy mostly have it in common."""
 
     model: Model = field(compare=False)
@@ -36,12 +35,12 @@ class _Placement:
 
 
 @lru_cache(maxsize=8)
-def _traces(placement: _Placement) -> list[Trace]:
-    model = placement.model
+def _traces(inputs: _TraceInputs) -> list[Trace]:
+    model = inputs.model
     root = model.forward or Call("", children=tuple(Call(name, params=(name,)) for name in model.shapes))
-    root = with_leaves(root, placement.is_leaf)
-    leaves = {call.module for call in root.walk() if placement.is_leaf(call)}
-    parameters = Parameters(model.elements, placement.swapped, placement.persistent, model.frozen, leaves)
+    root = with_leaves(root, inputs.is_leaf)
+    leaves = {call.module for call in root.walk() if inputs.is_leaf(call)}
+    parameters = Parameters(model.elements, inputs.swapped, inputs.persistent, model.frozen, leaves)
     return [Trace(pass_events(root, model, variant), parameters) for variant in variants(model)]
 
 
@@ -73,7 +72,7 @@ class Fetching:
         job = self._layout.job
         if job.is_before(_LEAVES_SINCE):
             return ()
-        given = job.get(ZERO, "leaf_module", key)
+        given = job.get(f"{ZERO}.leaf_module.{key}")
         return tuple(map(str, default if given is None else given if isinstance(given, list) else [given]))
 
     @cached_property
@@ -82,7 +81,7 @@ class Fetching:
         classes = tuple(name.rpartition(".")[2] for name in self._listed("classes", _DEFAULT_LEAVES))
         tensors = frozenset(layout.swapped_params), frozenset(layout.persistent)
         leaves = classes, self._listed("names"), self._listed("name_suffixes")
-        return _traces(_Placement(layout.model, id(layout.model), *tensors, *leaves))
+        return _traces(_TraceInputs(layout.model, id(layout.model), *tensors, *leaves))
 
     def _replay(self, variant: int, limits: Limits) -> Replay:
         return _replay(self._traces[variant], limits, self._layout.accumulation)
@@ -90,8 +89,8 @@ class Fetching:
     @cached_property
     def start_up_buffers(self) -> int:
         """The most that building the model may take. A profile can show that the script needs fewer."""
-        layout, seen, observed = self._layout, self._layout.observed, self._layout.model.observed
-        needs_fewer = seen and observed and observed.param_buffers_in_use < _initialized_together(seen)
+        layout, seen, observed = self._layout, self._layout.job.profiled, self._layout.model.observed
+        needs_fewer = seen and observed and observed.param_buffers_in_use < _initialized_together(seen.layout)
         return max(0 if needs_fewer else _initialized_together(layout), min(1, len(layout.param_files)))
 
     @property
@@ -115,10 +114,11 @@ class Fetching:
 
     def _was_seen_to_run(self, limits: Limits) -> bool:
         """In a profile, with the same tensors on the drive."""
-        layout, seen = self._layout, self._layout.observed
+        layout, profiled = self._layout, self._layout.job.profiled
+        seen = profiled.layout if profiled else None
         if seen is None or Fetching(seen).limits != limits:
             return False
-        leaves = [each.job.get(ZERO, "leaf_module") for each in (layout, seen)]
+        leaves = [each.job.get(f"{ZERO}.leaf_module") for each in (layout, seen)]
         same_tensors = seen.swapped_params.keys() == layout.swapped_params.keys()
         return same_tensors and seen.persistent == layout.persistent and leaves[0] == leaves[1]
 

@@ -2,25 +2,19 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
-from nvmebench.config.document import dotted
+from nvmebench.change import Changes
+from nvmebench.config.keys import name_of
 from nvmebench.units import format_size
 from nvmebench.zero.aio import THREADS
-from nvmebench.zero.job import OPTIMIZER, PARAM, RUN_MARK, ZERO, Job
-from nvmebench.zero.layout import Layout
+from nvmebench.zero.job import Job
+from nvmebench.zero.keys import BLOCK_SIZE, MAX_IN_CPU, OPTIMIZER, PARAM, RUN_MARK, SUB_GROUP
 from nvmebench.zero.models.model import Model
 
-_MAX_IN_CPU = (*PARAM, "max_in_cpu")
 
-
-def _device(job: Job) -> object:
-    return job.get(*OPTIMIZER, "device") or "none"
-
-
-def _may_differ(before: Job, after: Job, *path: str) -> bool:
+def _may_differ(before: Job, after: Job, key: str) -> bool:
     """A value that overwrites a placeholder may be another than the one that was filled in."""
-    return before.is_unknown(*path) and not after.is_unknown(*path)
+    return before.is_unknown(key) and not after.is_unknown(key)
 
 
 def may_have_frozen(model: Model | None) -> bool:
@@ -42,8 +36,8 @@ class Gate:
     stock: bool = False
 
     @staticmethod
-    def of(layout: Layout, *, fresh: bool = False, stock: bool = False) -> "Gate":
-        return Gate(layout.job, layout.trains, may_have_frozen(layout.model), fresh, stock)
+    def of(job: Job, *, fresh: bool = False, stock: bool = False) -> "Gate":
+        return Gate(job, job.trains, may_have_frozen(job.model), fresh, stock)
 
     def requires_run(self, after: Job) -> bool:
         """A job that its owner put on NVMe is not marked, since that would stop a launch line which works today."""
@@ -55,29 +49,29 @@ class Gate:
         is_moved = after.swaps(OPTIMIZER) or (after.swaps(PARAM) and not before.swaps(PARAM))
         return after.requires_run or (bool(self.trains) and is_moved and not before.swaps(OPTIMIZER))
 
-    def mark_changes(self, after: Job) -> dict[str, Any]:
-        """By dotted key, what makes `after` say whether it needs `nvmebench run`."""
+    def mark_changes(self, after: Job) -> Changes:
+        """What makes `after` say whether it needs `nvmebench run`."""
         if self.requires_run(after) == after.requires_run:
             return {}
         if not after.requires_run:
-            return {dotted(RUN_MARK): True}
-        return {dotted(OPTIMIZER if len(after.get(*OPTIMIZER)) == 1 else RUN_MARK): None}
+            return {RUN_MARK: True}
+        return {OPTIMIZER if len(after.get(OPTIMIZER)) == 1 else RUN_MARK: None}
 
     def _for_stock_deepspeed(self, after: Job) -> Iterator[str]:
         before, now, then = self.before, after.aio, self.before.aio
         if before.requires_run and after.swapping:
-            yield f"drops {RUN_MARK[-1]}"
-        if _device(before) != _device(after):
-            yield f"moves the optimizer from {_device(before)} to {_device(after)}"
+            yield f"drops {name_of(RUN_MARK)}"
+        if before.device(OPTIMIZER) != after.device(OPTIMIZER):
+            yield f"moves the optimizer from {before.device(OPTIMIZER)} to {after.device(OPTIMIZER)}"
         swaps_optimizer = before.may_swap(OPTIMIZER) and after.may_swap(OPTIMIZER)
         swaps_frozen = self.has_frozen and before.may_swap(PARAM) and after.may_swap(PARAM)
         if swaps_optimizer or swaps_frozen:
-            if _may_differ(before, after, "aio", "block_size"):
+            if _may_differ(before, after, BLOCK_SIZE):
                 yield "may move the swap threshold"
             elif now.swap_threshold_bytes != then.swap_threshold_bytes:
                 sizes = (format_size(each.swap_threshold_bytes) for each in (then, now))
                 yield "moves the swap threshold from {} to {}".format(*sizes)
-        if swaps_optimizer and _may_differ(before, after, "aio", THREADS):
+        if swaps_optimizer and _may_differ(before, after, f"aio.{THREADS}"):
             yield "may change the parallelism"
         elif swaps_optimizer and now.intra_op_parallelism != then.intra_op_parallelism:
             yield f"changes the parallelism from {then.intra_op_parallelism} to {now.intra_op_parallelism}"
@@ -86,7 +80,7 @@ class Gate:
             yield f"moves any frozen parameters {'to' if after.may_swap(PARAM) else 'off'} NVMe"
         # With the optimizer elsewhere, loading crashes on trained parameters beyond max_in_cpu.
         elif after.swaps(PARAM) and not after.may_swap(OPTIMIZER):
-            is_lowered = after.count(10**9, *_MAX_IN_CPU) < before.count(10**9, *_MAX_IN_CPU)
+            is_lowered = after.count(MAX_IN_CPU, 10**9) < before.count(MAX_IN_CPU, 10**9)
             if is_lowered or not before.may_swap(PARAM):
                 yield "moves trained parameters to NVMe"
 
@@ -96,7 +90,7 @@ class Gate:
             return []
         found = [] if self.requires_run(after) else list(self._for_stock_deepspeed(after))
         is_regrouped = after.sub_group_elements != self.before.sub_group_elements
-        if is_regrouped or _may_differ(self.before, after, ZERO, "sub_group_size"):
+        if is_regrouped or _may_differ(self.before, after, SUB_GROUP):
             found.insert(0, "changes sub_group_size")
         return found
 

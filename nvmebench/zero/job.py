@@ -1,38 +1,51 @@
-"""What a config means for NVMe offload, with DeepSpeed's defaults filled in."""
+"""What the user runs, and what its config means for NVMe offload with DeepSpeed's defaults filled in."""
 
 import math
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from packaging.version import Version
 
-from nvmebench.config.document import KeyPath, lookup
+from nvmebench.change import Changes
 from nvmebench.config.editor import DictEditor
-from nvmebench.config.launchers.found import ZERO as ZERO
+from nvmebench.config.keys import key_in, key_path, make_changes, value_at
+from nvmebench.config.launchers.found import ANY_LAUNCH, Launch
 from nvmebench.config.placeholders import Placeholder
 from nvmebench.errors import InputError
-from nvmebench.runtime.repairs import MARK, is_marked
+from nvmebench.runtime.repairs import is_marked
 from nvmebench.settings import Setting
-from nvmebench.units import parse_switch
+from nvmebench.units import parse_switch, round_up
 from nvmebench.zero.aio import effective_setting
+from nvmebench.zero.keys import (
+    LEGACY_KEYS,
+    OPTIMIZER,
+    OPTIMIZER_COUNT,
+    PARAM,
+    PARAM_COUNT,
+    PARAM_SIZE,
+    PIPELINES,
+    STAGE,
+    STEPS,
+    SUB_GROUP,
+    TUNED_BLOCKS,
+    ZERO,
+)
+from nvmebench.zero.layout import DTYPE_BYTES, Layout
+from nvmebench.zero.models.model import JobFlags, Model
 
-PARAM: KeyPath = (ZERO, "offload_param")
-OPTIMIZER: KeyPath = (ZERO, "offload_optimizer")
-RUN_MARK: KeyPath = (*OPTIMIZER, MARK)
-STAGE: KeyPath = (ZERO, "stage")
-TOTAL, MICRO, STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 DEFAULT_PARAM_BUFFERS = 5
 # Before this, swap buffers were pinned through CUDA instead of locked with mlock.
 _MLOCKS_SINCE = Version("0.19.4")
 NO_HUGE_PAGES_FROM_CUDA = (
     f"before DeepSpeed {_MLOCKS_SINCE}, a GPU job's swap buffers come from CUDA and cannot get them"
 )
-_TRAINING_KEYS: tuple[KeyPath, ...] = (
-    *(("optimizer",), ("scheduler",), ("gradient_clipping",), (STEPS,)),
-    *(("activation_checkpointing",), ("zero_allow_untested_optimizer",), ("zero_force_ds_cpu_optimizer",)),
-    *(OPTIMIZER, (ZERO, "cpu_offload"), (ZERO, "sub_group_size")),
+_TRAINING_KEYS = (
+    *("optimizer", "scheduler", "gradient_clipping", STEPS),
+    *("activation_checkpointing", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"),
+    *(OPTIMIZER, LEGACY_KEYS[OPTIMIZER], SUB_GROUP),
 )
 
 
@@ -49,62 +62,121 @@ def is_unresolved(value: Any) -> bool:
     return value == "auto" or isinstance(value, Placeholder)
 
 
+def _differences(before: Any, after: Any, key: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(after, dict):
+        before = before if isinstance(before, dict) else {}
+        for name in {**before, **after}:
+            yield from _differences(before.get(name), after.get(name), key_in(key, name))
+    # DeepSpeed's aio operator refuses 1.0 for 1, while pydantic converts the values under zero_optimization.
+    elif before != after or (type(before) is not type(after) and not key.startswith(ZERO)):
+        yield key, after
+
+
 @dataclass(frozen=True)
 class Job:
-    config: Mapping[str, Any]
-    version: Version | None
-    # The size of a parameter by the launcher's precision, which counts where the config leaves that open.
-    launcher_element_bytes: int | None = None
-    # The same for gradient_accumulation_steps.
-    launcher_accumulation: int | None = None
+    """Keys are dotted, as in `job.get("aio.block_size")`."""
 
-    def with_values(self, values: Mapping[KeyPath, Any]) -> "Job":
+    config: Mapping[str, Any]
+    # DeepSpeed's. An unknown one is taken to be the newest.
+    version: Version | None
+    # What its launcher's settings add. They count where the config leaves a value open.
+    launcher: Launch = ANY_LAUNCH
+    _: KW_ONLY
+    # With what a profile saw of the job, if it comes from one.
+    model: Model | None = field(default=None, repr=False)
+    # A model is read for certain flags, so with a model these are always its own.
+    flags: JobFlags = field(default_factory=JobFlags)
+    # On the node that has the most, and on all other nodes together.
+    ranks: int = 1
+    other_ranks: int = 0
+    # False if nothing shows the ranks, so that one is only assumed.
+    knows_ranks: bool = True
+
+    def __post_init__(self) -> None:
+        if self.model:
+            object.__setattr__(self, "flags", self.model.flags)
+
+    @property
+    def world_size(self) -> int:
+        return self.ranks + self.other_ranks
+
+    @property
+    def nodes(self) -> int:
+        return math.ceil(self.world_size / self.ranks)
+
+    @property
+    def trains(self) -> bool:
+        return self.layout.trains if self.model else not self.flags.inference
+
+    @property
+    def has_layout(self) -> bool:
+        """Only stage 3 is worked out, and only for a known model."""
+        return self.model is not None and self.stage == 3
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Where ZeRO-3 puts each tensor. It needs the model."""
+        assert self.model
+        return Layout(self, self.model)
+
+    @cached_property
+    def profiled(self) -> "Job | None":
+        """The job with the config and the ranks that a profile saw."""
+        seen = self.model.observed if self.model else None
+        if seen is None:
+            return None
+        return replace(self, config=seen.config, ranks=seen.ranks, other_ranks=seen.ranks * (seen.nodes - 1))
+
+    def changed(self, changes: Mapping[str, Any]) -> "Job":
         editor = DictEditor(self.config)
-        editor.set_all(values)
+        make_changes(editor, changes)
         return replace(self, config=editor.data)
 
-    def get(self, *path: str) -> Any:
-        return lookup(self.config, path)
+    def changes_to(self, other: "Job") -> Changes:
+        """Those that make this job's tuned blocks the same as the other's."""
+        return dict(found for key in TUNED_BLOCKS for found in _differences(self.get(key), other.get(key), key))
 
-    def is_unknown(self, *path: str) -> bool:
+    def get(self, key: str) -> Any:
+        return value_at(self.config, key)
+
+    def is_unknown(self, key: str) -> bool:
         """Whether a placeholder stands for this value or for a mapping that holds it, or may be its key."""
         value: Any = self.config
-        for key in path:
-            if isinstance(value, dict) and key not in value:
+        for name in key_path(key):
+            if isinstance(value, dict) and name not in value:
                 return any(isinstance(other, Placeholder) for other in value)
-            value = value[key] if isinstance(value, dict) else value
+            value = value[name] if isinstance(value, dict) else value
         return isinstance(value, Placeholder)
 
-    def placeholders(self, *path: str) -> list[KeyPath]:
-        """Those at or within `path`."""
-        value = self.get(*path)
+    def placeholders(self, key: str = "") -> list[str]:
+        """The keys of those at or within `key`."""
+        value = self.get(key)
         if isinstance(value, list) and any(isinstance(item, Placeholder) for item in value):
-            return [path]
+            return [key]
         if isinstance(value, dict):
-            return [found for key in value for found in self.placeholders(*path, key)]
-        return [path] if isinstance(value, Placeholder) else []
+            return [found for name in value for found in self.placeholders(key_in(key, name))]
+        return [key] if isinstance(value, Placeholder) else []
 
-    def count(self, default: int, *path: str) -> int:
-        value = number(self.get(*path))
+    def count(self, key: str, default: int) -> int:
+        value = number(self.get(key))
         return default if value is None else value
 
-    def switch(self, default: bool, *path: str) -> bool:
+    def switch(self, key: str, *, default: bool = False) -> bool:
         try:
-            return parse_switch(self.get(*path))
+            return parse_switch(self.get(key))
         except InputError:
             return default
 
     def is_before(self, release: tuple[int, ...]) -> bool:
-        """An unknown version is taken to be the newest."""
         return self.version is not None and self.version.release < release
 
-    def stage3_key(self, name: str) -> tuple[str, str]:
+    def stage3_key(self, name: str) -> str:
         """These keys are accepted with and without their prefix."""
-        is_plain = self.get(ZERO, name) is not None and self.get(ZERO, f"stage3_{name}") is None
-        return ZERO, name if is_plain else f"stage3_{name}"
+        plain, prefixed = f"{ZERO}.{name}", f"{ZERO}.stage3_{name}"
+        return plain if self.get(plain) is not None and self.get(prefixed) is None else prefixed
 
     def stage3(self, name: str, default: int) -> int:
-        return self.count(default, *self.stage3_key(name))
+        return self.count(self.stage3_key(name), default)
 
     @property
     def aio(self) -> Setting:
@@ -113,19 +185,23 @@ class Job:
     @property
     def stage(self) -> int:
         """A stage that is filled in later, or is no number, may be 3, and so is taken to be."""
-        given = self.get(*STAGE)
-        return 3 if self.is_unknown(*STAGE) else self.count(0 if given is None else 3, *STAGE)
+        given = self.get(STAGE)
+        return 3 if self.is_unknown(STAGE) else self.count(STAGE, 0 if given is None else 3)
 
-    def asks_for_nvme(self, block: KeyPath) -> bool:
-        return bool(self.get(*block, "device") == "nvme")
+    def device(self, block: str) -> Any:
+        """As the config names it, which may be anything."""
+        return self.get(f"{block}.device") or "none"
 
-    def swaps(self, block: KeyPath) -> bool:
+    def asks_for_nvme(self, block: str) -> bool:
+        return bool(self.device(block) == "nvme")
+
+    def swaps(self, block: str) -> bool:
         """Only stage 3 swaps. Stages 1 and 2 silently offload to RAM instead."""
         return self.stage == 3 and self.asks_for_nvme(block)
 
-    def may_swap(self, block: KeyPath) -> bool:
+    def may_swap(self, block: str) -> bool:
         """Also where the device is filled in later, or is a word that DeepSpeed does not know."""
-        elsewhere = self.get(*block, "device") in (None, "none", "cpu") and not self.is_unknown(*block, "device")
+        elsewhere = self.get(f"{block}.device") in (None, "none", "cpu") and not self.is_unknown(f"{block}.device")
         return self.stage == 3 and not elsewhere
 
     @property
@@ -133,60 +209,68 @@ class Job:
         """Whether the config has the key with which it starts only under `nvmebench run`."""
         return is_marked(dict(self.config))
 
-    def offloads(self, block: KeyPath) -> bool:
-        return self.get(*block, "device") in ("cpu", "nvme")
+    def offloads(self, block: str) -> bool:
+        return self.device(block) in ("cpu", "nvme")
 
     @property
-    def swapping(self) -> list[KeyPath]:
+    def swapping(self) -> list[str]:
         return [block for block in (PARAM, OPTIMIZER) if self.swaps(block)]
 
-    def nvme_path(self, block: KeyPath) -> str | None:
-        path = self.get(*block, "nvme_path")
+    def nvme_path(self, block: str) -> str | None:
+        path = self.get(f"{block}.nvme_path")
         path = os.fspath(path) if isinstance(path, os.PathLike) else path
         return path if isinstance(path, str) and path.strip().lower() not in ("", "none", "auto") else None
 
     @property
     def element_bytes(self) -> int:
-        enabled = [(name, "enabled") for name in ("bf16", "fp16", "bfloat16")]
-        if any(self.switch(False, *path) for path in enabled):
+        """The size of a parameter. --dtype, or else the launcher, counts where the config leaves the precision open."""
+        enabled = [f"{name}.enabled" for name in ("bf16", "fp16", "bfloat16")]
+        if any(self.switch(key) for key in enabled):
             return 2
-        left_open = any(self.get(*path) == "auto" or self.is_unknown(*path) for path in enabled)
-        if left_open or all(self.get(*path) is None for path in enabled):
-            return self.launcher_element_bytes or (2 if left_open else 4)
+        left_open = any(self.get(key) == "auto" or self.is_unknown(key) for key in enabled)
+        if left_open or all(self.get(key) is None for key in enabled):
+            given = DTYPE_BYTES[self.flags.dtype] if self.flags.dtype else self.launcher.element_bytes
+            return given or (2 if left_open else 4)
         return 4
 
     @property
     def shows_training(self) -> bool:
         """A config for inference has none of the keys that only training reads."""
         zero = self.get(ZERO)
-        has_keys = any(self.get(*path) is not None or self.is_unknown(*path) for path in _TRAINING_KEYS)
+        has_keys = any(self.get(key) is not None or self.is_unknown(key) for key in _TRAINING_KEYS)
         # Trainer and accelerate fill in "auto", and may bring an optimizer of their own.
         return has_keys or not isinstance(zero, dict) or "auto" in (*self.config.values(), *zero.values())
 
     @property
     def states(self) -> int:
         """fp32 tensors for each parameter: the master copy, and Adam's two moments or another optimizer's one."""
-        return 2 if str(self.get("optimizer", "type")).lower() in ("lion", "adagrad") else 3
+        return 2 if str(self.get("optimizer.type")).lower() in ("lion", "adagrad") else 3
 
     @property
     def pipelines(self) -> int:
-        return self.switch(False, *OPTIMIZER, "pipeline_read") + self.switch(False, *OPTIMIZER, "pipeline_write")
+        return sum(map(self.switch, PIPELINES))
 
     @property
     def param_buffers(self) -> int:
-        return self.count(DEFAULT_PARAM_BUFFERS, *PARAM, "buffer_count")
+        return self.count(PARAM_COUNT, DEFAULT_PARAM_BUFFERS)
 
     @property
     def param_buffer_elements(self) -> int:
-        return self.count(10**8, *PARAM, "buffer_size")
+        return self.count(PARAM_SIZE, 10**8)
+
+    @property
+    def param_pool_bytes(self) -> int:
+        """For one rank, in RAM or, with GDS, on the GPU. It is the one pool that does not depend on the model."""
+        each = round_up(self.param_buffer_elements * self.element_bytes, self.alignment_bytes)
+        return self.param_buffers * each * self.swaps(PARAM)
 
     @property
     def optimizer_buffers(self) -> int:
-        return self.count(4, *OPTIMIZER, "buffer_count")
+        return self.count(OPTIMIZER_COUNT, 4)
 
     @property
     def sub_group_elements(self) -> int:
-        return self.count(10**9, ZERO, "sub_group_size")
+        return self.count(SUB_GROUP, 10**9)
 
     @property
     def aio_slots(self) -> int:

@@ -1,27 +1,29 @@
 """Where ZeRO-3 puts each part of a model on one rank, worked out the way that its source does."""
 
 import sys
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING
 
-from nvmebench.config.document import KeyPath
+from nvmebench.change import Changes
 from nvmebench.units import round_up
-from nvmebench.zero.job import MICRO, OPTIMIZER, PARAM, STEPS, TOTAL, ZERO, Job, number
+from nvmebench.zero.keys import BUCKET, FAST_INIT, MAX_IN_CPU, MICRO, OPTIMIZER, PARAM, STEPS, TOTAL
 from nvmebench.zero.models.model import Model
+
+if TYPE_CHECKING:
+    from nvmebench.zero.job import Job
 
 FP32_BYTES = 4
 DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": FP32_BYTES}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
-    """Sizes are for one rank. `ranks` counts all nodes."""
+    """Reached as `job.layout`. Sizes are for one rank."""
 
-    job: Job
+    job: "Job"
     model: Model
-    ranks: int
 
     def padded(self, size_bytes: int) -> int:
         return round_up(size_bytes, self._alignment)
@@ -34,54 +36,52 @@ class Layout:
     def _threshold(self) -> int:
         return self.job.aio.swap_threshold_bytes
 
-    def with_values(self, values: Mapping[KeyPath, Any]) -> "Layout":
-        return replace(self, job=self.job.with_values(values))
-
     @property
     def trains(self) -> bool:
         return bool(self.sub_groups)
 
     @cached_property
     def element_bytes(self) -> int:
-        """--dtype counts where the config leaves the precision open."""
-        dtype = self.model.flags.dtype
-        return (replace(self.job, launcher_element_bytes=DTYPE_BYTES[dtype]) if dtype else self.job).element_bytes
+        return self.job.element_bytes
 
     @property
     def gradient_bytes(self) -> int:
-        named = self.job.get("data_types", "grad_accum_dtype")
+        named = self.job.get("data_types.grad_accum_dtype")
         return DTYPE_BYTES.get(str(named), self.element_bytes)
-
-    @cached_property
-    def observed(self) -> "Layout | None":
-        """The job as it was profiled."""
-        seen = self.model.observed
-        return Layout(replace(self.job, config=seen.config), self.model, seen.ranks * seen.nodes) if seen else None
 
     @cached_property
     def accumulation(self) -> int:
         job = self.job
-        seen = number(self.model.observed.config.get(STEPS)) if self.model.observed else None
-        steps = job.count(job.launcher_accumulation or seen or 0, STEPS)
-        total, micro = job.count(0, TOTAL), job.count(0, MICRO)
-        return max(1, steps or (total // (micro * self.ranks) if micro else 1))
+        seen = job.profiled.count(STEPS, 0) if job.profiled else 0
+        steps = job.count(STEPS, job.launcher.accumulation or seen)
+        total, micro = job.count(TOTAL, 0), job.count(MICRO, 0)
+        return max(1, steps or (total // (micro * job.world_size) if micro else 1))
 
-    def _count(self, path: tuple[str, str], default: int, automatic: float) -> int:
-        """`automatic` is what Trainer and accelerate make of "auto"."""
-        return int(automatic) if self.job.get(*path) == "auto" else self.job.count(default, *path)
+    @cached_property
+    def automatic_sizes(self) -> Changes:
+        """What Trainer and accelerate make of "auto". They go by the model's width."""
+        job, width = self.job, self.model.hidden_size
+        return {
+            job.stage3_key("prefetch_bucket_size"): 9 * width**2 // 10,
+            job.stage3_key("param_persistence_threshold"): 10 * width,
+            BUCKET: width**2,
+        }
+
+    def _count(self, key: str, default: int) -> int:
+        return int(self.automatic_sizes[key]) if self.job.get(key) == "auto" else self.job.count(key, default)
 
     @property
     def prefetch_elements(self) -> int:
-        return self._count(self.job.stage3_key("prefetch_bucket_size"), 5 * 10**7, 0.9 * self.model.hidden_size**2)
+        return self._count(self.job.stage3_key("prefetch_bucket_size"), 5 * 10**7)
 
     @property
     def bucket_elements(self) -> int:
-        return self._count((ZERO, "reduce_bucket_size"), 5 * 10**8, self.model.hidden_size**2)
+        return self._count(BUCKET, 5 * 10**8)
 
     @cached_property
     def partitions(self) -> dict[str, int]:
         """Elements of each parameter on this rank."""
-        return {name: -(-elements // self.ranks) for name, elements in self.model.elements.items()}
+        return {name: -(-elements // self.job.world_size) for name, elements in self.model.elements.items()}
 
     def elements(self, names: Iterable[str]) -> int:
         return sum(self.partitions[name] for name in names)
@@ -120,7 +120,7 @@ class Layout:
     def resident_elements(self) -> int:
         """The size of the flat buffer in RAM. Only trainable parameters go there, whatever max_in_cpu allows."""
         everything = self.trainable_elements
-        return min(everything, self.job.count(10**9, *PARAM, "max_in_cpu")) if self.job.swaps(PARAM) else everything
+        return min(everything, self.job.count(MAX_IN_CPU, 10**9)) if self.job.swaps(PARAM) else everything
 
     @cached_property
     def beyond_ram(self) -> list[list[str]]:
@@ -174,7 +174,7 @@ class Layout:
     def persistent(self) -> set[str]:
         """The parameters that stay gathered."""
         job, found = self.job, set()
-        limit = self._count(job.stage3_key("param_persistence_threshold"), 10**5, 10 * self.model.hidden_size)
+        limit = self._count(job.stage3_key("param_persistence_threshold"), 10**5)
         room = job.stage3("model_persistence_threshold", sys.maxsize)
         for name, elements in self.model.elements.items():
             if elements <= min(limit, room):
@@ -183,9 +183,14 @@ class Layout:
         return found
 
     @property
+    def unswapped_trainable_elements(self) -> int:
+        """Those whose optimizer states stay in RAM."""
+        return self.trainable_elements - sum(map(self.elements, self.swapped_groups))
+
+    @property
     def least_param_buffer_elements(self) -> int:
         least = max((self.partitions[name] for name in self.param_files), default=0)
-        if self.job.switch(False, *OPTIMIZER, "fast_init") and self.beyond_ram and self.swapped_groups:
+        if self.job.switch(FAST_INIT) and self.beyond_ram and self.swapped_groups:
             least = max(least, max(self.state_files) // FP32_BYTES)
         # Before 0.17.1 the buffer had to be strictly larger.
         return least + bool(least and self.job.is_before((0, 17, 1)))
@@ -198,7 +203,7 @@ class Layout:
     @property
     def param_pool_bytes(self) -> int:
         """In RAM: with GDS, the pool is on the GPU."""
-        return 0 if self.job.aio.use_gds else param_pool_bytes(self.job, self.element_bytes)
+        return 0 if self.job.aio.use_gds else self.job.param_pool_bytes
 
     @property
     def staging_bytes(self) -> int:
@@ -239,9 +244,3 @@ class Layout:
         """Sizes of the transfers whose slices, one for each thread, are not whole sectors."""
         whole = sector_bytes * self.job.aio.intra_op_parallelism
         return [size for size in (*self.param_files.values(), *self.state_files, *self.gradient_files) if size % whole]
-
-
-def param_pool_bytes(job: Job, element_bytes: int | None = None) -> int:
-    """The one pool whose size does not depend on the model."""
-    each = job.param_buffer_elements * (element_bytes or job.element_bytes)
-    return job.param_buffers * round_up(each, job.alignment_bytes) * job.swaps(PARAM)

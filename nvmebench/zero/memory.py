@@ -10,8 +10,9 @@ from functools import cached_property
 
 from nvmebench.units import MIB
 from nvmebench.zero.fetching import Fetching
-from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO
-from nvmebench.zero.layout import FP32_BYTES, Layout, param_pool_bytes
+from nvmebench.zero.job import Job
+from nvmebench.zero.keys import OPTIMIZER, PARAM, ZERO
+from nvmebench.zero.layout import FP32_BYTES, Layout
 
 # The two parts of the peak that do not follow exactly from the source.
 HEAP, COPIES = "freed memory that malloc keeps", "copies within a step"
@@ -47,12 +48,12 @@ class Memory:
     layout: Layout
     on_gpu: bool
 
-    def _pins(self, block: tuple[str, ...]) -> bool:
+    def _pins(self, block: str) -> bool:
         job = self.layout.job
         default = not job.is_before(_PINS_BY_DEFAULT_SINCE)
-        return self.on_gpu and job.offloads(block) and job.switch(default, *block, "pin_memory")
+        return self.on_gpu and job.offloads(block) and job.switch(f"{block}.pin_memory", default=default)
 
-    def _in_ram(self, block: tuple[str, ...]) -> bool:
+    def _in_ram(self, block: str) -> bool:
         return not self.on_gpu or self.layout.job.offloads(block)
 
     @property
@@ -123,12 +124,12 @@ class Memory:
         """What the forward and backward passes add without a GPU."""
         layout, size = self.layout, self.layout.element_bytes
         # On one rank, a gathered parameter is its partition.
-        gathered = Fetching(layout).steady_state.most_gathered_elements * size if layout.ranks > 1 else 0
+        gathered = Fetching(layout).steady_state.most_gathered_elements * size if layout.job.world_size > 1 else 0
         largest = max((layout.model.elements[name] for name in layout.model.trainable), default=0)
         reduced = max(self._bucket_elements, largest)
-        partition = -(-reduced // layout.ranks)
+        partition = -(-reduced // layout.job.world_size)
         copies = partition * FP32_BYTES * layout.job.swaps(OPTIMIZER)
-        norm = min(-(-largest // layout.ranks), _NORM_ELEMENTS) * _NORM_BYTES
+        norm = min(-(-largest // layout.job.world_size), _NORM_ELEMENTS) * _NORM_BYTES
         return gathered + reduced * size + max(copies, norm)
 
     @property
@@ -136,7 +137,7 @@ class Memory:
         """Without a GPU, in training."""
         layout, model = self.layout, self.layout.model
         sizes = {name: elements * layout.element_bytes for name, elements in model.elements.items()}
-        frozen_share = _HEAP_FROZEN_SHARE * (layout.ranks > 1)
+        frozen_share = _HEAP_FROZEN_SHARE * (layout.job.world_size > 1)
         shares = {name: frozen_share if name in model.frozen else 1 for name in sizes}
         small = int(sum(size * shares[name] for name, size in sizes.items() if size < _HEAP_BLOCK_BYTES))
         first = min(small, _HEAP_FIRST_BYTES)
@@ -150,7 +151,7 @@ class Memory:
             parts[each.part] += each.held_bytes
         passing = self._optimizer_step
         if not self.on_gpu:
-            is_contiguous = layout.job.switch(True, ZERO, "contiguous_gradients")
+            is_contiguous = layout.job.switch(f"{ZERO}.contiguous_gradients", default=True)
             parts["gradients"] += self._bucket_elements * layout.element_bytes * is_contiguous
             if layout.gradient_bytes != FP32_BYTES:
                 parts["gradients"] += layout.unswapped_gradient_bytes
@@ -160,13 +161,13 @@ class Memory:
         return {part: size for part, size in parts.items() if size}
 
 
-def peak_ram_bytes(layout: Layout, ranks: int, *, on_gpu: bool) -> int:
-    """For a node of `ranks`. What a profile measured beyond the estimate for its own config is added."""
-    each = sum(Memory(layout, on_gpu).parts.values())
-    observed, seen = layout.model.observed, layout.observed
+def peak_ram_bytes(job: Job, *, on_gpu: bool) -> int:
+    """For a node. What a profile measured beyond the estimate for its own config is added."""
+    each = sum(Memory(job.layout, on_gpu).parts.values())
+    observed, seen = job.layout.model.observed, job.profiled
     if observed and seen and observed.peak_ram_bytes and observed.on_gpu == on_gpu:
-        each += observed.peak_ram_bytes // observed.ranks - sum(Memory(seen, on_gpu).parts.values())
-    return ranks * max(each, _PROCESS_BYTES // 2)
+        each += observed.peak_ram_bytes // observed.ranks - sum(Memory(seen.layout, on_gpu).parts.values())
+    return job.ranks * max(each, _PROCESS_BYTES // 2)
 
 
 def gpu_bytes(layout: Layout) -> int:
@@ -174,7 +175,7 @@ def gpu_bytes(layout: Layout) -> int:
     job, size = layout.job, layout.element_bytes
     held = Fetching(layout).steady_state.most_gathered_elements * size
     held += 0 if job.offloads(PARAM) else layout.elements(layout.partitions) * size
-    held += param_pool_bytes(job, size) * job.aio.use_gds
+    held += job.param_pool_bytes * job.aio.use_gds
     if layout.trains:
         largest = max(layout.model.elements[name] for name in layout.model.trainable)
         held += (layout.bucket_elements + largest) * size + layout.unswapped_gradient_bytes

@@ -8,26 +8,25 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from nvmebench.config.document import KeyPath
-from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO
+from nvmebench.zero.keys import OPTIMIZER, PARAM, ZERO
 
 # The blocks that DeepSpeed validates with pydantic. In a release that has no such class, a block is not judged.
-MODELS: dict[KeyPath, tuple[str, str]] = {
-    (ZERO,): ("runtime/zero/config.py", "DeepSpeedZeroConfig"),
+MODELS: dict[str, tuple[str, str]] = {
+    ZERO: ("runtime/zero/config.py", "DeepSpeedZeroConfig"),
     PARAM: ("runtime/zero/offload_config.py", "DeepSpeedZeroOffloadParamConfig"),
     OPTIMIZER: ("runtime/zero/offload_config.py", "DeepSpeedZeroOffloadOptimizerConfig"),
-    (ZERO, "leaf_module"): ("runtime/zero/leaf_module_config.py", "DeepSpeedZeroLeafModuleConfig"),
-    (ZERO, "zenflow"): ("runtime/zenflow/zenflow_config.py", "ZenFlowConfig"),
-    (ZERO, "reflow"): ("runtime/reflow/reflow_config.py", "ReflowConfig"),
-    ("fp16",): ("runtime/precision_config.py", "DeepSpeedFP16Config"),
-    ("bf16",): ("runtime/precision_config.py", "DeepSpeedBF16Config"),
-    ("tensorboard",): ("monitor/config.py", "TensorBoardConfig"),
-    ("wandb",): ("monitor/config.py", "WandbConfig"),
-    ("csv_monitor",): ("monitor/config.py", "CSVConfig"),
-    ("comet",): ("monitor/config.py", "CometConfig"),
-    ("comms_logger",): ("comm/config.py", "CommsLoggerConfig"),
-    ("hybrid_engine",): ("runtime/config.py", "HybridEngineConfig"),
-    ("compile",): ("compile/config.py", "CompileConfig"),
+    f"{ZERO}.leaf_module": ("runtime/zero/leaf_module_config.py", "DeepSpeedZeroLeafModuleConfig"),
+    f"{ZERO}.zenflow": ("runtime/zenflow/zenflow_config.py", "ZenFlowConfig"),
+    f"{ZERO}.reflow": ("runtime/reflow/reflow_config.py", "ReflowConfig"),
+    "fp16": ("runtime/precision_config.py", "DeepSpeedFP16Config"),
+    "bf16": ("runtime/precision_config.py", "DeepSpeedBF16Config"),
+    "tensorboard": ("monitor/config.py", "TensorBoardConfig"),
+    "wandb": ("monitor/config.py", "WandbConfig"),
+    "csv_monitor": ("monitor/config.py", "CSVConfig"),
+    "comet": ("monitor/config.py", "CometConfig"),
+    "comms_logger": ("comm/config.py", "CommsLoggerConfig"),
+    "hybrid_engine": ("runtime/config.py", "HybridEngineConfig"),
+    "compile": ("compile/config.py", "CompileConfig"),
 }
 _ENUMS = {"ZeroStageEnum": (0, 1, 2, 3), "OffloadDeviceEnum": ("nvme", "cpu", "none")}
 
@@ -91,7 +90,7 @@ def _field(node: ast.AnnAssign) -> dict[str, Accepted]:
 
 
 @cache
-def accepted_keys(block: KeyPath) -> dict[str, Accepted]:
+def accepted_keys(block: str) -> dict[str, Accepted]:
     """By field name and alias. Empty where DeepSpeed's source is not at hand."""
     file, name = MODELS[block]
     fields = (node for node in _classes("deepspeed", file).get(name, ()) if isinstance(node, ast.AnnAssign))

@@ -6,9 +6,9 @@ from itertools import accumulate
 
 from nvmebench.workload import Traffic, Workload, generic_workload
 from nvmebench.zero.fetching import Fetching
-from nvmebench.zero.job import OPTIMIZER, PARAM, STAGE, Job
+from nvmebench.zero.job import Job
+from nvmebench.zero.keys import OPTIMIZER, PARAM, STAGE
 from nvmebench.zero.layout import Layout
-from nvmebench.zero.models.model import JobFlags, Model
 from nvmebench.zero.models.reading import read_model
 
 _ASSUMED_MODEL = "7B"
@@ -40,28 +40,27 @@ def step_traffic(layout: Layout) -> tuple[Traffic, ...]:
     return tuple(traffic)
 
 
-def launch_bytes(layout: Layout, steps: int) -> int:
+def launch_bytes(job: Job, steps: int) -> int:
     """What all ranks write in a launch of so many steps. Starting writes no swap file more than once."""
-    return layout.ranks * (layout.disk_bytes + steps * sum(part.write_bytes for part in step_traffic(layout)))
+    layout = job.layout
+    return job.world_size * (layout.disk_bytes + steps * sum(part.write_bytes for part in step_traffic(layout)))
 
 
 def _only(job: Job, name: str) -> Job:
     """The same job with just the named part on NVMe."""
     swapped, other = (PARAM, OPTIMIZER) if name == "params" else (OPTIMIZER, PARAM)
-    return job.with_values({STAGE: 3, (*swapped, "device"): "nvme", (*other, "device"): "none"})
+    return job.changed({STAGE: 3, f"{swapped}.device": "nvme", f"{other}.device": "none"})
 
 
-def derive_workload(
-    job: Job, model: Model | None, ranks: int, name: str | None, flags: JobFlags | None = None
-) -> tuple[Workload, list[str]]:
+def derive_workload(job: Job, name: str | None) -> tuple[Workload, list[str]]:
     """The workload, and what had to be assumed. `name` is the user's --workload."""
     if name in ("stream", "read", "write"):
         return generic_workload(name), []
     job = _only(job, name) if name else job
     if not job.swapping:
         return generic_workload("stream"), ["The config swaps nothing to NVMe yet, so the workload is `stream`."]
-    notes = [] if model else [f"Sizes assume a {_ASSUMED_MODEL} model; give --model for your own."]
-    traffic = step_traffic(Layout(job, model or read_model(_ASSUMED_MODEL, flags), ranks))
+    notes = [] if job.model else [f"Sizes assume a {_ASSUMED_MODEL} model; give --model for your own."]
+    traffic = step_traffic(replace(job, model=job.model or read_model(_ASSUMED_MODEL, job.flags)).layout)
     if not traffic:
         fallback = name or "stream"
         notes.append(f"This job keeps all of that in RAM, so the workload is `{fallback}`.")

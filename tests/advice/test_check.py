@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -74,7 +75,7 @@ def test_a_config_that_passes_trains_with_the_predicted_disk_memory_and_io(drive
         recorded[kind, op] += int(size) * count
         sizes.add((kind, int(size)))
     derived = Counter()
-    for part in derive_workload(read_job(config), read_model(model), ranks, None)[0].traffic:
+    for part in derive_workload(replace(read_job(config), model=read_model(model), ranks=ranks), None)[0].traffic:
         derived[part.name, "read"] = part.read_bytes + part.write_bytes * part.overlapped
         derived[part.name, "write"] = part.write_bytes
         assert (part.name, part.tensor_bytes) in sizes

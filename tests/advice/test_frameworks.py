@@ -13,7 +13,8 @@ import pytest
 from nvmebench import apply_settings, check_config
 from nvmebench.config.launchers import lightning
 from nvmebench.host.toolchain import child_environment
-from nvmebench.zero.job import OPTIMIZER, PARAM, Job
+from nvmebench.zero.job import Job
+from nvmebench.zero.keys import OPTIMIZER, PARAM
 from nvmebench.zero.reading import read_job
 from tests.support import cli
 from tests.support.jobs import TRAIN, free_port, needs_memlock, write_json, zero3

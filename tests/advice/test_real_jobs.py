@@ -6,7 +6,7 @@ import pytest
 
 from nvmebench import check_config
 from nvmebench.units import MIB
-from nvmebench.zero.models.flags import flag_words, job_flags
+from nvmebench.zero.models.model import flag_words, job_flags
 from tests.support.jobs import needs_memlock, write_json, zero3
 from tests.support.real_jobs import run_job
 

@@ -1,6 +1,7 @@
 """What `check` says of buffers and RAM for large models, and what `--fix` makes of it."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -19,12 +20,17 @@ MACHINE = ("memlock", "swap-space", "drive-not-nvme", "drive-overlay", "drive-cl
 
 
 def decoder(hidden, layers, vocabulary):
-    """A safetensors file without its data."""
+    """A sparse safetensors file."""
     shapes = {"embed_tokens.weight": (vocabulary, hidden), "lm_head.weight": (vocabulary, hidden)}
     for layer in range(layers):
         shapes |= {f"layers.{layer}.{name}.weight": (2 * hidden, hidden) for name in "abcde"}
-    header = json.dumps({name: {"shape": shape} for name, shape in shapes.items()}).encode()
+    tensors, end = {}, 0
+    for name, (rows, columns) in shapes.items():
+        tensors[name] = {"dtype": "U8", "shape": [rows, columns], "data_offsets": [end, end + rows * columns]}
+        end += rows * columns
+    header = json.dumps(tensors).encode()
     Path("m.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
+    os.truncate("m.safetensors", 8 + len(header) + end)
     return "m.safetensors"
 
 

@@ -12,8 +12,8 @@ from nvmebench import apply_settings, check_config
 from nvmebench.commands.recommendation import read_recommendation
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.settings import DEFAULTS, Setting
-from nvmebench.zero.codes import CHECK_CODES
-from nvmebench.zero.job import PARAM
+from nvmebench.zero.checks.findings import CHECK_CODES
+from nvmebench.zero.keys import PARAM
 from nvmebench.zero.reading import read_job
 from nvmebench.zero.traffic import derive_workload
 from tests.support import cli
@@ -77,7 +77,7 @@ def test_the_config_is_found_edited_and_checked(name, text):
     path = write(name, text)
     assert apply_settings("best.json", path, fresh=True).edit.written
     job = read_job(path)
-    assert (job.aio, job.stage, job.get("zero_optimization", "offload_optimizer", "device")) == (TUNED, 3, "nvme")
+    assert (job.aio, job.stage, job.get("zero_optimization.offload_optimizer.device")) == (TUNED, 3, "nvme")
     assert not apply_settings("best.json", path).edit.written
     assert check_config(path, ignore=["batch-size-missing"]).will_run
 
@@ -299,7 +299,7 @@ def test_the_launchers_accumulation_multiplies_the_reads_in_a_sweeps_workload():
 
     def read_bytes(steps):
         path = write("x.yaml", f"base_model: m\ngradient_accumulation_steps: {steps}\ndeepspeed: {config}")
-        return derive_workload(read_job(path), None, 1, None)[0].traffic[0].read_bytes
+        return derive_workload(read_job(path), None)[0].traffic[0].read_bytes
 
     assert read_bytes(4) > 3 * read_bytes(1)
 

@@ -19,9 +19,7 @@ from nvmebench.observer import SILENT
 from nvmebench.search.budget import Budget, BudgetSpent
 from nvmebench.search.samples import Request
 from nvmebench.units import GIB, MIB
-from nvmebench.zero.changes import changed
 from nvmebench.zero.job import Job
-from nvmebench.zero.layout import Layout
 from nvmebench.zero.models.reading import read_model
 from tests.support import cli
 from tests.support.jobs import needs_memlock, train, write_json, zero3
@@ -113,7 +111,7 @@ def test_outputs_from_overwritten_parameters_differ_and_check_fails_that_config(
     if visible_gpus():
         return
     assert losses_agree(own, overwritten) is False
-    faulty = changed(Job(config, None), persistent).config
+    faulty = Job(config, None).changed(persistent).config
     for given, ranks, is_wrong in ((config, 1, False), (faulty, 1, True), (faulty, 2, False)):
         checked = check_config(given, model=model, ranks=ranks, inference=True)
         assert ("persistent-overwritten" in {finding.code for finding in checked.findings}) == is_wrong
@@ -122,11 +120,11 @@ def test_outputs_from_overwritten_parameters_differ_and_check_fails_that_config(
 
 def test_a_model_is_cut_down_only_if_the_machine_cannot_run_it(tmp_path):
     config = zero3(tmp_path, {"buffer_size": 2 * 10**8}, zero={"sub_group_size": 10**8})
-    layout = Layout(Job(config, None), read_model("1B"), 1)
-    whole, share = make_stand_in(layout, 1000 * GIB, 1000 * GIB, is_for_here=True)
+    job = Job(config, None, model=read_model("1B"))
+    whole, share = make_stand_in(job, 1000 * GIB, 1000 * GIB, is_for_here=True)
     if whole.layers:
         pytest.skip("the drive has no room for 1B parameters")
-    assert (share, whole.shapes) == (1, layout.model.shapes)
-    cut, share = make_stand_in(layout, 1000 * GIB, 8 * GIB, is_for_here=True)
-    assert 0.25 < share <= 8 * GIB / (18 * layout.model.parameters) and cut.layers[0] < cut.layers[1]
+    assert (share, whole.shapes) == (1, job.model.shapes)
+    cut, share = make_stand_in(job, 1000 * GIB, 8 * GIB, is_for_here=True)
+    assert 0.25 < share <= 8 * GIB / (18 * job.model.parameters) and cut.layers[0] < cut.layers[1]
     assert json.dumps(cut.shapes).count(f".{cut.layers[0]}.") == 0

@@ -18,8 +18,8 @@ from nvmebench.host.limits import cpus_beside
 from nvmebench.jobs import launcher as launches
 from nvmebench.observer import Observer
 from nvmebench.units import GIB, MIB, format_size
-from nvmebench.zero.changes import changed, difference
-from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job
+from nvmebench.zero.job import Job
+from nvmebench.zero.keys import OPTIMIZER, PARAM, ZERO
 from nvmebench.zero.memory import gpu_bytes
 from tests.support.jobs import needs_memlock, write_json
 from tests.support.simulated_job import SimulatedJob
@@ -52,8 +52,8 @@ def optimize(monkeypatch):
 def layout_of(job):
     """What a checkpoint of stock DeepSpeed depends on, with the optimizer on NVMe and nothing frozen."""
     aio = job.get("aio") or {}
-    sizes = job.get(ZERO, "sub_group_size"), max(MIB, aio.get("block_size", 0)), aio.get("intra_op_parallelism", 1)
-    return job.get(*OPTIMIZER, "device"), *sizes
+    sizes = job.get(f"{ZERO}.sub_group_size"), max(MIB, aio.get("block_size", 0)), aio.get("intra_op_parallelism", 1)
+    return job.get(f"{OPTIMIZER}.device"), *sizes
 
 
 def test_within_a_limit_it_is_faster_and_apply_guards_the_layout(optimize, config):
@@ -80,14 +80,14 @@ def test_within_a_limit_it_is_faster_and_apply_guards_the_layout(optimize, confi
         apply_settings("run", "c.json")
     assert json.loads(Path("c.json").read_text()) == config
     applied = apply_settings("run", "c.json", fresh=True)
-    assert json.loads(Path("c.json").read_text()) == changed(own, best.changes).config
+    assert json.loads(Path("c.json").read_text()) == own.changed(best.changes).config
     assert "hugetlb" in applied.exports[0]
     assert not apply_settings("run", "c.json").edit.written
 
 
 def test_a_job_that_fits_without_nvme_leaves_it_and_a_resuming_one_is_given_nothing_unconfirmed(optimize, config):
     best, own = optimize(SimulatedJob(config), out="run").best, Job(config, None)
-    assert best.verdict == "improved" and not changed(own, best.changes).swapping
+    assert best.verdict == "improved" and not own.changed(best.changes).swapping
     assert best.after.written_bytes_per_step == 0
     text = json.dumps(config | {"gradient_clipping": "auto"}, indent=4).replace("1000000", '"auto"')
     Path("c.json").write_text(text)
@@ -122,7 +122,7 @@ def test_an_optimized_config_is_left_as_it_is(optimize, config, monkeypatch):
     first = optimize(SimulatedJob(config), ram=LIMIT).best
     monkeypatch.setenv("GLIBC_TUNABLES", first.env["GLIBC_TUNABLES"])
     monkeypatch.setattr(observing, "huge_pages_obstacle", lambda: "already set")
-    again = optimize(SimulatedJob(changed(Job(config, None), first.changes).config), ram=LIMIT).best
+    again = optimize(SimulatedJob(Job(config, None).changed(first.changes).config), ram=LIMIT).best
     assert (again.verdict, again.changes, again.env) == ("no-gain", {}, {})
     assert again.gain or again.launches == 1
     assert not apply_settings("best.json", "c.json").edit.written
@@ -157,7 +157,7 @@ def test_a_job_that_it_moves_to_nvme_is_launched_and_applied_with_the_mark(optim
     job = SimulatedJob(config)
     result = optimize(job, ram=LIMIT, nvme_path=tmp_path, stock=stock)
     on_nvme = [launched for launched, _, _ in job.launched if launched.swapping]
-    assert on_nvme and {launched.get(*OPTIMIZER, "requires_nvmebench_run") for launched in on_nvme} == {
+    assert on_nvme and {launched.get(f"{OPTIMIZER}.requires_nvmebench_run") for launched in on_nvme} == {
         not stock or None
     }
     assert result.best.requires_run != stock
@@ -208,7 +208,7 @@ def test_losses_that_cannot_be_compared_end_the_run_with_no_recommendation(
 
 def test_a_candidate_whose_losses_are_nan_is_not_chosen(optimize, config):
     best = optimize(SimulatedJob(config, loss=lambda job, env: 2.0 if job.swaps(OPTIMIZER) else math.nan)).best
-    assert changed(Job(config, None), best.changes).swaps(OPTIMIZER)
+    assert Job(config, None).changed(best.changes).swaps(OPTIMIZER)
 
 
 def test_a_job_that_runs_fits_the_limits_that_the_user_did_not_set(optimize, config, monkeypatch):
@@ -243,7 +243,7 @@ def test_a_gpu_peak_that_varies_does_not_make_the_users_own_config_unfit(optimiz
 def test_at_equal_speed_no_wear_and_a_safe_resume_win_although_they_take_more_ram(optimize, config):
     config[ZERO] |= {"sub_group_size": 10**6, "offload_param": {"device": "cpu"}}
     job, plain = SimulatedJob(config), SimulatedJob(config, slowdown=lambda job, env: 1)
-    job.slowdown = lambda each, env: 1 / plain.truth(difference(Job(config, None), each), env)[0]
+    job.slowdown = lambda each, env: 1 / plain.truth(Job(config, None).changes_to(each), env)[0]
     job.noise.lognormvariate = lambda *_: 1
     result = optimize(job)
     before, after = result.best.before, result.best.after
@@ -293,7 +293,7 @@ def test_on_a_gpu_no_launch_takes_more_of_it_than_the_job_did_unless_allowed(opt
     most = gpu_bytes(job.layout({})) + GIB
     assert all(gpu_bytes(SimulatedJob(each.config).layout({})) + GIB <= 1.02 * most for each, _, _ in job.launched)
     roomy = optimize(SimulatedJob(config, on_gpu=True), gpu_memory="40G").best
-    assert not changed(Job(config, None), roomy.changes).offloads(OPTIMIZER)
+    assert not Job(config, None).changed(roomy.changes).offloads(OPTIMIZER)
 
 
 def test_if_nothing_fits_it_says_so_after_one_launch(optimize, config):

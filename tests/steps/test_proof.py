@@ -12,8 +12,8 @@ from nvmebench.host.gpu import visible_gpus
 from nvmebench.host.toolchain import OLDEST_DEEPSPEED
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.checkpoints import checkpoint_findings
-from nvmebench.zero.job import OPTIMIZER, PARAM, Job
-from nvmebench.zero.layout import Layout
+from nvmebench.zero.job import Job
+from nvmebench.zero.keys import OPTIMIZER, PARAM
 from nvmebench.zero.models.model import JobFlags
 from tests.support import cli
 from tests.support.jobs import free_port, needs_memlock, write_json, zero3
@@ -135,7 +135,7 @@ def test_the_small_job_swaps_more_sub_groups_than_its_buffers_hold(tmp_path, ran
     job = Job(zero3(tmp_path, optimizer=optimizer, zero={"sub_group_size": 1e9}, aio={"block_size": block_size}), None)
     synthetic = proof_model(job, JobFlags(), ranks, 0, has_frozen=False)
     config, _ = proof_config(job, synthetic, {PARAM: tmp_path, OPTIMIZER: tmp_path}, ranks, 3)
-    layout = Layout(Job(config, None), replace(synthetic, biases=False).model, ranks)
+    layout = Job(config, None, model=replace(synthetic, biases=False).model, ranks=ranks).layout
     assert len(layout.swapped_groups) == len(layout.swapped_params) == len(synthetic.rows) >= 6
     assert 3 * len(layout.swapped_groups) > job.optimizer_buffers
     assert Job(control_config(config), None).swapping == []

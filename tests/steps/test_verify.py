@@ -2,6 +2,7 @@ import json
 import math
 import os
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,11 +15,11 @@ from nvmebench.host.drives import describe_drive
 from nvmebench.host.toolchain import child_environment
 from nvmebench.jobs.losses import losses_agree, with_results
 from nvmebench.search.samples import Request, Sample
-from nvmebench.zero.job import PARAM, Job
-from nvmebench.zero.layout import Layout
+from nvmebench.zero.fitting import buffer_changes
+from nvmebench.zero.job import Job
+from nvmebench.zero.keys import PARAM
 from nvmebench.zero.models.model import JobFlags, Model
 from nvmebench.zero.models.reading import read_model
-from nvmebench.zero.remedies import buffer_changes
 from tests.support import cli
 from tests.support.jobs import needs_memlock, write_json, zero3
 
@@ -91,7 +92,7 @@ def test_a_scaled_down_job_swaps_the_same_share_of_its_parameters(tmp_path):
     model = read_model("3B")
     synthetic = make_synthetic(model, 256 << 20)
     scaled = Job(runnable_config(job, synthetic, {PARAM: tmp_path}), None)
-    real, small = Layout(job, model, 1), Layout(scaled, synthetic.model, 1)
+    real, small = replace(job, model=model).layout, replace(scaled, model=synthetic.model).layout
     assert synthetic.model.parameters == pytest.approx(256 << 20, rel=0.15)
     assert len(small.sub_groups) == pytest.approx(len(real.sub_groups), abs=1)
     assert small.resident_elements / synthetic.model.parameters == pytest.approx(1e9 / model.parameters, rel=0.01)
@@ -189,9 +190,9 @@ def test_losses_agree_only_if_they_are_finite_repeatable_and_equal(old, new, agr
 def test_without_a_model_the_parameters_are_swapped_and_fit_the_buffers(tmp_path, buffer_size):
     job = Job(zero3(tmp_path, {"max_in_cpu": None, "buffer_count": None, "buffer_size": buffer_size}), None)
     synthetic = synthetic_for([job], 32 << 20, JobFlags(), 1)
-    layout = Layout(Job(runnable_config(job, synthetic, {PARAM: tmp_path}), None), synthetic.model, 1)
+    layout = Job(runnable_config(job, synthetic, {PARAM: tmp_path}), None, model=synthetic.model).layout
     assert layout.elements(layout.swapped_params) > 0.7 * synthetic.model.parameters
-    assert not buffer_changes(layout)
+    assert not buffer_changes(layout.job)
 
 
 def test_a_size_in_billions_is_understood(tmp_path):

@@ -1,7 +1,7 @@
 """A synthetic job for the search of `optimize`: its true time and RAM are known for every config."""
 
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from packaging.version import Version
 
@@ -10,9 +10,7 @@ from nvmebench.jobs.limits import OutOfRam
 from nvmebench.jobs.messages import Process, Profile, Step, Transfer
 from nvmebench.jobs.watching import Watched
 from nvmebench.units import GIB, MIB
-from nvmebench.zero.changes import changed
 from nvmebench.zero.job import Job
-from nvmebench.zero.layout import Layout
 from nvmebench.zero.memory import gpu_bytes, peak_ram_bytes
 from nvmebench.zero.models.model import JobFlags, Model
 from nvmebench.zero.models.profiled import ProfiledModel
@@ -47,8 +45,8 @@ class SimulatedJob:
     noise: random.Random = field(default_factory=lambda: random.Random(0))
 
     def layout(self, changes):
-        job = changed(Job(self.config, Version(VERSION)), changes)
-        return Layout(job, Model("simulated", SHAPES, flags=JobFlags(inference=self.inference)), 1)
+        job = Job(self.config, Version(VERSION)).changed(changes)
+        return replace(job, model=Model("simulated", SHAPES, flags=JobFlags(inference=self.inference))).layout
 
     def truth(self, changes, env):
         """Seconds, of which waiting; bytes read and written; the peak."""
@@ -56,7 +54,7 @@ class SimulatedJob:
         traffic = step_traffic(layout)
         read, written = sum(part.read_bytes for part in traffic), sum(part.write_bytes for part in traffic)
         factor, waiting = self.slowdown(layout.job, env), read / (3 * GIB) + written / (2 * GIB)
-        peak = peak_ram_bytes(layout, 1, on_gpu=self.on_gpu) + 200 * MIB + self.more_ram(layout.job, env)
+        peak = peak_ram_bytes(layout.job, on_gpu=self.on_gpu) + 200 * MIB + self.more_ram(layout.job, env)
         return factor * (0.5 + waiting), factor * waiting, read, written, peak
 
     def __call__(self, words, steps, guard, observer, trial):

@@ -5,7 +5,7 @@ from nvmebench.commands import doctor
 from nvmebench.findings import Finding
 from nvmebench.host import toolchain
 from nvmebench.zero.checkpoints import checkpoint_findings
-from nvmebench.zero.codes import CHECK_CODES
+from nvmebench.zero.checks.findings import CHECK_CODES
 from nvmebench.zero.job import Job
 from tests.support.jobs import zero3
 

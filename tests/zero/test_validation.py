@@ -7,14 +7,13 @@ from pathlib import Path
 import pytest
 
 from nvmebench import check_config
-from nvmebench.config.editor import DictEditor
 from nvmebench.config.launchers.found import Launch
 from nvmebench.findings import errors_in
 from nvmebench.zero.aio import target_version
-from nvmebench.zero.codes import CHECK_CODES
+from nvmebench.zero.checks import config_findings
+from nvmebench.zero.checks.findings import CHECK_CODES
+from nvmebench.zero.checks.launchers import rank_findings
 from nvmebench.zero.job import Job
-from nvmebench.zero.validation.all_rules import validate
-from nvmebench.zero.validation.batch import batch_problems
 from tests.support import cli
 from tests.support.jobs import WIDTHS, needs_memlock, try_training, write_json, zero3
 
@@ -25,9 +24,8 @@ LATER = {"hpz-with-nvme", "path-missing", "path-list", "stage-not-3"}
 
 
 def errors(config):
-    job = Job(config, target_version())
-    problems = [*validate(DictEditor(config), job, PLAIN, None), *batch_problems(job, 1, PLAIN)]
-    return errors_in([problem.finding for problem in problems])
+    job = Job(config, target_version(), PLAIN)
+    return errors_in([*config_findings(job), *rank_findings(job)])
 
 
 def codes(config, **options):
@@ -70,7 +68,7 @@ def test_every_code_of_check_is_listed_and_explained():
     assert sorted(re.findall(r"(?m)^\| `(.*?)`", (ROOT / "docs/findings.md").read_text())) == list(CHECK_CODES)
     sources = [
         *(ROOT / "nvmebench/zero").rglob("*.py"),
-        ROOT / "nvmebench/commands/check/command.py",
+        ROOT / "nvmebench/commands/check.py",
     ]
     used = {code for path in sources for code in re.findall(r'code="([\w-]+)"', path.read_text())}
     assert used <= set(CHECK_CODES)

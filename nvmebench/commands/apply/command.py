@@ -14,7 +14,8 @@ from nvmebench.commands.apply.tuning import Request, as_warnings, tune
 from nvmebench.commands.recommendation import Recommendation, read_recommendation, recommendation_in
 from nvmebench.config.document import AT_RUN_TIME
 from nvmebench.config.editor import DictEditor, Editor, plain_copy
-from nvmebench.config.launchers.found import Options
+from nvmebench.config.keys import key_path, name_of
+from nvmebench.config.launchers.found import Launch, Options
 from nvmebench.config.launchers.locate import Config, config_in_dict, open_config
 from nvmebench.config.placeholders import PossiblePlaceholder
 from nvmebench.config.saving import Edit, save_edit, save_text, unified_diff
@@ -28,7 +29,7 @@ from nvmebench.shell import command_line, launch_lines, run_line
 from nvmebench.zero.checkpoints import checkpoint_findings
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job
-from nvmebench.zero.unknowns import READ_KEYS
+from nvmebench.zero.keys import READ_KEYS
 
 _STDOUT = Path("-")
 _NEW_FILE = "ds_config.json"
@@ -60,13 +61,13 @@ class ApplyResult:
 def _refuse_unknown_values(job: Job, path: Path) -> None:
     """Beyond the keys that are read here, a string that only looks like a placeholder is likely to be text."""
     unknown = [
-        keys
-        for keys in job.placeholders()
-        if keys[0] in READ_KEYS or not isinstance(job.get(*keys), PossiblePlaceholder)
+        key
+        for key in job.placeholders()
+        if key_path(key)[0] in READ_KEYS or not isinstance(job.get(key), PossiblePlaceholder)
     ]
     if unknown:
-        found = ", ".join(f"{'.'.join(keys)} is {job.get(*keys)}" for keys in unknown)
-        remedy = "Give --nvme-path. " if all(keys[-1] == "nvme_path" for keys in unknown) else ""
+        found = ", ".join(f"{key} is {job.get(key)}" for key in unknown)
+        remedy = "Give --nvme-path. " if all(name_of(key) == "nvme_path" for key in unknown) else ""
         raise InputError(
             f"In {path}, {found}, which is known only at run time, so the config cannot be written out. {remedy}"
             f"{'Or build' if remedy else 'Build'} it as a dict in your code. {AT_RUN_TIME}"
@@ -107,7 +108,7 @@ def _apply(
 ) -> tuple[Job, Change, Gate, str, list[Finding], bool]:
     """(the job afterwards, its tuning, its gate, the new text, findings, whether that text is the config alone)"""
     content = opened.content
-    before = Job(opened.data, request.version, opened.launch.element_bytes)
+    before = Job(opened.data, request.version, Launch(element_bytes=opened.launch.element_bytes))
     if isinstance(content, Options):
         editor = DictEditor(content.meant)
     elif opened.is_script and output and output.suffix == ".json":

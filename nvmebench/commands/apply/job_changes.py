@@ -6,7 +6,6 @@ from dataclasses import replace
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding
 from nvmebench.runs.best import JobBest
-from nvmebench.zero.changes import changed, key_path
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job, is_unresolved, number
 
@@ -14,7 +13,7 @@ from nvmebench.zero.job import Job, is_unresolved, number
 def _other_config(best: JobBest, job: Job) -> Iterator[Finding]:
     kept = best.keeping_layout.changes if best.keeping_layout else {}
     for key, own in best.own_values.items():
-        now, known = job.get(*key_path(key)), (own, best.changes.get(key, own), kept.get(key, own))
+        now, known = job.get(key), (own, best.changes.get(key, own), kept.get(key, own))
         if not is_unresolved(now) and now not in known and (number(now) is None or number(now) not in known):
             seen = (
                 f"This config has {now!r} here, and the job that was measured had {own!r}, so the result may not hold."
@@ -25,7 +24,7 @@ def _other_config(best: JobBest, job: Job) -> Iterator[Finding]:
 def _whole(best: JobBest, job: Job) -> JobBest:
     """It also takes back what an earlier release's `apply` wrote of the alternative."""
     kept = best.keeping_layout.changes if best.keeping_layout else {}
-    undone = {key: best.own_values.get(key) for key, value in kept.items() if job.get(*key_path(key)) == value}
+    undone = {key: best.own_values.get(key) for key, value in kept.items() if job.get(key) == value}
     return replace(best, changes={**undone, **best.changes})
 
 
@@ -39,7 +38,7 @@ def choose_changes(best: JobBest, gate: Gate, *, force: bool) -> tuple[JobBest, 
         seen = "This result was never confirmed, so its lead may be luck."
         findings.append(Finding("warning", "BEST", seen, "Finish the run with --resume.", code="unconfirmed"))
     whole = _whole(best, job)
-    if not force and (risk := gate.risk(changed(job, whole.changes))):
+    if not force and (risk := gate.risk(job.changed(whole.changes))):
         kept = best.keeping_layout
         hope = f" A single launch suggests {kept.estimated_ratio:.2f}× the speed for that." if kept else ""
         raise NvmebenchError(

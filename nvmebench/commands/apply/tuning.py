@@ -16,8 +16,9 @@ from nvmebench.change import Change
 from nvmebench.commands.apply.choice import Situation, choose_values, usable_env
 from nvmebench.commands.apply.job_changes import choose_changes
 from nvmebench.commands.recommendation import Recommendation
-from nvmebench.config.document import AT_RUN_TIME, KeyPath, dotted
+from nvmebench.config.document import AT_RUN_TIME
 from nvmebench.config.editor import DictEditor
+from nvmebench.config.keys import key_path, make_changes
 from nvmebench.config.placeholders import AssignedLater, Placeholder
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding
@@ -26,14 +27,12 @@ from nvmebench.runs.best import UNLIKE_A_JOB, Best, JobBest
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.shell import command_line
 from nvmebench.units import format_size
-from nvmebench.zero.aio import NESTED, OLD_THREADS, THREADS, own_values, target_version, threads_key, write_aio
-from nvmebench.zero.changes import key_path, make_changes
+from nvmebench.zero.aio import NESTED, OLD_THREADS, THREADS, aio_changes, own_values, target_version, threads_key
+from nvmebench.zero.checks import job_findings
 from nvmebench.zero.gate import Gate
-from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job, is_unresolved
-from nvmebench.zero.layout import param_pool_bytes
+from nvmebench.zero.job import Job, is_unresolved
+from nvmebench.zero.keys import LEGACY_KEYS, OPTIMIZER, PARAM, STAGE, ZERO
 from nvmebench.zero.paths import misread_path
-from nvmebench.zero.rules import config_problems
-from nvmebench.zero.validation.combinations import LEGACY_KEYS
 
 _PARTS = {"optimizer": OPTIMIZER, "param": PARAM}
 
@@ -87,21 +86,19 @@ def _turn_on(editor: DictEditor, job: Job, parts: Collection[str]) -> list[Findi
             f"--offload cannot edit {ZERO}, which is {job.get(ZERO)}. The config is unchanged. {AT_RUN_TIME}"
         )
     for part in parts:
-        editor.set((*_PARTS[part], "device"), "nvme")
-        if LEGACY_KEYS[_PARTS[part]] in job.get(ZERO):
-            editor.remove((ZERO, LEGACY_KEYS[_PARTS[part]]))
-    if parts and job.is_unknown(ZERO, "stage"):
-        seen = f"The stage is {job.get(ZERO, 'stage')}, and only stage 3 swaps to NVMe."
-        return [Finding("warning", f"{ZERO}.stage", seen, "See that it is filled in with 3.", code="stage-unknown")]
+        make_changes(editor, {f"{_PARTS[part]}.device": "nvme", LEGACY_KEYS[_PARTS[part]]: None})
+    if parts and job.is_unknown(STAGE):
+        seen = f"The stage is {job.get(STAGE)}, and only stage 3 swaps to NVMe."
+        return [Finding("warning", STAGE, seen, "See that it is filled in with 3.", code="stage-unknown")]
     return []
 
 
-def _refuse_placeholders(job: Job, paths: list[KeyPath], values: Mapping[str, object], request: Request) -> None:
+def _refuse_placeholders(job: Job, paths: list[str], values: Mapping[str, object], request: Request) -> None:
     """What a placeholder stands for is unknown here, so overwriting it could make the job worse."""
     for block in (_PARTS[part] for part in request.offload):
-        paths += [path for path in job.placeholders(*block) if path in (block, (*block, "device"))]
-    found = ", ".join(f"{dotted(path)} is {job.get(*path)}" for path in paths)
-    if any(isinstance(job.get(*path), AssignedLater) for path in paths):
+        paths += [path for path in job.placeholders(block) if path in (block, f"{block}.device")]
+    found = ", ".join(f"{path} is {job.get(path)}" for path in paths)
+    if any(isinstance(job.get(path), AssignedLater) for path in paths):
         raise InputError(f"{found}, at run time, which would undo an edit. The config is unchanged. {AT_RUN_TIME}")
     if found and not request.force:
         caution = ""
@@ -125,8 +122,8 @@ def _set_paths(editor: DictEditor, job: Job, asked: Path | None, best: Best | No
     findings = []
     blocks = [block for block in (PARAM, OPTIMIZER) if job.asks_for_nvme(block)]
     if asked:
-        hidden = [block for block in (PARAM, OPTIMIZER) if job.is_unknown(*block, "device")]
-        if not all(isinstance(job.get(*block), dict) for block in hidden):
+        hidden = [block for block in (PARAM, OPTIMIZER) if job.is_unknown(f"{block}.device")]
+        if not all(isinstance(job.get(block), dict) for block in hidden):
             raise InputError(
                 f"--nvme-path cannot edit an offload block that is filled in from elsewhere. The config is "
                 f"unchanged. {AT_RUN_TIME}"
@@ -144,11 +141,11 @@ def _set_paths(editor: DictEditor, job: Job, asked: Path | None, best: Best | No
         )
     for block in blocks:
         path = job.nvme_path(block)
-        misspelled = set(difflib.get_close_matches("nvme_path", map(str, job.get(*block)), cutoff=0.85)) - {"nvme_path"}
-        absent = not path and not misspelled and not misread_path(job.get(*block, "nvme_path"))
+        misspelled = set(difflib.get_close_matches("nvme_path", map(str, job.get(block)), cutoff=0.85)) - {"nvme_path"}
+        absent = not path and not misspelled and not misread_path(job.get(f"{block}.nvme_path"))
         new = os.path.abspath(asked) if asked else best.nvme_path if best and absent else None
         if new:
-            editor.set((*block, "nvme_path"), path := new)
+            make_changes(editor, {f"{block}.nvme_path": (path := new)})
         if path and best and not _on_measured_drive(path, best):
             seen = f"{path} is not on the drive that was measured ({best.nvme_path}), so the result may not hold."
             findings.append(
@@ -188,21 +185,20 @@ def _write_setting(
 ) -> list[Finding]:
     job, best = replace(gate.before, config=editor.data), recommended.best
     own, settling_command = own_values(editor.data, request.version), _settling_command(job, best, name)
-    _refuse_placeholders(job, [*job.placeholders("aio"), *job.placeholders(*NESTED)], recommended.values, request)
+    _refuse_placeholders(job, [*job.placeholders("aio"), *job.placeholders(NESTED)], recommended.values, request)
     findings = _turn_on(editor, job, request.offload)
 
     def risk(setting: Setting) -> str | None:
-        written = DictEditor(editor.data)
-        write_aio(written, setting.as_dict(), request.version)
-        return gate.risk(replace(job, config=written.data))
+        now = replace(job, config=editor.data)
+        return gate.risk(now.changed(aio_changes(now.config, setting.as_dict(), request.version)))
 
     if not request.force:  # No other `aio` values can make up for what --offload or --stock puts at risk.
-        _pass_gate(gate, replace(job, config=editor.data).with_values({("aio",): gate.before.get("aio")}), force=False)
+        _pass_gate(gate, replace(job, config=editor.data).changed({"aio": gate.before.get("aio")}), force=False)
     situation = Situation(own, gate.before.aio, risk, settling_command)
     values, said = choose_values(recommended, situation, force=request.force, keep_layout=request.keep_layout)
     if best and best.verdict == "no-gain" and not request.force:
         values = _without_defaults(values, own, job.get("aio"))
-    write_aio(editor, values, request.version)
+    make_changes(editor, aio_changes(editor.data, values, request.version))
     return findings + said
 
 
@@ -211,9 +207,9 @@ def _write_changes(editor: DictEditor, job: Job, changes: Mapping[str, Any], req
         raise InputError("BEST comes from `optimize`, which has chosen what to offload. Leave out --offload.")
     if threads_key(request.version) == OLD_THREADS and f"aio.{THREADS}" in changes:
         changes = {**changes, f"aio.{OLD_THREADS}": changes[f"aio.{THREADS}"]}
-    paths = [path[:length] for path in map(key_path, changes) for length in range(1, len(path) + 1)]
-    hidden: list[KeyPath] = [path for path in dict.fromkeys(paths) if isinstance(job.get(*path), Placeholder)]
-    if blocks := [dotted(path) for path in hidden if dotted(path) not in changes]:
+    paths = [".".join(path[:length]) for path in map(key_path, changes) for length in range(1, len(path) + 1)]
+    hidden: list[str] = [path for path in dict.fromkeys(paths) if isinstance(job.get(path), Placeholder)]
+    if blocks := [path for path in hidden if path not in changes]:
         raise InputError(f"{blocks[0]} is filled in from elsewhere. The config is unchanged. {AT_RUN_TIME}")
     _refuse_placeholders(job, hidden, changes, request)
     make_changes(editor, changes)
@@ -251,7 +247,7 @@ def tune(
     make_changes(editor, gate.mark_changes(job))
     if job.aio.use_gds and job.swaps(PARAM):
         findings += [UNLIKE_A_JOB] if best and best.gds and not best.gds.like_a_job else []
-        seen = f"With use_gds, the parameter buffers take {format_size(param_pool_bytes(job))} of each GPU's memory."
+        seen = f"With use_gds, the parameter buffers take {format_size(job.param_pool_bytes)} of each GPU's memory."
         findings.append(
             Finding(
                 "note",
@@ -261,11 +257,11 @@ def tune(
                 code="gds-gpu-memory",
             )
         )
-    for problem in config_problems(editor, job, None, None):
-        if isinstance(best, JobBest) and problem.finding.code == "no-nvme-offload":
+    for finding in job_findings(job, text=editor):
+        if isinstance(best, JobBest) and finding.code == "no-nvme-offload":
             continue  # `optimize` measured the job to be best without it.
-        fix = f"{problem.finding.fix} `nvmebench check --fix` does that." if problem.repair else problem.finding.fix
-        findings.append(replace(problem.finding, fix=fix))
+        fix = f"{finding.fix} `nvmebench check --fix` does that." if finding.repair else finding.fix
+        findings.append(replace(finding, fix=fix))
     return tuning, gate, findings
 
 

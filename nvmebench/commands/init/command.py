@@ -9,11 +9,10 @@ from typing import Any
 from nvmebench.arguments import StrPath, argument, optional, parse_flag, parse_input, parse_name, parse_path
 from nvmebench.commands.apply.choice import usable_env
 from nvmebench.commands.apply.tuning import Request, tune
-from nvmebench.commands.check.estimates import Estimates, estimate
+from nvmebench.commands.check import EstimateSummary, summarize
 from nvmebench.commands.init.reasons import Reason, reasons_for, shortfall
 from nvmebench.commands.recommendation import Recommendation, read_drive_result
 from nvmebench.config.editor import DictEditor
-from nvmebench.config.launchers.found import Launch
 from nvmebench.config.saving import Edit, save_text
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import STDIN
@@ -23,29 +22,22 @@ from nvmebench.host.limits import spare_ram_bytes
 from nvmebench.shell import launch_lines, run_line
 from nvmebench.units import format_size, parse_count, parse_size
 from nvmebench.zero.aio import target_version
-from nvmebench.zero.buffers import RAM_TOLERANCE, Node
-from nvmebench.zero.capacity import capacity_findings
-from nvmebench.zero.changes import changed
-from nvmebench.zero.checkpoints import checkpoint_findings
-from nvmebench.zero.facts import gather_facts
+from nvmebench.zero.checks.resources import capacity_findings
+from nvmebench.zero.estimate import RAM_TOLERANCE, Estimate, Machine
+from nvmebench.zero.fitting import Placement, place
 from nvmebench.zero.gate import Gate
-from nvmebench.zero.job import OPTIMIZER, ZERO, Job
-from nvmebench.zero.layout import Layout
-from nvmebench.zero.models.flags import job_flags
-from nvmebench.zero.models.model import Model
+from nvmebench.zero.job import Job
+from nvmebench.zero.keys import BUCKET, MICRO, OPTIMIZER, STAGE, STEPS, ZERO
+from nvmebench.zero.models.model import job_flags
 from nvmebench.zero.paths import parse_nvme_path
-from nvmebench.zero.placement import Placement, Room, leanest, placements, variants
-from nvmebench.zero.reading import read_job
-
-# Saving less RAM than this is not worth more offload.
-_SAME_RAM_RATIO = 1.02
+from nvmebench.zero.reading import describe_job, read_job
 
 
 @dataclass(frozen=True, repr=False)
 class InitResult:
     config: dict[str, Any]
     reasons: list[Reason]
-    estimates: Estimates
+    estimates: EstimateSummary
     # An error here is about the machine, such as its memlock limit. The config itself is sound.
     findings: list[Finding]
     # On each node.
@@ -76,94 +68,74 @@ class InitResult:
         return "\n".join([self.text, self.explanation(), *(finding.as_line() for finding in self.findings)])
 
 
-def _without_offload(model: Model, *, plain: bool) -> dict[str, Any]:
+def _without_offload(job: Job, *, plain: bool) -> Job:
     """Only Trainer and accelerate fill in "auto", and they do so only for training."""
-    flags, hidden = model.flags, model.hidden_size
+    flags, sizes = job.flags, job.layout.automatic_sizes
     automatic = not plain and not flags.inference
     dtype = flags.dtype or (None if automatic else "bf16")
-    zero: dict[str, Any] = {
-        "stage": 3,
-        "stage3_prefetch_bucket_size": 9 * hidden**2 // 10,
-        "stage3_param_persistence_threshold": 10 * hidden,
-    }
     config: dict[str, Any] = {name: {"enabled": dtype == name if dtype else "auto"} for name in ("bf16", "fp16")}
     if flags.inference:
-        return {"train_micro_batch_size_per_gpu": 1, **config, ZERO: zero}
-    zero |= {"reduce_bucket_size": hidden**2, "stage3_gather_16bit_weights_on_model_save": True}
-    batch: dict[str, Any] = {
-        "train_micro_batch_size_per_gpu": 1,
-        "gradient_accumulation_steps": 1,
-        "gradient_clipping": 1.0,
-    }
+        return job.changed({MICRO: 1, **config, STAGE: 3, **sizes, BUCKET: None})
+    zero = {STAGE: 3, **sizes, f"{ZERO}.stage3_gather_16bit_weights_on_model_save": True}
+    batch: dict[str, Any] = {MICRO: 1, STEPS: 1, "gradient_clipping": 1.0}
     adam: dict[str, Any] = {"lr": 5e-5, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
     # DeepSpeed derives train_batch_size. As "auto", it stops a Trainer with use_cpu=True on several ranks.
     if automatic:
         batch, adam = dict.fromkeys(batch, "auto"), dict.fromkeys(adam, "auto")
-    return {**batch, **config, "optimizer": {"type": "AdamW", "params": adam}, ZERO: zero}
+    return job.changed({**batch, **config, "optimizer": {"type": "AdamW", "params": adam}, **zero})
 
 
-def _aio_of(recommended: Recommendation, job: Job, nvme_path: str, *, on_gpu: bool) -> tuple[Any, list[Finding]]:
+def _aio_of(recommended: Recommendation, job: Job, machine: Machine) -> tuple[Any, list[Finding]]:
     """The block that `apply` would write, and its warnings."""
-    job = job.with_values({(*OPTIMIZER, "device"): "nvme", (*OPTIMIZER, "nvme_path"): nvme_path})
+    job = Job(job.config, job.version).changed(
+        {f"{OPTIMIZER}.device": "nvme", f"{OPTIMIZER}.nvme_path": machine.nvme_path}
+    )
     editor = DictEditor(job.config)
-    if not on_gpu and recommended.values.get("use_gds"):
+    if not machine.on_gpu and recommended.values.get("use_gds"):
         recommended = replace(recommended, values={**recommended.values, "use_gds": False})
     *_, findings = tune(editor, job, recommended, Request((), None, False, False, job.version, True), "CONFIG")
     return editor.data.get("aio"), findings
 
 
-def _place(layout: Layout, room: Room, nvme_path: str) -> tuple[Layout, list[tuple[Placement, Layout]]]:
-    """The job as it fits, and the leanest form of each placement up to the one chosen."""
-    safe = replace(room, ram_bytes=int(room.ram_bytes / RAM_TOLERANCE))
-    tried = []
-    for placement in placements(layout, on_gpu=room.on_gpu):
-        tried.append((placement, leanest(layout, placement, room, nvme_path)))
-        if safe.fits(tried[-1][1]):
-            return next(filter(safe.fits, variants(layout, placement, room, nvme_path))), tried
-    nearest = min(
-        tried, key=lambda each: (max(room.gpu_needed(each[1]), room.gpu_bytes or 0), room.ram_needed(each[1]))
-    )
-    tight = replace(room, ram_bytes=min(room.ram_bytes, int(room.ram_needed(nearest[1]) * _SAME_RAM_RATIO)))
-    for count, (_, lean) in enumerate(tried, 1):
-        if tight.fits(lean):
-            return lean, tried[:count]
-    more = " or train fewer parameters (--lora)" if layout.trains and not layout.model.flags.lora_rank else ""
-    raise NvmebenchError(
-        f"Nothing fits, so no config was written. {shortfall(*nearest, room)} "
+def _nothing_fits(placement: Placement, nearest: Estimate) -> NvmebenchError:
+    job = nearest.job
+    more = " or train fewer parameters (--lora)" if job.trains and not job.flags.lora_rank else ""
+    return NvmebenchError(
+        f"Nothing fits, so no config was written. {shortfall(placement, nearest)} "
         f"Use a larger machine, more nodes (--nodes){',' if more else ' or'} a smaller model{more}."
     )
 
 
-def _findings(layout: Layout, room: Room, nvme_path: str | None) -> list[Finding]:
-    findings = capacity_findings(layout.job, layout, room.ranks)
+def _findings(estimate: Estimate, nvme_path: str | None) -> list[Finding]:
+    machine = estimate.machine
+    findings = capacity_findings(estimate.job, machine)
     full = next((finding for finding in findings if finding.code == "swap-space"), None)
     # A directory that is not here may be on a larger drive where the job runs, as seen from a login node.
     if full and nvme_path and os.path.isdir(nvme_path):
         raise NvmebenchError(f"Nothing fits, so no config was written. {full}")
-    if (peak := room.ram_needed(layout)) * RAM_TOLERANCE > room.ram_bytes:
+    if (peak := estimate.ram_bytes) * RAM_TOLERANCE > machine.ram_bytes:
         seen = (
-            f"It peaks at an estimated {format_size(peak)} of {format_size(room.ram_bytes)}, which is within the "
+            f"It peaks at an estimated {format_size(peak)} of {format_size(machine.ram_bytes)}, which is within the "
             "estimate's error, and no config takes much less."
         )
         findings.append(Finding("warning", "RAM", seen, "`nvmebench profile` measures the peak.", code="ram-unsure"))
-    is_exposed = layout.trains and not layout.job.requires_run
-    return [*(checkpoint_findings(layout.job) if is_exposed else ()), *findings]
+    return [*estimate.checkpoint_risks, *findings]
 
 
-def _in_place_of(output: Path | None, layout: Layout, *, fresh: bool, stock: bool) -> Layout:
+def _in_place_of(output: Path | None, job: Job, *, fresh: bool, stock: bool) -> Job:
     """The config that is about to be replaced may have checkpoints, as one that `apply` edits may."""
     if not output or not output.is_file():
-        return layout
+        return job
     try:
-        gate = replace(Gate.of(layout, fresh=fresh, stock=stock), before=read_job(output))
+        gate = replace(Gate.of(job, fresh=fresh, stock=stock), before=read_job(output))
     except InputError:  # It is no config, so no job has run with it.
-        return layout
-    if risk := gate.risk(layout.job):
+        return job
+    if risk := gate.risk(job):
         raise NvmebenchError(
             f"{output} holds a config already, and the new one {risk} Nothing was written. Give --fresh if the job "
             "starts afresh, or another --output."
         )
-    return replace(layout, job=changed(layout.job, gate.mark_changes(layout.job)))
+    return job.changed(gate.mark_changes(job))
 
 
 def init_config(
@@ -194,38 +166,41 @@ def init_config(
     recommended = read_drive_result(best) if best else None
     measured = recommended.best if recommended else None
     path = path or (measured.nvme_path if measured else None)
-    job = Job({}, target_version())
-    facts = gather_facts(job, Launch(), name, flags, training=False, ranks=ranks, nodes=nodes)
-    assert facts.model
-    room = Room(facts.ranks or 1, node_ram or spare_ram_bytes(), gpu_ram or least_gpu_memory_bytes())
-    job = replace(job, config=_without_offload(facts.model, plain=plain))
-    aio, on_aio = _aio_of(recommended, job, path or os.sep, on_gpu=room.on_gpu) if recommended else (None, [])
-    job = job.with_values({("aio",): aio} if aio else {})
-    layout, tried = _place(Layout(job, facts.model, room.ranks * facts.nodes), room, path or os.sep)
-    gate = Gate(job, layout.trains, fresh=True, stock=stock)
-    layout = replace(layout, job=changed(layout.job, gate.mark_changes(layout.job)))
-    layout = _in_place_of(output, layout, fresh=argument("--fresh", fresh, parse_flag), stock=stock)
-    config = dict(layout.job.config)
-    if not layout.job.swapping:
+    job, inferred = describe_job(Job({}, target_version()), name, flags, ranks=ranks, nodes=nodes)
+    # Without a path it is placed all the same, so as to say why it needs one.
+    machine = Machine.here(
+        ram_bytes=node_ram or spare_ram_bytes(), gpu_bytes=gpu_ram or least_gpu_memory_bytes(), nvme_path=path or os.sep
+    )
+    job = _without_offload(job, plain=plain)
+    aio, on_aio = _aio_of(recommended, job, machine) if recommended else (None, [])
+    job = job.changed({"aio": aio or None})
+    placed = place(job, machine)
+    if not placed.estimate:
+        raise _nothing_fits(*placed.tried[-1])
+    gate, job = Gate.of(job, fresh=True, stock=stock), placed.estimate.job
+    job = job.changed(gate.mark_changes(job))
+    job = _in_place_of(output, job, fresh=argument("--fresh", fresh, parse_flag), stock=stock)
+    config, estimate = dict(job.config), Estimate(job, machine)
+    if not job.swapping:
         config.pop("aio", None)
         on_aio = []
     elif not path:
         raise InputError(
-            f"This job needs NVMe. {shortfall(*tried[0], room)} Give --nvme-path a directory on the drive."
+            f"This job needs NVMe. {shortfall(*placed.tried[0])} Give --nvme-path a directory on the drive."
         )
     env, of_env = usable_env(measured, job)
-    exports, requires_run = launch_lines(env, None), layout.job.requires_run
+    exports, requires_run = launch_lines(env, None), job.requires_run
     if stock or best is STDIN:
         launch = [*exports, *([run_line()] if requires_run else [])]
     else:
         launch = [run_line(best if env else None)] if env or requires_run else []
     result = InitResult(
         config,
-        reasons_for(layout, room, tried, has_best=bool(recommended)),
-        estimate(layout, Node(ranks=room.ranks, ram_bytes=room.ram_bytes, on_gpu=room.on_gpu), measured),
-        [*facts.findings, *on_aio, *of_env, *_findings(layout, room, path)],
-        room.ranks,
-        facts.nodes,
+        reasons_for(estimate, placed.tried, has_best=bool(recommended)),
+        summarize(estimate, measured),
+        [*inferred, *on_aio, *of_env, *_findings(estimate, path)],
+        job.ranks,
+        job.nodes,
         exports,
         requires_run=requires_run,
         launch=launch,

@@ -11,8 +11,7 @@ from nvmebench.jobs.named_files import config_file
 from nvmebench.runs.options import RunOptions, run_options
 from nvmebench.shell import flags_given
 from nvmebench.units import parse_count, parse_size, short_size
-from nvmebench.zero.models.flags import flag_words, job_flags
-from nvmebench.zero.models.model import JobFlags
+from nvmebench.zero.models.model import JobFlags, flag_words, job_flags
 from nvmebench.zero.paths import parse_nvme_path
 
 DEFAULT_STEPS = 3

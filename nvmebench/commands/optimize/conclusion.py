@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 from nvmebench.change import Change
+from nvmebench.commands.optimize.candidates import Candidates
 from nvmebench.commands.optimize.plan import BASELINE, JobFigures, OptimizeResult
 from nvmebench.commands.optimize.proposal import is_unbeatable
 from nvmebench.commands.optimize.reasons import reasons_for
 from nvmebench.commands.optimize.standings import Standings
-from nvmebench.commands.optimize.tuned import Tunings
 from nvmebench.findings import Finding
 from nvmebench.jobs.samples import PEAK_GPU, PEAK_RAM, phases_in
 from nvmebench.runs.best import KeptLayout, Verdict
@@ -18,9 +18,8 @@ from nvmebench.search.comparison import Comparison
 from nvmebench.search.samples import Sample, median_sample
 from nvmebench.search.stats import WORTHWHILE_RATIO, Gain
 from nvmebench.units import SECONDS_PER_DAY, format_size
-from nvmebench.zero.buffers import persistence_findings
-from nvmebench.zero.changes import key_path
 from nvmebench.zero.checkpoints import checkpoint_findings
+from nvmebench.zero.checks.resources import persistence_findings
 
 
 def _figures(standings: Standings, key: str, confirmation: Comparison | None) -> JobFigures:
@@ -54,24 +53,28 @@ def _choose(standings: Standings, challenger: str | None, gain: Gain | None) -> 
             return "leaner" if gain else "unconfirmed", challenger
     if not gain and not is_unbeatable(standings):
         return "unconfirmed", BASELINE
-    return "leaner" if standings.tunings.seen.repairs.changes and standings.fits(BASELINE) else "no-gain", BASELINE
+    return "leaner" if standings.candidates.seen.repairs.changes and standings.fits(BASELINE) else "no-gain", BASELINE
 
 
 def _alternative(standings: Standings, chosen: str) -> KeptLayout | None:
-    tunings = standings.tunings
-    if tunings.keeps_layout(standings.tuned[chosen].whole):
+    candidates = standings.candidates
+    if candidates.keeps_layout(standings.by_key[chosen].job):
         return None
-    keeping = (key for key in standings.usable if tunings.keeps_layout(standings.tuned[key].whole))
+    keeping = (key for key in standings.usable if candidates.keeps_layout(standings.by_key[key].job))
     ratios = {key: standings.estimated_ratio(key) for key in keeping}
     worthwhile = [key for key, ratio in ratios.items() if ratio >= WORTHWHILE_RATIO or standings.is_leaner(key, ratio)]
-    if tunings.seen.repairs.changes and tunings.keeps_layout(tunings.baseline.whole) and standings.fits(BASELINE):
+    if (
+        candidates.seen.repairs.changes
+        and candidates.keeps_layout(candidates.baseline.job)
+        and standings.fits(BASELINE)
+    ):
         worthwhile = worthwhile or [BASELINE]
     key = standings.leader(worthwhile)
     if key is None:
         return None
     figures = _figures(standings, key, None)
     return KeptLayout(
-        **asdict(standings.tuned[key].tuning),
+        **asdict(standings.by_key[key].change),
         estimated_ratio=ratios.get(key, 1.0),
         step_seconds=figures.step_seconds,
         peak_ram_bytes=figures.peak_ram_bytes,
@@ -80,7 +83,7 @@ def _alternative(standings: Standings, chosen: str) -> KeptLayout | None:
 
 def _advice(standings: Standings, chosen: str, after: JobFigures) -> Iterator[Finding]:
     """What would help, but changes what the job computes."""
-    layout = standings.tuned[chosen].whole
+    layout = standings.by_key[chosen].job.layout
     if layout.element_bytes == 4:
         seen = "The job runs in fp32. bf16 would halve its parameters' and gradients' bytes, but changes the numerics."
         yield Finding("note", "precision", seen, code="precision-would-help")
@@ -94,7 +97,10 @@ def _advice(standings: Standings, chosen: str, after: JobFigures) -> Iterator[Fi
 
 
 def _varying_peak(standings: Standings, key: str) -> Iterator[Finding]:
-    peaks, limit = [sample.series[PEAK_RAM][0] for sample in standings.launches[key]], standings.tunings.plan.ram_bytes
+    peaks, limit = (
+        [sample.series[PEAK_RAM][0] for sample in standings.launches[key]],
+        standings.candidates.plan.ram_bytes,
+    )
     if max(peaks) <= limit < 2 * max(peaks) - min(peaks):
         seen = (
             f"The peak was from {format_size(min(peaks))} to {format_size(max(peaks))} in {len(peaks)} launches, so "
@@ -106,8 +112,8 @@ def _varying_peak(standings: Standings, key: str) -> Iterator[Finding]:
 
 
 def _findings(standings: Standings, chosen: str, challenger: str | None, gain: Gain | None) -> Iterator[Finding]:
-    tunings, tuned = standings.tunings, standings.tuned[chosen]
-    for key in standings.tuned:
+    candidates, candidate = standings.candidates, standings.by_key[chosen]
+    for key in standings.by_key:
         if standings.losses_agree(key) is False:
             seen = f"The losses of {key} differ from your config's by more than rounding, so it was left out."
             yield Finding("warning", "losses", seen, code="losses-differ")
@@ -115,27 +121,27 @@ def _findings(standings: Standings, chosen: str, challenger: str | None, gain: G
         yield standings.obstacle
     if gain and gain.inconclusive and challenger != BASELINE:
         yield Finding("note", "gain", "A gain of 10% is still possible.", "Raise --steps.", code="gain-inconclusive")
-    if tunings.seen.whole:
+    if candidates.seen.whole:
         seen = f"The whole model is predicted to peak at {format_size(standings.ram_bytes(chosen))} of RAM."
         yield Finding("note", "RAM", seen, "That was not measured.", code="ram-predicted")
     else:
         yield from _varying_peak(standings, chosen)
-    yield from persistence_findings(tuned.whole, on_gpu=tuned.on_gpu)
-    if tunings.spoils_checkpoints(tuned):
-        yield from checkpoint_findings(replace(tuned.job, config=without_mark(dict(tuned.job.config))))
+    yield from persistence_findings(candidate.job, candidates.machine)
+    if candidates.spoils_checkpoints(candidate):
+        yield from checkpoint_findings(replace(candidate.job, config=without_mark(dict(candidate.job.config))))
 
 
-def conclude(tunings: Tunings, samples: Sequence[Sample], decision: Decision) -> OptimizeResult:
-    plan, standings, confirmation = tunings.plan, Standings(tunings, samples), decision.confirmation
+def conclude(candidates: Candidates, samples: Sequence[Sample], decision: Decision) -> OptimizeResult:
+    plan, standings, confirmation = candidates.plan, Standings(candidates, samples), decision.confirmation
     gain = confirmation.gain if confirmation else None
     challenger = confirmation.keys["challenger"] if confirmation else standings.leader(standings.usable)
     verdict, key = _choose(standings, challenger, gain)
-    tuned, figures, alternative = (
-        standings.tuned[key],
+    candidate, figures, alternative = (
+        standings.by_key[key],
         _figures(standings, key, confirmation),
         None if standings.obstacle else _alternative(standings, key),
     )
-    tuning = Change() if standings.obstacle else tuned.tuning
+    tuning = Change() if standings.obstacle else candidate.change
     # A candidate that fails is part of the search, and no cause for alarm.
     common = [
         replace(one, severity="note") if one.code == "setting-failed" else one for one in decision.result.findings
@@ -144,7 +150,7 @@ def conclude(tunings: Tunings, samples: Sequence[Sample], decision: Decision) ->
     keys = {**tuning.changes, **(alternative.changes if alternative else {})}
     return OptimizeResult(
         **{**vars(decision.result), "verdict": verdict, "key": key, "findings": findings},
-        aio=tuned.job.aio,
+        aio=candidate.job.aio,
         read_bytes_per_second=plan.drive.read_bytes_per_second,
         write_bytes_per_second=plan.drive.write_bytes_per_second,
         changes=tuning.changes,
@@ -152,15 +158,15 @@ def conclude(tunings: Tunings, samples: Sequence[Sample], decision: Decision) ->
         cpus=tuning.cpus,
         step_seconds=figures.step_seconds,
         peak_ram_bytes=figures.peak_ram_bytes,
-        trains=tuned.whole.trains,
-        has_frozen=tunings.gate.has_frozen,
+        trains=candidate.job.trains,
+        has_frozen=candidates.gate.has_frozen,
         stock=plan.stock,
-        requires_run=tunings.gate.requires_run(tuned.job),
-        own_values={name: tunings.own.get(*key_path(name)) for name in keys},
+        requires_run=candidates.gate.requires_run(candidate.job),
+        own_values={name: candidates.own.get(name) for name in keys},
         keeping_layout=alternative,
         before=_figures(standings, BASELINE, confirmation),
         after=_figures(standings, challenger, confirmation) if challenger and challenger != BASELINE else None,
-        reasons=reasons_for(tunings, tuned),
+        reasons=reasons_for(candidates, candidate),
         losses_agree=standings.losses_agree(challenger) if challenger else None,
         launches=plan.earlier_launches + len(samples),
         ram_limit_bytes=plan.ram_bytes,

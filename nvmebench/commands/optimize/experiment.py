@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from nvmebench.change import Change
+from nvmebench.commands.optimize.candidates import Candidates
 from nvmebench.commands.optimize.conclusion import conclude
 from nvmebench.commands.optimize.plan import BASELINE, OptimizePlan, OptimizeResult
 from nvmebench.commands.optimize.search import Search
-from nvmebench.commands.optimize.tuned import Tunings
 from nvmebench.errors import InputError
 from nvmebench.jobs.launcher import Command, CommandSampler, Launched, identity
 from nvmebench.jobs.samples import is_launch, tuning_of
@@ -37,24 +37,24 @@ class _LaunchCosts(CostModel):
         self._experiment = experiment
 
     def written_bytes(self, request: Request) -> int:
-        tunings, tuning = self._experiment.tunings, self._experiment.named.get(request.key)
-        tuned = tunings.of(tuning) if tuning else tunings.baseline
-        return launch_bytes(tuned.launched, WARM_UP_STEPS + tunings.plan.steps)
+        candidates, tuning = self._experiment.job_candidates, self._experiment.named.get(request.key)
+        candidate = candidates.of(tuning) if tuning else candidates.baseline
+        return launch_bytes(candidate.launched.job, WARM_UP_STEPS + candidates.plan.steps)
 
 
 class _Sampler(CommandSampler):
     def __init__(self, experiment: "Optimize", command: Command, left_bytes: float) -> None:
         super().__init__(command, experiment.named, left_bytes)
-        self._tunings = experiment.tunings
+        self._candidates = experiment.job_candidates
 
     def known_identity(self, key: str) -> Mapping[str, str]:
-        return identity(self._tunings.seen.config, self._tunings.seen.model, self._tunings.plan.ranks)
+        return identity(self._candidates.seen.config, self._candidates.seen.model, self._candidates.plan.ranks)
 
     def launch(self, key: str, left: Budget) -> Launched:
         """The user's own config may take all that the machine has."""
-        tuned = self._tunings.of(self.tunings[key])
-        limit = math.inf if key == BASELINE else self._tunings.plan.ram_bytes
-        return replace(self.command.launch(tuned.launch, left, limit), tuning=tuned.tuning)
+        candidate = self._candidates.of(self.tunings[key])
+        limit = math.inf if key == BASELINE else self._candidates.plan.ram_bytes
+        return replace(self.command.launch(candidate.launch, left, limit), tuning=candidate.change)
 
 
 class Optimize(Experiment[OptimizePlan, OptimizeResult]):
@@ -70,8 +70,8 @@ class Optimize(Experiment[OptimizePlan, OptimizeResult]):
         self.named: dict[str, Change] = {}
 
     @cached_property
-    def tunings(self) -> Tunings:
-        return Tunings(self.plan)
+    def job_candidates(self) -> Candidates:
+        return Candidates(self.plan)
 
     def candidates(self, samples: Sequence[Sample]) -> list[Candidate]:
         return [Candidate(key) for key in dict.fromkeys([BASELINE, *(sample.request.key for sample in samples)])]
@@ -96,7 +96,7 @@ class Optimize(Experiment[OptimizePlan, OptimizeResult]):
         return _Sampler(self, self._command, self._left_bytes)
 
     def search(self, session: Session) -> None:
-        Search(self.tunings, session, self.named).run()
+        Search(self.job_candidates, session, self.named).run()
 
     def could_have_taken(self, sample: Sample) -> bool:
         return bool(self.plan.seen) and is_launch(sample)
@@ -104,7 +104,7 @@ class Optimize(Experiment[OptimizePlan, OptimizeResult]):
     def result(self, run: Run[OptimizePlan], decision: Decision) -> OptimizeResult:
         if not any(sample.request.key == BASELINE and not sample.error for sample in run.samples):
             return OptimizeResult(**vars(decision.result), aio=None, changes={})
-        return conclude(self.tunings, run.samples, decision)
+        return conclude(self.job_candidates, run.samples, decision)
 
     def report(self, conclusion: Conclusion[OptimizePlan, OptimizeResult]) -> "Report":
         from nvmebench.commands.optimize.report import report

@@ -16,9 +16,9 @@ from nvmebench.findings import Finding
 from nvmebench.host.drives import describe_drive
 from nvmebench.host.limits import HUGE_PAGES_VARIABLE, cpus_beside, huge_pages_obstacle, usable_cores
 from nvmebench.jobs.launcher import Launched
-from nvmebench.zero.job import OPTIMIZER, PARAM, Job
+from nvmebench.zero.job import Job
 from nvmebench.zero.kept_keys import kept_config
-from nvmebench.zero.layout import Layout
+from nvmebench.zero.keys import OPTIMIZER, PARAM
 
 
 def _notes(launched: Launched, plan: OptimizePlan) -> Iterator[Finding]:
@@ -30,7 +30,7 @@ def _notes(launched: Launched, plan: OptimizePlan) -> Iterator[Finding]:
         yield Finding("note", "layout", seen, code="layout-kept")
 
 
-def with_launch(plan: OptimizePlan, launched: Launched, whole: Layout | None, path: str | None) -> OptimizePlan:
+def with_launch(plan: OptimizePlan, launched: Launched, whole: Job | None, path: str | None) -> OptimizePlan:
     watched, profile = launched.watched, launched.watched.profile
     assert profile and watched.config
     processes = profile.processes
@@ -42,7 +42,7 @@ def with_launch(plan: OptimizePlan, launched: Launched, whole: Layout | None, pa
         deepspeed=processes[0].versions["deepspeed"],
         threads=processes[0].threads,
         peak_gpu_bytes=max(process.peak_gpu_bytes or 0 for process in processes),
-        whole=as_profiled(whole.model) if whole else None,
+        whole=as_profiled(whole.layout.model) if whole else None,
         is_repaired=profile.is_repaired,
     )
     own = Job(watched.config, None)

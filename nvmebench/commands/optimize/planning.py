@@ -14,6 +14,7 @@ from typing import Any
 
 from nvmebench.arguments import StrPath
 from nvmebench.commands.optimize.arguments import DEFAULT_STEPS, Asked, parse_asked
+from nvmebench.commands.optimize.candidates import Candidates
 from nvmebench.commands.optimize.drive import short_sweep, speeds_in
 from nvmebench.commands.optimize.experiment import Optimize
 from nvmebench.commands.optimize.first_launch import FirstLaunch
@@ -30,7 +31,6 @@ from nvmebench.commands.optimize.proposal import Proposal
 from nvmebench.commands.optimize.space import Space
 from nvmebench.commands.optimize.stand_in import make_stand_in, stand_in_command, uncertainty
 from nvmebench.commands.optimize.standings import Standings
-from nvmebench.commands.optimize.tuned import Tunings
 from nvmebench.commands.recommendation import read_drive_result
 from nvmebench.config.launchers.locate import open_config
 from nvmebench.errors import InputError, Interrupted
@@ -58,10 +58,10 @@ from nvmebench.search.budget import UNLIMITED_BYTES, UNLIMITED_SECONDS, Budget
 from nvmebench.search.samples import Request, Sample
 from nvmebench.units import counted, format_size
 from nvmebench.workers.context import Needs, RunContext
-from nvmebench.zero.facts import gather_facts
-from nvmebench.zero.layout import Layout
+from nvmebench.zero.estimate import Machine
+from nvmebench.zero.job import Job
 from nvmebench.zero.paths import nearest_folder
-from nvmebench.zero.reading import read_known_job
+from nvmebench.zero.reading import describe_job, read_known_job
 
 # Of what the machine has free, unless --ram is given.
 _DEFAULT_RAM_SHARE = 0.9
@@ -103,23 +103,22 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
         seconds = (options.time_budget_seconds or UNLIMITED_SECONDS) - (time.monotonic() - self._began)
         return Budget(seconds - _ENDING_SECONDS, (options.write_budget_bytes or UNLIMITED_BYTES) - written_bytes)
 
-    def _known(self) -> tuple[Layout | None, list[Finding]]:
+    def _known(self) -> tuple[Job | None, list[Finding]]:
         """The job as CONFIG and --model show it."""
         asked = self._asked
         if not asked.config:
             return None, []
-        launch = open_config(asked.config).launch  # Also without --model, a CONFIG that is none is refused.
+        open_config(asked.config)  # Also without --model, a CONFIG that is none is refused.
         if not asked.model:
             return None, []
         job = read_known_job(asked.config)
         if job.stage != 3:
             raise InputError(f"{asked.config} has ZeRO stage {job.stage}, and only stage 3 is tuned. Set that first.")
-        facts = gather_facts(job, launch, asked.model, asked.flags, training=False, ranks=asked.run.ranks, nodes=1)
-        assert facts.model
-        return Layout(job, facts.model, facts.ranks or 1), facts.findings
+        job, inferred = describe_job(job, asked.model, asked.flags, ranks=asked.run.ranks)
+        return replace(job, other_ranks=0), inferred
 
-    def _describe(self, plan: OptimizePlan, known: Layout | None) -> str:
-        job = " ".join(plan.job) or f"{known.model.name if known else ''} in {counted(plan.ranks, 'rank')}"
+    def _describe(self, plan: OptimizePlan, known: Job | None) -> str:
+        job = " ".join(plan.job) or f"{known.layout.model.name if known else ''} in {counted(plan.ranks, 'rank')}"
         lines = [
             f"Tuning {job} within {format_size(plan.ram_bytes)} of RAM: at most {MAX_LAUNCHES} launches, each stopped "
             f"after {WARM_UP_STEPS} warm-up steps and {counted(plan.steps, 'timed step')}.",
@@ -139,7 +138,7 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
         if known and not asked.command:
             swap_bytes = self._left().written_bytes / _MIN_LAUNCHES / (1 + WARM_UP_STEPS + asked.steps)
             stand_in, share = make_stand_in(_absolute(known), free, swap_bytes, is_for_here=ram <= free)
-            known = replace(known, job=replace(known.job, config=stand_in.config))
+            known = replace(known, config=stand_in.config)
             findings.append(uncertainty(stand_in))
         job = Redaction(asked.command, os.environ).command() if asked.command else ()
         seed = secrets.randbits(32)
@@ -170,7 +169,9 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
             return
         self._claim([*swap_directories(plan.config_file), *([nearest_folder(path)] if path else [])])
         command = self._command(plan)
-        first = FirstLaunch(command, self._left(), free, path, share, stock=asked.stock)
+        first = FirstLaunch(
+            command, self._left(), Machine.here(ram_bytes=free, nvme_path=path), share, stock=asked.stock
+        )
         launched = first.run(known, plan.ranks, keep_layout=asked.keep_layout)
         self._claim(map(nearest_folder, launched.watched.drives))
         plan = with_launch(plan, launched, known if share < 1 else None, path)
@@ -182,13 +183,13 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
         sample = command.sample(Request(STAGE, BASELINE, "step", process=f"{STAGE}-0"), launched)
         observer.say(f"  {outcome_of(sample)}")
         written = int(first.spent.written_bytes)
-        tunings, can_compare = Tunings(plan), not obstacle_to_comparing([sample], BASELINE)
+        candidates, can_compare = Candidates(plan), not obstacle_to_comparing([sample], BASELINE)
         if can_compare:
             observer.say(forecast(launched.spent, MAX_LAUNCHES - first.launches, self._left(written)))
         if recommended:
-            plan = replace(plan, drive=speeds_in(recommended, tunings.baseline.job.aio))
-        elif can_compare and plan.offers.nvme_path and _needs_nvme(tunings, sample):
-            folder, own = nearest_folder(plan.offers.nvme_path), tunings.baseline.job.aio
+            plan = replace(plan, drive=speeds_in(recommended, candidates.baseline.job.aio))
+        elif can_compare and plan.offers.nvme_path and _needs_nvme(candidates, sample):
+            folder, own = nearest_folder(plan.offers.nvme_path), candidates.baseline.job.aio
             drive, by_sweep, notes = short_sweep(
                 folder, own, plan.ranks, self._left(written), observer, allow_busy=asked.run.allow_busy
             )
@@ -224,15 +225,15 @@ class _OptimizePlanner(Planner[OptimizePlan, OptimizeResult]):
         return Optimize(plan, None if self.options.dry_run else self._command(plan), self._first)
 
 
-def _absolute(layout: Layout) -> Layout:
+def _absolute(job: Job) -> Job:
     """The stand-in runs in a folder of its own."""
-    paths = {block: layout.job.nvme_path(block) for block in layout.job.swapping}
-    return layout.with_values({(*block, "nvme_path"): os.path.abspath(path) for block, path in paths.items() if path})
+    paths = {block: job.nvme_path(block) for block in job.swapping}
+    return job.changed({f"{block}.nvme_path": os.path.abspath(path) for block, path in paths.items() if path})
 
 
-def _needs_nvme(tunings: Tunings, first: Sample) -> bool:
-    proposal = Proposal(Space(tunings), Standings(tunings, [first]), 0)
-    return all(tuned.uses_nvme for tuned in proposal.scores if proposal.excess(tuned) <= 1)
+def _needs_nvme(candidates: Candidates, first: Sample) -> bool:
+    proposal = Proposal(Space(candidates), Standings(candidates, [first]), 0)
+    return all(candidate.uses_nvme for candidate in proposal.scores if proposal.excess(candidate) <= 1)
 
 
 def optimize_job(

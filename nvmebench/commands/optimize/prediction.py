@@ -4,16 +4,15 @@ import math
 from collections.abc import Sequence
 from functools import cache
 
-from nvmebench.commands.optimize.space import MALLOC, OVERLAP, THREADS_VARIABLE
-from nvmebench.commands.optimize.tuned import Tuned, Tunings
+from nvmebench.commands.optimize.candidates import Candidate, Candidates
+from nvmebench.commands.optimize.space import MALLOC, THREADS_VARIABLE
 from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
 from nvmebench.jobs.samples import PEAK_RAM, phases_in, tuning_of
 from nvmebench.search.regression import Point, Regression, Term
 from nvmebench.search.samples import Sample
 from nvmebench.units import GIB, MIB
-from nvmebench.zero.job import OPTIMIZER, PARAM
+from nvmebench.zero.keys import OPTIMIZER, OVERLAP, PARAM
 from nvmebench.zero.layout import FP32_BYTES
-from nvmebench.zero.memory import COPIES, HEAP
 
 # In the log of a step's time: between launches of one candidate, and what the terms miss of a candidate.
 _TIME_NOISE, _TIME_OWN = 0.09, 0.03
@@ -25,23 +24,23 @@ _UNKNOWN_BYTES_PER_SECOND = GIB
 _GAPS_ELEMENTS = 10**7
 
 
-def _has(tuned: Tuned, tunable: str) -> float:
-    return float(tunable in tuned.tuning.env.get(HUGE_PAGES_VARIABLE, ""))
+def _has(candidate: Candidate, tunable: str) -> float:
+    return float(tunable in candidate.change.env.get(HUGE_PAGES_VARIABLE, ""))
 
 
-def headroom(tuned: Tuned) -> float:
+def headroom(candidate: Candidate) -> float:
     """The peak differs from launch to launch, and by a third if malloc gives nothing back."""
-    return 1.4 if _has(tuned, MALLOC["keeping all"]) else 1.04
+    return 1.4 if _has(candidate, MALLOC["keeping all"]) else 1.04
 
 
 class Prediction:
     """`samples` hold at least one launch of the baseline that worked."""
 
-    def __init__(self, tunings: Tunings, samples: Sequence[Sample]) -> None:
-        self._tunings, self._plan, self._seen = tunings, tunings.plan, tunings.seen
-        launched = [(tunings.of(tuning_of(sample)), sample) for sample in samples]
-        worked = [(tuned, sample) for tuned, sample in launched if not sample.error]
-        first = next(sample for tuned, sample in worked if tuned is tunings.baseline)
+    def __init__(self, candidates: Candidates, samples: Sequence[Sample]) -> None:
+        self._candidates, self._plan, self._seen = candidates, candidates.plan, candidates.seen
+        launched = [(candidates.of(tuning_of(sample)), sample) for sample in samples]
+        worked = [(candidate, sample) for candidate, sample in launched if not sample.error]
+        first = next(sample for candidate, sample in worked if candidate is candidates.baseline)
         self._read_first(first)
         self._time_point, self._ram_point = cache(self._time_terms), cache(self._ram_terms)
         times = [math.log(sample.seconds) for _, sample in worked]
@@ -51,7 +50,7 @@ class Prediction:
         stopped = [(each, _BEYOND_THE_STOP * s.series[PEAK_RAM][0]) for each, s in launched if s.error and s.series]
         self._fit_ram([*peaks, *((each, least) for each, least in stopped if least > self.ram_bytes(each))])
 
-    def _fit_ram(self, peaks: Sequence[tuple[Tuned, float]]) -> None:
+    def _fit_ram(self, peaks: Sequence[tuple[Candidate, float]]) -> None:
         points, sizes = [self._ram_point(each, False) for each, _ in peaks], [peak for _, peak in peaks]
         self._ram = Regression(points, sizes, [_RAM_NOISE * size for size in sizes])
 
@@ -63,26 +62,32 @@ class Prediction:
             speed or _UNKNOWN_BYTES_PER_SECOND for speed in (drive.read_bytes_per_second, drive.write_bytes_per_second)
         ]
         # The job's own transfers are smaller than a sweep's, and partly overlap its work.
-        expected = self._drive_seconds(self._tunings.baseline)
+        expected = self._drive_seconds(self._candidates.baseline)
         self._wait_ratio = waited / expected if expected and waited else 1.0
-        self._unexplained_bytes = first.series[PEAK_RAM][0] - sum(self._tunings.baseline.ram_parts.values())
+        self._unexplained_bytes = first.series[PEAK_RAM][0] - sum(self._candidates.baseline.launched.ram_parts.values())
 
-    def _is_swept(self, tuned: Tuned) -> bool:
-        now, own = tuned.job.aio, self._tunings.baseline.job.aio
+    def _has_swept_aio(self, candidate: Candidate) -> bool:
+        now, own = candidate.job.aio, self._candidates.baseline.job.aio
         return any(a != b for a, b in zip(now.handle_arguments[1:], own.handle_arguments[1:], strict=True))
 
-    def _drive_seconds(self, tuned: Tuned) -> float:
-        seconds = sum(size / speed for size, speed in zip(tuned.traffic, self._speeds, strict=True))
-        return seconds / self._plan.drive.gain if self._is_swept(tuned) else seconds
+    def _drive_seconds(self, candidate: Candidate) -> float:
+        estimate, (read_speed, write_speed) = candidate.launched, self._speeds
+        seconds = estimate.read_bytes_per_step / read_speed + estimate.written_bytes_per_step / write_speed
+        return seconds / self._plan.drive.gain if self._has_swept_aio(candidate) else seconds
 
-    def _time_terms(self, tuned: Tuned) -> Point:
+    def _time_terms(self, candidate: Candidate) -> Point:
         """The means come from launches of several architectures on a CPU. On a GPU they are guesses."""
-        layout, job, on_gpu, env = tuned.launched, tuned.job, tuned.on_gpu, tuned.tuning.env
-        waiting = self._wait_ratio * self._drive_seconds(tuned)
+        layout, job, on_gpu, env = (
+            candidate.launched.job.layout,
+            candidate.job,
+            self._candidates.machine.on_gpu,
+            candidate.change.env,
+        )
+        waiting = self._wait_ratio * self._drive_seconds(candidate)
         seconds = self._compute_seconds + waiting
         io_share, trained = waiting / seconds, max(1, layout.trainable_elements)
         swapped = layout.elements(layout.swapped_params) / layout.elements(layout.partitions)
-        is_remote = on_gpu or layout.ranks > 1
+        is_remote = on_gpu or job.ranks > 1
         threads = int(env.get(THREADS_VARIABLE, self._seen.threads))
         swaps_states = job.swaps(OPTIMIZER) and layout.trains
         prefetch = min(1.0, layout.prefetch_elements / (4 * max(layout.model.elements.values()))) ** 0.25
@@ -91,12 +96,12 @@ class Prediction:
             Term(1, 0, 1),
             Term(math.log(seconds), 1, 0),
             Term(math.log(seconds / self._compute_seconds), 0, 0.3),
-            Term(_has(tuned, HUGE_PAGES_VALUE), -0.15, 0.1),
-            Term(_has(tuned, MALLOC["lean"]), 0.1, 0.1),
-            Term(_has(tuned, MALLOC["keeping"]) + _has(tuned, MALLOC["keeping all"]), -0.13, 0.08),
-            Term(_has(tuned, MALLOC["keeping all"]), -0.05, 0.06),
+            Term(_has(candidate, HUGE_PAGES_VALUE), -0.15, 0.1),
+            Term(_has(candidate, MALLOC["lean"]), 0.1, 0.1),
+            Term(_has(candidate, MALLOC["keeping"]) + _has(candidate, MALLOC["keeping all"]), -0.13, 0.08),
+            Term(_has(candidate, MALLOC["keeping all"]), -0.05, 0.06),
             Term(1 - self._seen.threads / threads, -0.3, 0.3),
-            Term(bool(tuned.tuning.cpus), 0, 0.1),
+            Term(bool(candidate.change.cpus), 0, 0.1),
             Term(swaps_states, 0.1, 0.1),
             Term(on_gpu and layout.trains and job.offloads(OPTIMIZER), 0.4, 0.3),
             Term(on_gpu and job.offloads(PARAM), 0.2, 0.2),
@@ -108,45 +113,45 @@ class Prediction:
             Term(layout.unswapped_gradient_bytes / FP32_BYTES / trained, -0.02, 0.05),
             Term(swaps_states and job.optimizer_buffers > max(job.states + 1, layout.least_optimizer_buffers), 0, 0.04),
             Term(bool(swaps_states and job.pipelines) * io_share, -0.3, 0.2),
-            Term(self._is_swept(tuned) * io_share, 0, 0.1),
+            Term(self._has_swept_aio(candidate) * io_share, 0, 0.1),
             Term(math.log2(job.aio.swap_threshold_bytes / MIB) * io_share, 0, 0.02),
             Term(layout.trains * math.log10(max(1, min(layout.bucket_elements, trained))), -0.02, 0.03),
-            Term(on_gpu and job.switch(True, *OVERLAP), -0.05, 0.05),
-            Term(on_gpu * sum(job.switch(False, *block, "pin_memory") for block in (PARAM, OPTIMIZER)), -0.05, 0.07),
+            Term(on_gpu and job.switch(OVERLAP, default=True), -0.05, 0.05),
+            Term(on_gpu * sum(job.switch(f"{block}.pin_memory") for block in (PARAM, OPTIMIZER)), -0.05, 0.07),
         )
-        return Point(tuned, terms, _TIME_OWN)
+        return Point(candidate, terms, _TIME_OWN)
 
-    def _ram_terms(self, tuned: Tuned, whole: bool) -> Point:
-        parts = tuned.whole_ram_parts if whole else tuned.ram_parts
-        heap, copies, total = parts.get(HEAP, 0), parts.get(COPIES, 0), sum(parts.values())
+    def _ram_terms(self, candidate: Candidate, whole: bool) -> Point:
+        estimate, job = candidate.whole if whole else candidate.launched, candidate.launched.job
+        heap, copies, total = estimate.heap_bytes, estimate.copies_bytes, sum(estimate.ram_parts.values())
         terms = (
             # Activations, data and whatever else the script holds.
             Term(1, 0, max(100 * MIB * self._plan.ranks, abs(self._unexplained_bytes))),
             Term(total - heap - copies, 1, 0.02),
             Term(heap, 0.8, 0.3),
             Term(copies, 1, 0.3),
-            Term(heap * _has(tuned, MALLOC["lean"]), -0.4, 0.3),
-            Term(heap * _has(tuned, MALLOC["keeping"]), 0.25, 0.2),
-            Term((heap + copies) * _has(tuned, MALLOC["keeping all"]), 0.5, 0.3),
+            Term(heap * _has(candidate, MALLOC["lean"]), -0.4, 0.3),
+            Term(heap * _has(candidate, MALLOC["keeping"]), 0.25, 0.2),
+            Term((heap + copies) * _has(candidate, MALLOC["keeping all"]), 0.5, 0.3),
             # A full bucket's copies are made at once, and leave larger gaps in the heap.
-            Term(bool(heap) * tuned.launched.ranks * min(tuned.launched.bucket_elements, _GAPS_ELEMENTS), 15, 15),
-            Term(total * _has(tuned, HUGE_PAGES_VALUE), 0.01, 0.02),
+            Term(bool(heap) * job.ranks * min(job.layout.bucket_elements, _GAPS_ELEMENTS), 15, 15),
+            Term(total * _has(candidate, HUGE_PAGES_VALUE), 0.01, 0.02),
         )
-        return Point((tuned, whole), terms, _RAM_OWN * total)
+        return Point((candidate, whole), terms, _RAM_OWN * total)
 
-    def log_seconds(self, tuned: Tuned) -> float:
-        return self._time.mean(self._time_point(tuned))
+    def log_seconds(self, candidate: Candidate) -> float:
+        return self._time.mean(self._time_point(candidate))
 
-    def doubt(self, tuned: Tuned, other: Tuned) -> float:
+    def deviation(self, candidate: Candidate, other: Candidate) -> float:
         """The standard deviation of the log of the ratio of their times."""
-        return self._time.deviation_from(self._time_point(tuned), self._time_point(other))
+        return self._time.deviation_from(self._time_point(candidate), self._time_point(other))
 
-    def ram_bytes(self, tuned: Tuned) -> float:
+    def ram_bytes(self, candidate: Candidate) -> float:
         """As it is launched."""
-        return self._ram.mean(self._ram_point(tuned, False))
+        return self._ram.mean(self._ram_point(candidate, False))
 
-    def whole_ram_bytes(self, tuned: Tuned) -> float:
-        return self._ram.mean(self._ram_point(tuned, tuned.whole is not tuned.launched))
+    def whole_ram_bytes(self, candidate: Candidate) -> float:
+        return self._ram.mean(self._ram_point(candidate, candidate.whole is not candidate.launched))
 
-    def gpu_bytes(self, tuned: Tuned) -> int:
-        return self._seen.peak_gpu_bytes + tuned.gpu_bytes - self._tunings.baseline.gpu_bytes
+    def gpu_bytes(self, candidate: Candidate) -> int:
+        return self._seen.peak_gpu_bytes + candidate.whole.gpu_bytes - self._candidates.baseline.whole.gpu_bytes

@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterable
 
 from nvmebench.change import Change
+from nvmebench.commands.optimize.candidates import Candidate
 from nvmebench.commands.optimize.plan import BASELINE
 from nvmebench.commands.optimize.prediction import headroom
 from nvmebench.commands.optimize.space import Choice, Space
 from nvmebench.commands.optimize.standings import GPU_TOLERANCE, TIE, Standings
-from nvmebench.commands.optimize.tuned import Tuned
 from nvmebench.search.stats import WORTHWHILE_RATIO
 
 # Scores are in the log of the time. This is added to that of a candidate that is not predicted to fit.
@@ -19,14 +19,14 @@ _COST_OF_A_CHANGE, _COST_OF_THE_FOOTPRINT = 0.002, 0.03
 # For having all that set a failed candidate apart from those that worked.
 _COST_OF_SUSPICION = 0.5
 # A candidate could win if it would gain 5% with so many standard deviations of credit.
-_HOPE = 0.7
+_OPTIMISM_TO_WIN = 0.7
 _LEANER_FOOTPRINT = 0.15
 _MAX_ROUNDS = 4
 
 
-def _items(tuning: Change) -> set[str]:
-    values = {**tuning.changes, "cpus": tuning.cpus}
-    words = {f"{name}={part}" for name, value in tuning.env.items() for part in value.split(":")}
+def _items(change: Change) -> set[str]:
+    values = {**change.changes, "cpus": change.cpus}
+    words = {f"{name}={part}" for name, value in change.env.items() for part in value.split(":")}
     return words | {f"{key}={json.dumps(value)}" for key, value in values.items() if value is not None}
 
 
@@ -35,49 +35,53 @@ class Proposal:
 
     def __init__(self, space: Space, standings: Standings, optimism: float) -> None:
         self._space, self._standings, self._prediction = space, standings, standings.prediction
-        self._optimism, self._plan = optimism, standings.tunings.plan
+        self._optimism, self._plan = optimism, standings.candidates.plan
         leader = standings.leader([*standings.usable, *([BASELINE] if standings.fits(BASELINE) else [])])
-        self._leader = standings.tuned[leader] if leader else None
-        bad = {key for key in standings.tuned if key in standings.failed or standings.losses_agree(key) is False}
-        proven = {item for key, tuned in standings.tuned.items() if key not in bad for item in _items(tuned.tuning)}
+        self._leader = standings.by_key[leader] if leader else None
+        bad = {key for key in standings.by_key if key in standings.failed or standings.losses_agree(key) is False}
+        proven = {
+            item for key, candidate in standings.by_key.items() if key not in bad for item in _items(candidate.change)
+        }
         crashed = (key for key in bad if key not in standings.out_of_ram)
-        self._suspects = [found for key in crashed if (found := _items(standings.tuned[key].tuning) - proven)]
+        self._suspects = [found for key in crashed if (found := _items(standings.by_key[key].change) - proven)]
         if len(stopped := standings.out_of_ram) > 1:
-            common = set.intersection(*(_items(standings.tuned[key].tuning) for key in stopped)) - proven
+            common = set.intersection(*(_items(standings.by_key[key].change) for key in stopped)) - proven
             self._suspects += [common] if common else []
         # All that were looked at.
-        self.scores: dict[Tuned, float] = {}
+        self.scores: dict[Candidate, float] = {}
         self._search()
 
-    def excess(self, tuned: Tuned) -> float:
+    def excess(self, candidate: Candidate) -> float:
         """Its predicted memory over the limit that it comes nearest to. It may be launched up to 1."""
         plan, prediction = self._plan, self._prediction
         return max(
-            headroom(tuned) * prediction.whole_ram_bytes(tuned) / plan.ram_bytes,
-            headroom(tuned) * prediction.ram_bytes(tuned) / plan.offers.ram_bytes,
-            prediction.gpu_bytes(tuned) / (GPU_TOLERANCE * plan.gpu_bytes) if plan.gpu_bytes else 0,
+            headroom(candidate) * prediction.whole_ram_bytes(candidate) / plan.ram_bytes,
+            headroom(candidate) * prediction.ram_bytes(candidate) / plan.offers.ram_bytes,
+            prediction.gpu_bytes(candidate) / (GPU_TOLERANCE * plan.gpu_bytes) if plan.gpu_bytes else 0,
         )
 
-    def _hoped(self, tuned: Tuned, optimism: float) -> float:
-        doubt = self._prediction.doubt(tuned, self._leader or self._standings.tunings.baseline)
-        return self._prediction.log_seconds(tuned) - optimism * doubt
+    def _optimistic_log_seconds(self, candidate: Candidate, optimism: float) -> float:
+        deviation = self._prediction.deviation(candidate, self._leader or self._standings.candidates.baseline)
+        return self._prediction.log_seconds(candidate) - optimism * deviation
 
-    def _score_of(self, tuned: Tuned) -> float:
-        if (excess := self.excess(tuned)) > 1:
+    def _score_of(self, candidate: Candidate) -> float:
+        if (excess := self.excess(candidate)) > 1:
             return _UNFIT * excess
-        items = _items(tuned.tuning)
+        items = _items(candidate.change)
         suspicion = sum(len(items & suspects) / len(suspects) for suspects in self._suspects)
-        relative = self._hoped(tuned, self._optimism) - self._prediction.log_seconds(self._standings.tunings.baseline)
-        costs = _COST_OF_A_CHANGE * len(items) + _COST_OF_THE_FOOTPRINT * self._standings.footprint(tuned)
+        relative = self._optimistic_log_seconds(candidate, self._optimism) - self._prediction.log_seconds(
+            self._standings.candidates.baseline
+        )
+        costs = _COST_OF_A_CHANGE * len(items) + _COST_OF_THE_FOOTPRINT * self._standings.footprint(candidate)
         return relative + costs + _COST_OF_SUSPICION * suspicion
 
     def _score(self, choice: Choice) -> float:
-        tuned = self._space.realise(choice)
-        if tuned is None:
+        candidate = self._space.candidate_for(choice)
+        if candidate is None:
             return math.inf
-        if tuned not in self.scores:
-            self.scores[tuned] = self._score_of(tuned)
-        return self.scores[tuned]
+        if candidate not in self.scores:
+            self.scores[candidate] = self._score_of(candidate)
+        return self.scores[candidate]
 
     def _descend(self, choice: Choice) -> float:
         for _ in range(_MAX_ROUNDS):
@@ -92,25 +96,25 @@ class Proposal:
         """Every placement without NVMe. If none fits, the one that fits with the fewest bytes there."""
         best = math.inf
         for placement in self._space.placements:
-            if best < _UNFIT and "nvme" in (placement.optimizer, placement.parameters):
+            if best < _UNFIT and placement.uses_nvme:
                 return
-            usual, lean = self._space.starts(placement)
+            usual, lean = self._space.starting_points(placement)
             if (score := min(map(self._score, self._space.leanest(lean)))) < _UNFIT or score == math.inf:
                 best = min(best, self._descend(usual), self._descend(lean))
 
-    def _could_win(self, tuned: Tuned) -> bool:
+    def _could_win(self, candidate: Candidate) -> bool:
         leader, standings = self._leader, self._standings
-        if leader is None or leader.uses_nvme != tuned.uses_nvme:
+        if leader is None or leader.uses_nvme != candidate.uses_nvme:
             return leader is None or leader.uses_nvme
         bar = self._prediction.log_seconds(leader)
-        is_leaner = standings.footprint(tuned) < standings.footprint(leader) - _LEANER_FOOTPRINT
-        could_gain = self._hoped(tuned, _HOPE) < bar - math.log(WORTHWHILE_RATIO)
-        return could_gain or (is_leaner and self._hoped(tuned, 0) < bar + TIE)
+        is_leaner = standings.footprint(candidate) < standings.footprint(leader) - _LEANER_FOOTPRINT
+        could_gain = self._optimistic_log_seconds(candidate, _OPTIMISM_TO_WIN) < bar - math.log(WORTHWHILE_RATIO)
+        return could_gain or (is_leaner and self._optimistic_log_seconds(candidate, 0) < bar + TIE)
 
-    def candidates(self) -> Iterable[Tuned]:
+    def promising(self) -> Iterable[Candidate]:
         """Those that have not been launched, fit and could win, best first."""
-        tried = set(self._standings.tuned.values())
-        fitting = (tuned for tuned, score in self.scores.items() if score < _UNFIT and tuned not in tried)
+        tried = set(self._standings.by_key.values())
+        fitting = (candidate for candidate, score in self.scores.items() if score < _UNFIT and candidate not in tried)
         return filter(self._could_win, sorted(fitting, key=self.scores.__getitem__))
 
 
@@ -118,4 +122,4 @@ def is_unbeatable(standings: Standings) -> bool:
     """The baseline fits, no other candidate that has run is usable, and none that is left could win."""
     if standings.usable or not standings.fits(BASELINE):
         return False
-    return not any(Proposal(Space(standings.tunings), standings, 0).candidates())
+    return not any(Proposal(Space(standings.candidates), standings, 0).promising())

@@ -1,10 +1,11 @@
 """What a tuning changes and why, in words."""
 
+from nvmebench.commands.optimize.candidates import Candidate, Candidates
 from nvmebench.commands.optimize.space import MALLOC, THREADS_VARIABLE
-from nvmebench.commands.optimize.tuned import Tuned, Tunings
+from nvmebench.config.keys import name_of
 from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
 from nvmebench.units import format_size
-from nvmebench.zero.job import OPTIMIZER, PARAM
+from nvmebench.zero.keys import OPTIMIZER, PARAM
 from nvmebench.zero.layout import Layout
 
 _PLACES = {"cpu": "in RAM", "nvme": "on NVMe"}
@@ -36,22 +37,24 @@ _FIXED = {
 }
 
 
-def _place(tuned: Tuned, block: tuple[str, ...]) -> str:
-    return _PLACES.get(tuned.job.get(*block, "device"), "on the GPU" if tuned.on_gpu else "in RAM")
+def _place(candidate: Candidate, block: str) -> str:
+    return _PLACES.get(
+        candidate.job.get(f"{block}.device"), "on the GPU" if candidate.whole.machine.on_gpu else "in RAM"
+    )
 
 
-def summary(tuned: Tuned) -> str:
+def summary(candidate: Candidate) -> str:
     """The main traits, to tell candidates apart."""
-    job, layout, env = tuned.job, tuned.whole, tuned.tuning.env
+    job, layout, env = candidate.job, candidate.job.layout, candidate.change.env
     traits = [
-        layout.trains and f"optimizer {_place(tuned, OPTIMIZER)}",
-        f"parameters {_place(tuned, PARAM)}",
+        layout.trains and f"optimizer {_place(candidate, OPTIMIZER)}",
+        f"parameters {_place(candidate, PARAM)}",
         layout.trains and f"sub-groups of {job.sub_group_elements / 1e6:g}M",
         layout.trains and f"buckets of {layout.bucket_elements / 1e6:.3g}M",
         job.swapping and f"{format_size(job.aio.block_size)} blocks",
         *(name for value, (name, _) in _TUNABLES.items() if value in env.get(HUGE_PAGES_VARIABLE, "")),
         THREADS_VARIABLE in env and f"{env[THREADS_VARIABLE]} threads",
-        tuned.tuning.cpus and "beside the drive",
+        candidate.change.cpus and "beside the drive",
     ]
     return ", ".join(str(trait) for trait in traits if trait)
 
@@ -63,19 +66,19 @@ def _block_size(before: Layout, after: Layout) -> str:
     return f"Tensors smaller than a block are not swapped: {format_size(kept)} a rank."
 
 
-def _reason(key: str, baseline: Tuned, tuned: Tuned) -> str:
-    before, after = baseline.whole, tuned.whole
+def _reason(key: str, baseline: Candidate, candidate: Candidate) -> str:
+    before, after = baseline.job.layout, candidate.job.layout
     block, name = key.split(".")[-2:]
     name = name.removeprefix("stage3_")
     if name == "device":
-        what, path = ("parameters", PARAM) if block == PARAM[1] else ("optimizer's states", OPTIMIZER)
+        what, path = ("parameters", PARAM) if block == name_of(PARAM) else ("optimizer's states", OPTIMIZER)
         if after.job.swaps(path):
             return f"The {what} do not fit into RAM."
-        return f"The {what} fit {_place(tuned, path)}, which saves moving them in every step."
+        return f"The {what} fit {_place(candidate, path)}, which saves moving them in every step."
     if name == "sub_group_size":
         old, new = (each.elements(each.largest_sub_group) / 1e6 for each in (before, after))
         return f"The optimizer's buffers and copies grow with the largest sub-group: {new:.0f}M, from {old:.0f}M."
-    if name == "buffer_count" and block == PARAM[1]:
+    if name == "buffer_count" and block == name_of(PARAM):
         return "Enough for all that is fetched at once. Each is locked in RAM."
     if name == "buffer_count":
         return f"A sub-group takes {after.job.states + 1}. More let gradients be written beside the backward pass."
@@ -86,15 +89,17 @@ def _reason(key: str, baseline: Tuned, tuned: Tuned) -> str:
     return _FROM_THE_SWEEP if block == "aio" else _FIXED.get(name, "")
 
 
-def reasons_for(tunings: Tunings, tuned: Tuned) -> dict[str, str]:
-    tuning, repairs, reasons = tuned.tuning, tunings.seen.repairs.changes, {}
+def reasons_for(candidates: Candidates, candidate: Candidate) -> dict[str, str]:
+    tuning, repairs, reasons = candidate.change, candidates.seen.repairs.changes, {}
     for key, value in tuning.changes.items():
         is_repair = key in repairs and repairs[key] == value
         reasons[key] = (
-            "Your config does not run here without it." if is_repair else _reason(key, tunings.baseline, tuned)
+            "Your config does not run here without it." if is_repair else _reason(key, candidates.baseline, candidate)
         )
     if tunables := tuning.env.get(HUGE_PAGES_VARIABLE):
         reasons[HUGE_PAGES_VARIABLE] = " ".join(why for value, (_, why) in _TUNABLES.items() if value in tunables)
     if THREADS_VARIABLE in tuning.env:
-        reasons[THREADS_VARIABLE] = f"Each rank computed with {tunings.seen.threads} of the cores that it could have."
+        reasons[THREADS_VARIABLE] = (
+            f"Each rank computed with {candidates.seen.threads} of the cores that it could have."
+        )
     return {**reasons, "cpus": "They are on the drive's NUMA node."} if tuning.cpus else reasons

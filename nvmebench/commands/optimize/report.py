@@ -8,12 +8,12 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
+from nvmebench.commands.optimize.candidates import Candidates
 from nvmebench.commands.optimize.plan import BASELINE, JobFigures, OptimizePlan, OptimizeResult
 from nvmebench.commands.optimize.proposal import Proposal
 from nvmebench.commands.optimize.reasons import summary
 from nvmebench.commands.optimize.space import Space
 from nvmebench.commands.optimize.standings import Standings
-from nvmebench.commands.optimize.tuned import Tunings
 from nvmebench.jobs.steps import PHASES
 from nvmebench.report.content import Cell, Fact, Listing, Table, number_cell
 from nvmebench.report.figures import GREY, Section, from_zero, legend, new_panel
@@ -139,7 +139,7 @@ def _table(plan: OptimizePlan, best: OptimizeResult) -> Table:
 def _commands(plan: OptimizePlan, best: OptimizeResult, standings: Standings | None, best_path: Path) -> list[str]:
     words = ("nvmebench", "apply", best_path, Path(plan.config_file or "CONFIG"))
     lines = [command_line(*words)] if best.changes else []
-    if standings and best.key and not standings.tunings.keeps_layout(standings.tuned[best.key].whole):
+    if standings and best.key and not standings.candidates.keeps_layout(standings.by_key[best.key].job):
         lines = [f"{command_line(*words, '--fresh')}  # no existing checkpoint has to be resumed"]
         lines += ["# If one has to, run `nvmebench optimize` again with --keep-layout instead."]
     if best.stock:
@@ -166,14 +166,14 @@ def _listing(standings: Standings | None, samples: Sequence[Sample]) -> Listing 
     if not standings:
         return None
     rows = []
-    for key, tuned in standings.tuned.items():
+    for key, candidate in standings.by_key.items():
         times = [sample.seconds for sample in standings.launches[key]]
         errors = [sample.error for sample in samples if sample.request.key == key and sample.error]
         outcome = errors[-1] if key in standings.failed else "" if standings.fits(key) else "above the limit"
         outcome = "the losses differ" if standings.losses_agree(key) is False else outcome
-        changes = json.dumps({**tuned.tuning.changes, **tuned.tuning.env}, ensure_ascii=False)
+        changes = json.dumps({**candidate.change.changes, **candidate.change.env}, ensure_ascii=False)
         figures = (median(times), standings.peak(key)) if times else (math.nan, math.nan)
-        cells: list[Cell] = [(text, text) for text in (key, summary(tuned))]
+        cells: list[Cell] = [(text, text) for text in (key, summary(candidate))]
         cells += [number_cell(figures[0], format_duration), number_cell(figures[1], format_size)]
         rows.append([*cells, (str(len(times)), len(times)), (outcome, outcome), (changes, changes)])
     header = ("Candidate", "In short", "Step", "Peak RAM", "Launches", "Problem", "Changes")
@@ -197,8 +197,8 @@ def _phases_section(plan: OptimizePlan, best: OptimizeResult) -> Section:
 def _trade_off_section(plan: OptimizePlan, best: OptimizeResult, standings: Standings | None) -> Section:
     if not standings:
         return Section("Time and RAM", "", [])
-    prediction, tried = standings.prediction, set(standings.tuned.values())
-    looked_at = [each for each in Proposal(Space(standings.tunings), standings, 0).scores if each not in tried]
+    prediction, tried = standings.prediction, set(standings.by_key.values())
+    looked_at = [each for each in Proposal(Space(standings.candidates), standings, 0).scores if each not in tried]
     panel, axes = new_panel("trade-off", "Step time against RAM", "peak RAM (GiB)", "time for one step (s)")
     predicted = [(prediction.ram_bytes(each) / GIB, math.exp(prediction.log_seconds(each))) for each in looked_at]
     if predicted:
@@ -222,8 +222,8 @@ def _trade_off_section(plan: OptimizePlan, best: OptimizeResult, standings: Stan
 
 def report(conclusion: Conclusion[OptimizePlan, OptimizeResult]) -> Report:
     run, plan, best = conclusion.run, conclusion.run.plan, conclusion.best
-    standings = Standings(Tunings(plan), run.samples) if best.before else None
-    model = standings.tunings.baseline.launched.model if standings else None
+    standings = Standings(Candidates(plan), run.samples) if best.before else None
+    model = standings.candidates.baseline.launched.job.model if standings else None
     job = f"{model.name}, {model.parameters:,} parameters" if model else "unknown"
     samples, seconds, peak = step_samples(run), best.step_seconds, best.peak_ram_bytes
     changes, commands = "\n".join(_changes(best)), "\n".join(_commands(plan, best, standings, run.folder / BEST))

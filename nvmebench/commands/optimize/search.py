@@ -4,20 +4,21 @@ import math
 from dataclasses import replace
 
 from nvmebench.change import Change
+from nvmebench.commands.optimize.candidates import Candidate, Candidates
 from nvmebench.commands.optimize.plan import BASELINE, MAX_LAUNCHES, STAGE
 from nvmebench.commands.optimize.prediction import headroom
 from nvmebench.commands.optimize.proposal import Proposal, is_unbeatable
 from nvmebench.commands.optimize.reasons import summary
 from nvmebench.commands.optimize.space import Space
 from nvmebench.commands.optimize.standings import Standings
-from nvmebench.commands.optimize.tuned import Tuned, Tunings
 from nvmebench.findings import errors_in
 from nvmebench.jobs.samples import outcome_of
 from nvmebench.search.confirm import Pairing, confirm, pair_allowance
 from nvmebench.search.samples import Request, SampleSize
 from nvmebench.search.session import DeadEnd, Session
 from nvmebench.units import format_size
-from nvmebench.zero.capacity import capacity_findings
+from nvmebench.zero.checks.resources import capacity_findings
+from nvmebench.zero.estimate import Machine
 
 _MIN_PAIRS, _USUAL_PAIRS, _MAX_PAIRS = 2, 4, 5
 SEARCH_LAUNCHES = MAX_LAUNCHES - 2 * _USUAL_PAIRS
@@ -33,17 +34,17 @@ _PAIRING = Pairing(SampleSize(), min_pairs=_MIN_PAIRS, fresh_processes=True)
 class Search:
     """Adds each candidate to `named` before it is launched."""
 
-    def __init__(self, tunings: Tunings, session: Session, named: dict[str, Change]) -> None:
-        self._tunings, self._session, self._named = tunings, session, named
-        self._space = Space(tunings)
+    def __init__(self, candidates: Candidates, session: Session, named: dict[str, Change]) -> None:
+        self._candidates, self._session, self._named = candidates, session, named
+        self._space = Space(candidates)
 
     @property
     def _standings(self) -> Standings:
-        return Standings(self._tunings, self._session.samples)
+        return Standings(self._candidates, self._session.samples)
 
     @property
     def _launches_left(self) -> int:
-        return SEARCH_LAUNCHES - self._tunings.plan.earlier_launches - len(self._session.taken(STAGE))
+        return SEARCH_LAUNCHES - self._candidates.plan.earlier_launches - len(self._session.taken(STAGE))
 
     def _affords(self, key: str) -> bool:
         session = self._session
@@ -53,21 +54,21 @@ class Search:
 
     def _launch(self, key: str) -> None:
         session, number = self._session, len(self._session.taken(STAGE))
-        session.begin(f"Launch {number + 1}, {key}: {summary(self._tunings.of(self._named[key]))}", 0)
+        session.begin(f"Launch {number + 1}, {key}: {summary(self._candidates.of(self._named[key]))}", 0)
         sample = session.take(Request(STAGE, key, "step", round=number, process=f"{STAGE}-{number}"))
         session.observer.say(f"  {outcome_of(sample)}")
 
-    def _can_run_here(self, tuned: Tuned) -> bool:
+    def _can_run_here(self, candidate: Candidate) -> bool:
         """By the locked memory, the aio slots and the drive's room and sectors."""
-        return not errors_in(capacity_findings(tuned.job, tuned.launched, tuned.launched.ranks, in_scratch=True))
+        return not errors_in(capacity_findings(candidate.launched.job, Machine.here(), in_scratch=True))
 
     def _try_next(self, optimism: float) -> bool:
         proposal = Proposal(self._space, self._standings, optimism)
-        tuned = next(filter(self._can_run_here, proposal.candidates()), None)
-        if tuned is None:
+        candidate = next(filter(self._can_run_here, proposal.promising()), None)
+        if candidate is None:
             return False
         key = f"candidate {len(self._named)}"
-        self._named[key] = tuned.tuning
+        self._named[key] = candidate.change
         if self._standings.usable and not self._affords(key):
             return False
         self._launch(key)
@@ -87,7 +88,7 @@ class Search:
         while self._session.taken("confirm") and not self._standings.usable and self._launches_left > 0:
             if not self._try_next(0):
                 break
-        standings, plan = self._standings, self._tunings.plan
+        standings, plan = self._standings, self._candidates.plan
         leader = standings.leader(standings.usable)
         if leader or standings.fits(BASELINE):
             return leader or BASELINE
@@ -103,7 +104,7 @@ class Search:
 
     def _pairing(self, challenger: str) -> Pairing:
         """The number of pairs is fixed before the first, so that the interval is a true 95% one."""
-        standings = Standings(self._tunings, self._session.taken(STAGE))
+        standings = Standings(self._candidates, self._session.taken(STAGE))
         ratio = standings.estimated_ratio(challenger)
         apart = max(ratio, 1 / ratio)
         lost = max((n for n, sample in enumerate(self._session.taken("confirm"), 1) if sample.error), default=0)

@@ -5,18 +5,29 @@ from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import Any, Literal
 
-from nvmebench.change import Change
-from nvmebench.commands.optimize.tuned import Tuned, Tunings
+from nvmebench.change import Change, Changes
+from nvmebench.commands.optimize.candidates import Candidate, Candidates
 from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
 from nvmebench.knobs import KNOBS
 from nvmebench.units import MIB, round_up
 from nvmebench.zero.aio import THREADS, threads_key
-from nvmebench.zero.buffers import persistence_findings
-from nvmebench.zero.changes import difference
-from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO
-from nvmebench.zero.layout import FP32_BYTES, Layout
-from nvmebench.zero.placement import Placement, param_buffer_changes, placements
-from nvmebench.zero.remedies import MAX_IN_CPU, OPTIMIZER_COUNT, PARAM_COUNT, PARAM_SIZE, SUB_GROUP, Changes
+from nvmebench.zero.checks.resources import persistence_findings
+from nvmebench.zero.fitting import RESIDENT_SHARES, Placement, placements, placing_changes, sized_buffers
+from nvmebench.zero.job import Job
+from nvmebench.zero.keys import (
+    BLOCK_SIZE,
+    BUCKET,
+    MAX_IN_CPU,
+    OPTIMIZER,
+    OPTIMIZER_COUNT,
+    OVERLAP,
+    PARAM,
+    PARAM_COUNT,
+    PARAM_SIZE,
+    PIPELINES,
+    SUB_GROUP,
+)
+from nvmebench.zero.layout import FP32_BYTES
 
 THREADS_VARIABLE = "OMP_NUM_THREADS"
 # Which freed tensors glibc gives back to the kernel: all, those from 32 MiB on, or none.
@@ -25,11 +36,8 @@ MALLOC = {
     "keeping": "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=17179869184",
     "keeping all": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184",
 }
-BUCKET, OVERLAP = (ZERO, "reduce_bucket_size"), (ZERO, "overlap_comm")
-PIPELINES = ((*OPTIMIZER, "pipeline_read"), (*OPTIMIZER, "pipeline_write"))
 _SUB_GROUP_SIZES = (3 * 10**8, 10**8, 3 * 10**7, 2 * 10**7, 10**7, 5 * 10**6)
 _BUCKET_SIZES = (10**6, 10**7, 5 * 10**7)
-_RESIDENT_SHARES = (1.0, 0.75, 0.5, 0.25, 0.0)
 _MAX_BLOCK_BYTES, _MAX_BLOCK_SIZES = 256 * MIB, 5
 _AMPLE_PREFETCH, _AMPLE_PARAM_BUFFERS, _FEW_PARAM_BUFFERS = 5 * 10**7, 12, 3
 
@@ -57,22 +65,17 @@ class Choice:
     near_drive: bool = False
 
 
-def _unswapped_elements(layout: Layout) -> int:
-    return layout.trainable_elements - sum(map(layout.elements, layout.swapped_groups))
-
-
 class Space:
-    def __init__(self, tunings: Tunings) -> None:
-        self._tunings, self._plan, self._seen = tunings, tunings.plan, tunings.seen
-        self._base = tunings.baseline.whole
-        self._path = self._plan.offers.nvme_path
+    def __init__(self, candidates: Candidates) -> None:
+        self._candidates, self._plan, self._seen = candidates, candidates.plan, candidates.seen
+        self._job, self._machine = candidates.baseline.job, candidates.machine
         self._block_sizes = cache(self._worthwhile_block_sizes)
-        self.realise = cache(self._realise)
-        self._with_buffers = cache(self._config_of)
+        self.candidate_for = cache(self._candidate_for)
+        self._cached_job_with = cache(self._job_with)
 
     def _worthwhile_block_sizes(self, placement: Placement) -> list[int]:
         """Each is just above the size of some tensors, which then stay in RAM. The heaviest sizes count."""
-        layout, weights = self._base, dict[int, int]()
+        layout, weights = self._job.layout, dict[int, int]()
         sizes = [n * layout.element_bytes for n in layout.partitions.values() if placement.parameters == "nvme"]
         if placement.optimizer == "nvme":
             sizes += [layout.partitions[name] * FP32_BYTES for name in layout.model.trainable]
@@ -84,21 +87,20 @@ class Space:
     @property
     def placements(self) -> list[Placement]:
         """From the fewest bytes on NVMe to the most."""
-        found = placements(self._base, on_gpu=self._seen.observed.on_gpu)
-        return [each for each in found if self._path or "nvme" not in (each.optimizer, each.parameters)]
+        return placements(self._job, self._machine)
 
     def sizes(self, choice: Choice) -> Iterator[Choice]:
         """The sub-group size limits both the block size and what fits into max_in_cpu, so it varies with them."""
-        for size in [None, *(size for size in _SUB_GROUP_SIZES if size < self._base.trainable_elements)]:
+        for size in [None, *(size for size in _SUB_GROUP_SIZES if size < self._job.layout.trainable_elements)]:
             if choice.placement.parameters == "nvme":
-                yield from (replace(choice, sub_group_size=size, resident_share=each) for each in _RESIDENT_SHARES)
+                yield from (replace(choice, sub_group_size=size, resident_share=each) for each in RESIDENT_SHARES)
             else:
                 blocks = [None, *self._block_sizes(choice.placement)]
                 yield from (replace(choice, sub_group_size=size, block_size=block) for block in blocks)
 
     def _values(self, choice: Choice) -> dict[str, Sequence[Any]]:
         plan, seen, offers, both = self._plan, self._seen, self._plan.offers, (False, True)
-        trains, on_gpu = self._base.trains, seen.observed.on_gpu
+        trains, on_gpu = self._job.trains, self._machine.on_gpu
         optimizer, parameters = (each == "nvme" for each in (choice.placement.optimizer, choice.placement.parameters))
         applies = {
             "block_size": (optimizer or parameters, (None, *self._block_sizes(choice.placement))),
@@ -125,13 +127,13 @@ class Space:
         return [each for each in self.sizes(choice) if not each.resident_share and not each.block_size]
 
     @staticmethod
-    def starts(placement: Placement) -> tuple[Choice, Choice]:
+    def starting_points(placement: Placement) -> tuple[Choice, Choice]:
         """What usually helps, and the same with the least RAM."""
         usual = Choice(placement=placement, swept_aio=True, huge_pages=True, all_cores=True)
         return usual, replace(usual, malloc="lean", pinned=False, bucket=_BUCKET_SIZES[0])
 
     def _aio(self, choice: Choice) -> Changes:
-        job, swept = self._base.job, self._plan.drive.aio
+        job, swept = self._job, self._plan.drive.aio
         setting = job.aio
         if choice.swept_aio and swept:
             setting = replace(swept, use_gds=setting.use_gds)
@@ -142,30 +144,27 @@ class Space:
         if choice.block_size and choice.block_size != setting.swap_threshold_bytes:
             setting = replace(setting, block_size=choice.block_size)
         return {
-            ("aio", threads_key(job.version) if knob.name == THREADS else knob.name): getattr(setting, knob.name)
+            f"aio.{threads_key(job.version) if knob.name == THREADS else knob.name}": getattr(setting, knob.name)
             for knob in KNOBS
             if getattr(setting, knob.name) != getattr(job.aio, knob.name)
         }
 
     def _placed(self, choice: Choice) -> Changes:
-        job, changes = self._base.job, Changes()
-        blocks = [(PARAM, choice.placement.parameters), (OPTIMIZER, choice.placement.optimizer)]
-        for block, device in blocks[: 1 + self._base.trains]:
-            is_as_near = device == "cpu" and not self._seen.observed.on_gpu and not job.offloads(block)
-            if device != (job.get(*block, "device") or "none") and not is_as_near:
-                changes[(*block, "device")] = device
-            if device == "nvme" and not (job.swaps(block) and job.nvme_path(block)):
-                changes[(*block, "nvme_path")] = self._path
-            if device != "none" and choice.pinned is not None:
-                changes[(*block, "pin_memory")] = choice.pinned
+        job, placement = self._job, choice.placement
+        if not self._machine.on_gpu:  # What is not offloaded is in RAM already.
+            if placement.optimizer == "cpu" and not job.offloads(OPTIMIZER):
+                placement = replace(placement, optimizer="none")
+            if placement.parameters == "cpu" and not job.offloads(PARAM):
+                placement = replace(placement, parameters="none")
+        changes = placing_changes(job, placement, self._machine, pinned=choice.pinned)
         optional = {SUB_GROUP: choice.sub_group_size, BUCKET: choice.bucket, OVERLAP: choice.overlaps_communication}
-        changes |= {path: value for path, value in optional.items() if value is not None}
+        changes |= {key: value for key, value in optional.items() if value is not None}
         if choice.placement.optimizer == "nvme":
-            changes |= {path: choice.pipelined for path in PIPELINES if job.switch(False, *path) != choice.pipelined}
+            changes |= {key: choice.pipelined for key in PIPELINES if job.switch(key) != choice.pipelined}
         return changes | self._fetching(choice)
 
     def _fetching(self, choice: Choice) -> Changes:
-        layout, job, changes = self._base, self._base.job, Changes()
+        layout, job, changes = self._job.layout, self._job, Changes()
         if choice.fetching:
             prefetch = max(_AMPLE_PREFETCH, layout.prefetch_elements) if choice.fetching == "ahead" else 0
             changes[job.stage3_key("prefetch_bucket_size")] = prefetch
@@ -184,32 +183,32 @@ class Space:
             )
         return changes
 
-    def _config_of(self, choice: Choice) -> Layout | None:
-        swaps = "nvme" in (choice.placement.optimizer, choice.placement.parameters)
-        layout = self._base.with_values(self._placed(choice) | (self._aio(choice) if swaps else {}))
-        job = layout.job
-        if job.aio.fault() or (self._plan.keep_layout and not self._tunings.keeps_layout(layout)):
+    def _loses_weights(self, job: Job) -> bool:
+        """On resuming, DeepSpeed loses the trained weights of a sub-group that is too small to swap."""
+        plainest = job.changed({SUB_GROUP: 10**18, BLOCK_SIZE: MIB}).layout.unswapped_trainable_elements
+        own = self._job.layout.unswapped_trainable_elements if self._job.swaps(OPTIMIZER) else 0
+        return job.layout.unswapped_trainable_elements > max(own, plainest)
+
+    def _job_with(self, choice: Choice) -> Job | None:
+        job = self._job.changed(self._placed(choice) | (self._aio(choice) if choice.placement.uses_nvme else {}))
+        if job.aio.fault() or (self._plan.keep_layout and not self._candidates.keeps_layout(job)):
             return None
-        buffers = Changes()
-        if job.swaps(OPTIMIZER) and layout.trains:
-            # On resuming, DeepSpeed loses the trained weights of a sub-group that is too small to swap.
-            plainest = layout.with_values({SUB_GROUP: 10**18, ("aio", "block_size"): MIB})
-            own = _unswapped_elements(self._base) if self._base.job.swaps(OPTIMIZER) else 0
-            if _unswapped_elements(layout) > max(own, _unswapped_elements(plainest)):
-                return None
-            count = max(job.states + 1, layout.least_optimizer_buffers) * (1 + choice.spare_optimizer_buffers)
-            buffers |= {OPTIMIZER_COUNT: count} if count != job.optimizer_buffers else {}
+        if job.swaps(OPTIMIZER) and job.trains and self._loses_weights(job):
+            return None
         if job.swaps(PARAM):
-            if not layout.swapped_params and (self._base.trains or choice.resident_share):
+            if not job.layout.swapped_params and (job.trains or choice.resident_share):
                 return None  # That is `cpu`, with buffers to no purpose.
-            if persistence_findings(layout, on_gpu=self._seen.observed.on_gpu):
+            if persistence_findings(job, self._machine):
                 return None
-            least = _AMPLE_PARAM_BUFFERS if choice.fetching == "ahead" else _FEW_PARAM_BUFFERS
-            buffers |= param_buffer_changes(layout, least)
-            for path, present in ((PARAM_COUNT, job.param_buffers), (PARAM_SIZE, job.param_buffer_elements)):
-                if buffers[path] == present:
-                    del buffers[path]
-        return layout.with_values(buffers)
+        least = _AMPLE_PARAM_BUFFERS if choice.fetching == "ahead" else _FEW_PARAM_BUFFERS
+        buffers = sized_buffers(job, least, spare_optimizer_buffers=choice.spare_optimizer_buffers)
+        # A value that is in force already, if only as a default, is no change.
+        present = {
+            OPTIMIZER_COUNT: job.optimizer_buffers,
+            PARAM_COUNT: job.param_buffers,
+            PARAM_SIZE: job.param_buffer_elements,
+        }
+        return job.changed({key: value for key, value in buffers.items() if value != present.get(key)})
 
     def _environment(self, choice: Choice) -> tuple[dict[str, str], str | None]:
         offers, env = self._plan.offers, {}
@@ -221,12 +220,12 @@ class Space:
             env[THREADS_VARIABLE] = str(max(1, cores // self._plan.ranks))
         return env, ",".join(map(str, offers.near_cpus)) if choice.near_drive else None
 
-    def _realise(self, choice: Choice) -> Tuned | None:
+    def _candidate_for(self, choice: Choice) -> Candidate | None:
         """None if the choice is not allowed. What does not apply to its placement or this machine is left out."""
         values = self._values(choice)
         unused = {each.name: each.default for each in fields(Choice)[3:] if each.name not in values}
         choice = replace(choice, **unused)  # type: ignore[arg-type]
-        layout = self._with_buffers(replace(choice, huge_pages=False, malloc=None, all_cores=False, near_drive=False))
-        if layout is None:
+        job = self._cached_job_with(replace(choice, huge_pages=False, malloc=None, all_cores=False, near_drive=False))
+        if job is None:
             return None
-        return self._tunings.of(Change(difference(self._tunings.own, layout.job), *self._environment(choice)))
+        return self._candidates.of(Change(self._candidates.own.changes_to(job), *self._environment(choice)))

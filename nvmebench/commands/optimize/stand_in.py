@@ -16,14 +16,12 @@ from nvmebench.host.toolchain import child_environment
 from nvmebench.jobs.guard import Guard
 from nvmebench.jobs.launcher import Command
 from nvmebench.observer import Observer
-from nvmebench.zero.buffers import RAM_TOLERANCE
-from nvmebench.zero.job import ZERO
-from nvmebench.zero.layout import Layout
-from nvmebench.zero.memory import peak_ram_bytes
+from nvmebench.zero.estimate import Estimate, Machine
+from nvmebench.zero.fitting import fit
+from nvmebench.zero.job import Job
 from nvmebench.zero.models.model import Model
 from nvmebench.zero.models.profiled import ProfiledModel
 from nvmebench.zero.models.reading import build_request
-from nvmebench.zero.remedies import fitting_changes
 
 TOKENS = 32
 _LAYER = re.compile(r"(?:^|\.)(\d+)\.")
@@ -55,54 +53,39 @@ def _shallower(architecture: dict[str, Any], layers: int) -> dict[str, Any]:
     return {key: cut(key, value) for key, value in architecture.items()}
 
 
-def _can_run(layout: Layout, ram_bytes: int, write_bytes: float, *, may_repair: bool) -> bool:
-    on_gpu, job = bool(visible_gpus()), layout.job
-
-    def peak(each: Layout) -> int:
-        return peak_ram_bytes(each, each.ranks, on_gpu=on_gpu)
-
-    limit = int(ram_bytes / RAM_TOLERANCE)
+def _can_run(job: Job, ram_bytes: int, write_bytes: float, *, may_repair: bool) -> bool:
+    machine = Machine.here(ram_bytes=ram_bytes, on_gpu=bool(visible_gpus()))
+    estimate = Estimate(job, machine)
     paths = [path for block in job.swapping if (path := job.nvme_path(block))]
     room = min([write_bytes, *(describe_drive(Path(path)).free_bytes for path in paths)])
-    fits_ram = (fitting_changes(layout, peak, limit).cost_bytes if may_repair else peak(layout)) <= limit
-    return fits_ram and layout.ranks * layout.disk_bytes <= room
+    peak = fit(job, machine).cost_bytes if may_repair else estimate.ram_bytes
+    return peak <= machine.with_margin().ram_bytes and estimate.disk_bytes <= room
 
 
-def _with_automatic_values(layout: Layout) -> Layout:
-    """As Trainer and accelerate fill them in."""
-    job = layout.job
-    values = {
-        (ZERO, "reduce_bucket_size"): layout.bucket_elements,
-        job.stage3_key("prefetch_bucket_size"): layout.prefetch_elements,
-        job.stage3_key("param_persistence_threshold"): 10 * layout.model.hidden_size,
-    }
-    return layout.with_values({path: value for path, value in values.items() if job.get(*path) == "auto"})
-
-
-def make_stand_in(layout: Layout, ram_bytes: int, write_bytes: float, *, is_for_here: bool) -> tuple[StandIn, float]:
+def make_stand_in(job: Job, ram_bytes: int, write_bytes: float, *, is_for_here: bool) -> tuple[StandIn, float]:
     """The job, and its share of the model's parameters. It is cut down only if this machine cannot run it whole.
 
     `write_bytes` is the most that its swap files may hold. `is_for_here` is false if --ram is more than there is.
     """
-    layout = _with_automatic_values(layout)
-    whole, flags = layout.model, layout.model.flags
+    job = job.changed({key: size for key, size in job.layout.automatic_sizes.items() if job.get(key) == "auto"})
+    whole, flags = job.layout.model, job.flags
     model, depth = whole, 1 + max(map(_layer_of, whole.shapes))
     layers = depth
-    if not _can_run(layout, ram_bytes, write_bytes, may_repair=is_for_here):
+    if not _can_run(job, ram_bytes, write_bytes, may_repair=is_for_here):
         while layers > _MIN_LAYERS and not _can_run(
-            replace(layout, model=model), ram_bytes, write_bytes, may_repair=False
+            replace(job, model=model), ram_bytes, write_bytes, may_repair=False
         ):
             layers = max(_MIN_LAYERS, layers * 3 // 4)
             model = _first_layers(whole, layers)
     request = build_request(whole.name, flags) if whole.from_transformers else None
     architecture = request.config if request else None
-    config = runnable_config(layout.job, Synthetic(1, (1,), flags=flags), {})
-    if layout.element_bytes == 2 and not visible_gpus():  # Few CPUs have fp16; bf16 moves the same bytes.
+    config = runnable_config(job, Synthetic(1, (1,), flags=flags), {})
+    if job.element_bytes == 2 and not visible_gpus():  # Few CPUs have fp16; bf16 moves the same bytes.
         config |= {"fp16": {"enabled": False}, "bf16": {"enabled": True}}
     stand_in = StandIn(
         config=config,
         flags=flags,
-        ranks=layout.ranks,
+        ranks=job.ranks,
         architecture=_shallower(architecture, layers) if architecture and layers < depth else architecture,
         lora=request.lora if request else None,
         shapes={} if request else model.shapes,

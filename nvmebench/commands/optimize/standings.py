@@ -4,9 +4,9 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+from nvmebench.commands.optimize.candidates import Candidate, Candidates
 from nvmebench.commands.optimize.plan import BASELINE
 from nvmebench.commands.optimize.prediction import Prediction, headroom
-from nvmebench.commands.optimize.tuned import Tuned, Tunings
 from nvmebench.findings import Finding
 from nvmebench.jobs.losses import losses_agree, obstacle_to_comparing
 from nvmebench.jobs.samples import PEAK_GPU, PEAK_RAM, tuning_of
@@ -21,10 +21,10 @@ _LEANER_SHARE = 0.8
 
 
 class Standings:
-    def __init__(self, tunings: Tunings, samples: Sequence[Sample]) -> None:
-        self.tunings, self._plan = tunings, tunings.plan
-        self.prediction = Prediction(tunings, samples)
-        self.tuned = {sample.request.key: tunings.of(tuning_of(sample)) for sample in samples}
+    def __init__(self, candidates: Candidates, samples: Sequence[Sample]) -> None:
+        self.candidates, self._plan = candidates, candidates.plan
+        self.prediction = Prediction(candidates, samples)
+        self.by_key = {sample.request.key: candidates.of(tuning_of(sample)) for sample in samples}
         self.failed = failed_keys(samples)
         self.out_of_ram = {sample.request.key for sample in samples if sample.ruled_out}
         self.launches: dict[str, list[Sample]] = defaultdict(list)
@@ -37,29 +37,30 @@ class Standings:
 
     def ram_bytes(self, key: str) -> float:
         """Measured, unless the model is cut down."""
-        return self.prediction.whole_ram_bytes(self.tuned[key]) if self.tunings.seen.whole else self.peak(key)
+        return self.prediction.whole_ram_bytes(self.by_key[key]) if self.candidates.seen.whole else self.peak(key)
 
     def fits(self, key: str, margin: float = 1.0) -> bool:
         """The user's own job has run, so it fits any limit that the user did not set."""
         plan, is_own = self._plan, key == BASELINE
-        gpu = self.prediction.gpu_bytes(self.tuned[key]) if self.tunings.seen.whole else self.peak(key, PEAK_GPU)
+        gpu = self.prediction.gpu_bytes(self.by_key[key]) if self.candidates.seen.whole else self.peak(key, PEAK_GPU)
         fits_gpu = gpu <= GPU_TOLERANCE * (plan.gpu_bytes or math.inf) or (is_own and not plan.flag("--gpu-memory"))
-        is_exempt = is_own and not plan.flag("--ram") and not self.tunings.seen.whole
+        is_exempt = is_own and not plan.flag("--ram") and not self.candidates.seen.whole
         return fits_gpu and (is_exempt or self.ram_bytes(key) * margin <= plan.ram_bytes)
 
     def estimated_ratio(self, key: str) -> float:
         """The baseline's time over its own."""
         time = self.prediction.log_seconds
-        return math.exp(time(self.tunings.baseline) - time(self.tuned[key]))
+        return math.exp(time(self.candidates.baseline) - time(self.by_key[key]))
 
     def advantages(self, key: str) -> list[str]:
         """What it does better than the baseline, apart from speed."""
-        tunings, own, tuned = self.tunings, self.tunings.baseline, self.tuned[key]
+        candidates, own, candidate = self.candidates, self.candidates.baseline, self.by_key[key]
         reasons = {
             "fit your limits": not self.fits(BASELINE),
             "save RAM": self.ram_bytes(key) <= _LEANER_SHARE * self.ram_bytes(BASELINE),
-            "spare the drive": tuned.traffic[1] < _LEANER_SHARE * own.traffic[1],
-            "resume safely": tunings.spoils_checkpoints(own) and not tunings.spoils_checkpoints(tuned),
+            "spare the drive": candidate.launched.written_bytes_per_step
+            < _LEANER_SHARE * own.launched.written_bytes_per_step,
+            "resume safely": candidates.spoils_checkpoints(own) and not candidates.spoils_checkpoints(candidate),
         }
         return [reason for reason, holds in reasons.items() if holds]
 
@@ -77,19 +78,21 @@ class Standings:
     @property
     def usable(self) -> list[str]:
         """The candidates that could be applied."""
-        keys = (key for key in self.tuned if key != BASELINE and key not in self.failed)
+        keys = (key for key in self.by_key if key != BASELINE and key not in self.failed)
         return [key for key in keys if self.fits(key) and self.losses_agree(key)]
 
-    def footprint(self, tuned: Tuned) -> float:
+    def footprint(self, candidate: Candidate) -> float:
         """RAM and wear, each as a share of the baseline's."""
-        baseline, ram = self.tunings.baseline, self.prediction.whole_ram_bytes
-        return ram(tuned) / ram(baseline) + tuned.traffic[1] / max(1, baseline.traffic[1], tuned.traffic[1])
+        baseline, ram = self.candidates.baseline, self.prediction.whole_ram_bytes
+        return ram(candidate) / ram(baseline) + candidate.launched.written_bytes_per_step / max(
+            1, baseline.launched.written_bytes_per_step, candidate.launched.written_bytes_per_step
+        )
 
     def leader(self, among: Iterable[str]) -> str | None:
         """One that needs no NVMe, if any does without; then the fastest; among ties the one that takes least."""
         keys = list(among)
-        keys = [key for key in keys if not self.tuned[key].uses_nvme] or keys
-        keys = [key for key in keys if self.fits(key, headroom(self.tuned[key]))] or keys
-        times = {key: self.prediction.log_seconds(self.tuned[key]) for key in keys}
+        keys = [key for key in keys if not self.by_key[key].uses_nvme] or keys
+        keys = [key for key in keys if self.fits(key, headroom(self.by_key[key]))] or keys
+        times = {key: self.prediction.log_seconds(self.by_key[key]) for key in keys}
         tied = [key for key in keys if times[key] <= min(times.values()) + TIE]
-        return min(tied, key=lambda key: self.footprint(self.tuned[key]), default=None)
+        return min(tied, key=lambda key: self.footprint(self.by_key[key]), default=None)

@@ -34,8 +34,7 @@ from nvmebench.workers.context import Needs, RunContext
 from nvmebench.workload import Workload, generic_workload
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.job import NO_HUGE_PAGES_FROM_CUDA, Job
-from nvmebench.zero.models.flags import flag_words, job_flags
-from nvmebench.zero.models.model import JobFlags, Model
+from nvmebench.zero.models.model import JobFlags, Model, flag_words, job_flags
 from nvmebench.zero.models.reading import read_model
 from nvmebench.zero.reading import read_known_job
 from nvmebench.zero.traffic import derive_workload
@@ -130,7 +129,8 @@ class _SweepPlanner(Planner[AioPlan, Best]):
     def _workload(self, ranks: int, observer: Observer = SILENT) -> Workload:
         if not self._job:
             return generic_workload(self._definition.workload or "stream")
-        workload, notes = derive_workload(self._job, self._model, ranks, self._definition.workload, self._flags)
+        job = replace(self._job, model=self._model, flags=self._flags, ranks=ranks)
+        workload, notes = derive_workload(job, self._definition.workload)
         if self._model and not self._model.exact:
             notes.append(f"The model's shapes are a guess: {self._model.guessed_because}.")
         for note in (*notes, *(self._model.notes if self._model else ())):
@@ -164,7 +164,8 @@ class _SweepPlanner(Planner[AioPlan, Best]):
         if not (self._job and self._given.config):
             return plan
         on_node = max(ranks_on_host(places, place) for place in places)
-        warnings = crash_warnings(Path(self._given.config), self._job, self._model, plan.ranks, on_node)
+        job = replace(self._job, model=self._model, ranks=on_node, other_ranks=plan.ranks - on_node)
+        warnings = crash_warnings(Path(self._given.config), job)
         if self._given.dry_run:  # A real run shows its plan's findings before it writes.
             for warning in warnings:
                 observer.warn(warning)

@@ -15,6 +15,7 @@ from nvmebench.commands.verify.messages import TrainingOptions
 from nvmebench.commands.verify.plan import JobPlan, SidePlan
 from nvmebench.config.document import parse_text
 from nvmebench.config.editor import Editor
+from nvmebench.config.keys import key_path
 from nvmebench.errors import NvmebenchError
 from nvmebench.findings import errors_in
 from nvmebench.host.limits import ram_bytes
@@ -25,10 +26,10 @@ from nvmebench.units import format_size
 from nvmebench.workers.context import RunContext
 from nvmebench.workers.messages import M, Message, expect
 from nvmebench.workers.pool import OutOfTime, WorkerFailed, WorkerPool, WorkerSpec, hang_seconds
-from nvmebench.zero.capacity import capacity_findings
+from nvmebench.zero.checks import job_findings
+from nvmebench.zero.checks.resources import capacity_findings
+from nvmebench.zero.estimate import Estimate, Machine
 from nvmebench.zero.layout import FP32_BYTES
-from nvmebench.zero.memory import peak_ram_bytes
-from nvmebench.zero.rules import config_problems
 
 # A step may take this many times as long as a transfer before it counts as hung.
 _HANG_RATIO = 10
@@ -82,12 +83,12 @@ class Launcher:
         }
         self._sides = {key: self._in_scratch(side) for key, side in plan.sides.items()}
         for side in self._sides.values():
-            if problems := errors_in(capacity_findings(side.job, plan.layout(side), plan.ranks, in_scratch=True)):
+            job, machine = plan.job_of(side), Machine.here(on_gpu=plan.device == "gpu")
+            if problems := errors_in(capacity_findings(job, machine, in_scratch=True)):
                 raise NvmebenchError(f"{side.name} cannot run here. {' '.join(map(str, problems))}")
-            layout = plan.layout(side)
             # Each rank builds the whole model in fp32 first.
-            built = plan.ranks * FP32_BYTES * layout.model.parameters
-            needed = max(built, peak_ram_bytes(layout, plan.ranks, on_gpu=plan.device == "gpu"))
+            built = plan.ranks * FP32_BYTES * job.layout.model.parameters
+            needed = max(built, Estimate(job, machine).ram_bytes)
             if needed > ram_bytes():
                 raise NvmebenchError(
                     f"With {side.name}, the synthetic job would take about {format_size(needed)} of RAM, and there are "
@@ -96,7 +97,7 @@ class Launcher:
 
     def _in_scratch(self, side: SidePlan) -> SidePlan:
         config = copy.deepcopy(side.config)
-        for section, block in side.job.swapping:
+        for section, block in map(key_path, side.job.swapping):
             config[section][block]["nvme_path"] = str(self._swap_folders[config[section][block]["nvme_path"]])
         return replace(side, config=config)
 
@@ -142,10 +143,9 @@ class Launcher:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _explain(self, side: SidePlan, failure: WorkerFailed) -> NvmebenchError:
-        layout = self._plan.layout(side)
         document = parse_text(json.dumps(side.config), Path(side.name), "hjson")
-        problems = config_problems(Editor(document), layout.job, layout, None)
-        mistakes = [f"{found.key}: {found}" for found in errors_in(problem.finding for problem in problems)]
+        findings = job_findings(self._plan.job_of(side), text=Editor(document))
+        mistakes = [f"{found.key}: {found}" for found in errors_in(findings)]
         causes = known_causes(failure)
         if mistakes:
             causes = [*mistakes, *(cause for cause in causes if cause == _KILLED)]

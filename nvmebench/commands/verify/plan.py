@@ -1,6 +1,6 @@
 """The plans of runs that take real steps, and the result of one that compares two configs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from nvmebench.change import Change
@@ -11,8 +11,7 @@ from nvmebench.runs.plan import Plan, require
 from nvmebench.units import counted
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.job import Job
-from nvmebench.zero.layout import Layout
-from nvmebench.zero.models.flags import flag_words
+from nvmebench.zero.models.model import flag_words
 from nvmebench.zero.traffic import launch_bytes
 
 NEW, OLD = "config", "against"
@@ -48,11 +47,11 @@ class JobPlan(Plan):
         paths = {side.job.nvme_path(block) for side in self.sides.values() for block in side.job.swapping}
         require(not paths or paths == set(self.directories), "its configs swap elsewhere than in its directories")
 
-    def layout(self, side: SidePlan) -> Layout:
-        return Layout(side.job, self.synthetic.model, self.ranks)
+    def job_of(self, side: SidePlan) -> Job:
+        return replace(side.job, model=self.synthetic.model, ranks=self.ranks)
 
     def launch_bytes(self, side: SidePlan, steps: int) -> int:
-        return launch_bytes(self.layout(side), steps)
+        return launch_bytes(self.job_of(side), steps)
 
     @property
     def job_words(self) -> str:

@@ -11,7 +11,7 @@ from nvmebench.arguments import argument, optional, parse_name, parse_path
 from nvmebench.commands.recommendation import read_recommendation
 from nvmebench.commands.verify.plan import MIN_PAIRS, NEW, OLD, JobPlan, SidePlan
 from nvmebench.commands.verify.synthetic import Synthetic
-from nvmebench.config.document import KeyPath
+from nvmebench.config.keys import name_of
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding
 from nvmebench.host.gpu import visible_gpus
@@ -25,8 +25,9 @@ from nvmebench.runs.resuming import refuse_change, unless_default
 from nvmebench.shell import flags_given
 from nvmebench.units import parse_count, parse_size
 from nvmebench.workers.context import MAX_RANKS, Needs
-from nvmebench.zero.job import PARAM, Job
-from nvmebench.zero.models.flags import flag_words, job_flags
+from nvmebench.zero.job import Job
+from nvmebench.zero.keys import PARAM
+from nvmebench.zero.models.model import flag_words, job_flags
 from nvmebench.zero.models.reading import read_model
 from nvmebench.zero.reading import read_known_job
 
@@ -61,14 +62,16 @@ def two_jobs(config: Path, against: Path | None) -> dict[str, tuple[str, Job]]:
     return {NEW: (str(config), job), OLD: ("DeepSpeed's aio defaults", replace(job, config=without_aio))}
 
 
-def swap_directories(name: str, job: Job, *, inference: bool = False) -> dict[KeyPath, Path]:
+def swap_directories(name: str, job: Job, *, inference: bool = False) -> dict[str, Path]:
     if not job.swapping:
         raise InputError(f"{name} swaps nothing to NVMe. Turn that on with `apply --offload optimizer,param`.")
     directories = {}
     for block in (block for block in job.swapping if block == PARAM or not inference):
         path = job.nvme_path(block)
         if not path:
-            raise NvmebenchError(f"{name} would crash: {block[1]} has no nvme_path. Set it with `apply --nvme-path`.")
+            raise NvmebenchError(
+                f"{name} would crash: {name_of(block)} has no nvme_path. Set it with `apply --nvme-path`."
+            )
         directories[block] = Path(os.path.abspath(path))
     return directories
 
@@ -140,7 +143,7 @@ class JobPlanner(Planner[J, R]):
         return ("verify", str(self._config), *self._words, *ranks, "--steps", str(self.steps), *own)
 
     def precision_findings(self) -> tuple[Finding, ...]:
-        if self.device == "gpu" or not any(side.job.switch(False, "fp16", "enabled") for side in self.sides.values()):
+        if self.device == "gpu" or not any(side.job.switch("fp16.enabled") for side in self.sides.values()):
             return ()
         seen = "Without a GPU, bf16 stands in for fp16. It moves the same bytes, but has no loss scale."
         return (Finding("note", "fp16", seen, code="fp16-as-bf16"),)

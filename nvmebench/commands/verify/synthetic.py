@@ -6,10 +6,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from nvmebench.config.document import KeyPath
+from nvmebench.config.keys import name_of, parent_of, value_at
 from nvmebench.units import round_up
-from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job, is_unresolved
+from nvmebench.zero.job import Job, is_unresolved
 from nvmebench.zero.kept_keys import kept_config
+from nvmebench.zero.keys import OPTIMIZER, PARAM, ZERO
 from nvmebench.zero.models.model import JobFlags, Model, Shapes
 
 _DEFAULT_WIDTH = 2048
@@ -18,13 +19,13 @@ _MAX_ACCUMULATION = 4
 _ASSUMED_PARAMETERS = 7 * 10**9
 # Everything else is left out: schedules do not affect a step's time, and monitors would write files.
 _KEPT_KEYS = (ZERO, "aio", "optimizer", "fp16", "bf16", "gradient_clipping", "data_types")
-_COUNTS_OF_ELEMENTS: dict[KeyPath, int] = {
-    (ZERO, "sub_group_size"): 10**9,
-    (ZERO, "reduce_bucket_size"): 5 * 10**8,
-    (ZERO, "stage3_max_live_parameters"): 10**9,
-    (ZERO, "stage3_max_reuse_distance"): 10**9,
-    (ZERO, "stage3_prefetch_bucket_size"): 5 * 10**7,
-    (*PARAM, "max_in_cpu"): 10**9,
+_COUNTS_OF_ELEMENTS: dict[str, int] = {
+    f"{ZERO}.sub_group_size": 10**9,
+    f"{ZERO}.reduce_bucket_size": 5 * 10**8,
+    f"{ZERO}.stage3_max_live_parameters": 10**9,
+    f"{ZERO}.stage3_max_reuse_distance": 10**9,
+    f"{ZERO}.stage3_prefetch_bucket_size": 5 * 10**7,
+    f"{PARAM}.max_in_cpu": 10**9,
 }
 
 
@@ -104,7 +105,7 @@ def synthetic_for(jobs: Sequence[Job], parameters: int, flags: JobFlags, ranks: 
 def _for_any_model(job: Job, synthetic: Synthetic, zero: dict[str, Any]) -> None:
     """A model that needs offload_param on NVMe is far larger than max_in_cpu and the reuse distance."""
     scale = min(1.0, synthetic.model.parameters / _ASSUMED_PARAMETERS)
-    zero[PARAM[1]]["max_in_cpu"] = int(job.count(10**9, *PARAM, "max_in_cpu") * scale)
+    zero[name_of(PARAM)]["max_in_cpu"] = int(job.count(f"{PARAM}.max_in_cpu", 10**9) * scale)
     zero.pop("max_reuse_distance", None)
     zero["stage3_max_reuse_distance"] = int(job.stage3("max_reuse_distance", 10**9) * scale)
 
@@ -115,7 +116,7 @@ def _without_unresolved(value: Any) -> Any:
     return {key: _without_unresolved(item) for key, item in value.items() if not is_unresolved(item)}
 
 
-def runnable_config(job: Job, synthetic: Synthetic, directories: Mapping[KeyPath, Path]) -> dict[str, Any]:
+def runnable_config(job: Job, synthetic: Synthetic, directories: Mapping[str, Path]) -> dict[str, Any]:
     """With "auto" resolved, sizes scaled, and swapping moved into these directories. Mistakes stay in."""
     config: dict[str, Any] = _without_unresolved({key: job.config[key] for key in _KEPT_KEYS if key in job.config})
     # DeepSpeed ignores other keys in these two, and the config is stored. Nothing resolves "auto" within `aio`.
@@ -123,28 +124,28 @@ def runnable_config(job: Job, synthetic: Synthetic, directories: Mapping[KeyPath
         {key: block for key, block in {**config, "aio": job.get("aio")}.items() if key in ("aio", "data_types")}
     )
     config["train_micro_batch_size_per_gpu"] = 1
-    config["gradient_accumulation_steps"] = min(_MAX_ACCUMULATION, max(1, job.count(1, "gradient_accumulation_steps")))
+    config["gradient_accumulation_steps"] = min(_MAX_ACCUMULATION, max(1, job.count("gradient_accumulation_steps", 1)))
     config.setdefault("optimizer", {"type": "AdamW"}).setdefault("params", {}).setdefault("lr", 1e-4)
     if dtype := synthetic.flags.dtype:
         config |= {name: {**config.get(name, {}), "enabled": name == dtype} for name in ("bf16", "fp16")}
-    elif job.element_bytes == 2 and not job.switch(False, "fp16", "enabled"):
+    elif job.element_bytes == 2 and not job.switch("fp16.enabled"):
         config["bf16"] = {**config.get("bf16", {}), "enabled": True}
     zero = config[ZERO]
     zero["stage"] = job.stage
     for block, folder in directories.items():
-        zero[block[1]]["nvme_path"] = str(folder)
+        zero[name_of(block)]["nvme_path"] = str(folder)
     if synthetic.flags.inference:
         del config["optimizer"]
-        zero.pop(OPTIMIZER[1], None)
+        zero.pop(name_of(OPTIMIZER), None)
     if synthetic.is_arbitrary and job.swaps(PARAM):
         _for_any_model(job, synthetic, zero)
     if synthetic.scale < 1:
         for path, default in _COUNTS_OF_ELEMENTS.items():
-            holder = zero if len(path) == 2 else zero.get(path[1])
+            holder = value_at(config, parent_of(path))
             if isinstance(holder, dict):
-                plain = holder.pop(path[-1].removeprefix("stage3_"), None)
-                holder[path[-1]] = math.ceil(job.count(int(plain or default), *path) * synthetic.scale)
-        if job.swaps(PARAM) and not job.switch(False, *OPTIMIZER, "fast_init"):
+                plain = holder.pop(name_of(path).removeprefix("stage3_"), None)
+                holder[name_of(path)] = math.ceil(job.count(path, int(plain or default)) * synthetic.scale)
+        if job.swaps(PARAM) and not job.switch(f"{OPTIMIZER}.fast_init"):
             scaled = job.param_buffer_elements * synthetic.tensor_scale
-            zero[PARAM[1]]["buffer_size"] = int(scaled) + synthetic.width
+            zero[name_of(PARAM)]["buffer_size"] = int(scaled) + synthetic.width
     return config

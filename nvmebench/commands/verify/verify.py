@@ -28,7 +28,7 @@ from nvmebench.runs.plan import CommonFields
 from nvmebench.runs.resuming import refuse_change, unless_default
 from nvmebench.search.stats import Gain
 from nvmebench.workers.context import RunContext
-from nvmebench.zero.job import OPTIMIZER
+from nvmebench.zero.keys import OPTIMIZER
 
 _PARAMETERS_A_RANK = {"cpu": 32 * 2**20, "gpu": 256 * 2**20}
 

@@ -37,9 +37,9 @@ from nvmebench.search.samples import Request, Sample
 from nvmebench.shell import flags_given, with_variables, without_advised
 from nvmebench.units import counted, parse_count
 from nvmebench.workers.context import Needs, RunContext
-from nvmebench.zero.changes import TUNED_BLOCKS, changed, difference, key_path
 from nvmebench.zero.job import Job, number
 from nvmebench.zero.kept_keys import kept_config
+from nvmebench.zero.keys import TUNED_BLOCKS
 from nvmebench.zero.paths import nearest_folder
 
 _PARAMETERS = "parameters"
@@ -78,14 +78,12 @@ class _SideSampler(CommandSampler):
         if launched.watched.failure or not profile:
             error = launched.error()
             raise type(error)(f"With {side.name}: {error}")
-        ran, meant = Job(profile.config, None), changed(Job(side.config, None), side.changes)
-        for name, value in difference(ran, meant).items():
+        ran, meant = Job(profile.config, None), Job(side.config, None).changed(side.changes)
+        for name, value in ran.changes_to(meant).items():
             # Frameworks fill in "auto", and add keys of their own.
-            if value not in (None, "auto") and (
-                number(value) is None or number(value) != number(ran.get(*key_path(name)))
-            ):
+            if value not in (None, "auto") and (number(value) is None or number(value) != number(ran.get(name))):
                 raise InputError(
-                    f"The job ran with {name} {ran.get(*key_path(name))!r}, and {side.name} has {value!r}. Give the "
+                    f"The job ran with {name} {ran.get(name)!r}, and {side.name} has {value!r}. Give the "
                     "launch line that uses one of the two configs."
                 )
         if self._plan.flag("--ranks") not in (None, str(len(profile.processes))):
@@ -200,9 +198,9 @@ class CommandPlanner(Planner[CommandVerifyPlan, StepResult]):
             for key, (name, job) in jobs.items()
         }
         (_, new), (_, old) = jobs.values()
-        keys = {**difference(new, old), **difference(old, new)}
+        keys = {**new.changes_to(old), **old.changes_to(new)}
         for key, (name, job) in jobs.items():
-            changes = {each: job.get(*key_path(each)) for each in keys}
+            changes = {each: job.get(each) for each in keys}
             if self._names_config and self._against:
                 changes = {}
             if unfilled := [each for each, value in changes.items() if value == "auto"]:

@@ -1,4 +1,4 @@
-"""Having the installed transformers build models, in a child process."""
+"""Having the installed transformers build models in a child process: what it is asked, and what it answers."""
 
 import json
 import signal
@@ -7,11 +7,36 @@ import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from nvmebench.host.toolchain import child_environment
-from nvmebench.zero.models.messages import ANSWER, Answer, Request
+from nvmebench.zero.models.model import Model
+
+
+@dataclass(frozen=True)
+class Request:
+    # The model's config.json.
+    config: dict[str, Any]
+    training: bool = True
+    # Arguments of peft's LoraConfig.
+    lora: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    model: Model | None = None
+    # Why there is no model, as a clause.
+    failure: str = ""
+    # Whether peft added the adapters that were asked for.
+    has_adapters: bool = False
+
+
+ANSWER = TypeAdapter(Answer)
+
 
 # Importing torch from a cold network file system takes minutes.
 _START_SECONDS, _SECONDS_EACH = 240, 60

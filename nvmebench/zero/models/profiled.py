@@ -6,8 +6,7 @@ from pathlib import Path
 
 from nvmebench import stored
 from nvmebench.errors import InputError
-from nvmebench.zero.models.flags import flag_words
-from nvmebench.zero.models.model import Call, Dtype, JobFlags, Model, Observed, Shapes
+from nvmebench.zero.models.model import Call, Dtype, JobFlags, Model, Observed, Shapes, flag_words
 
 KIND = "profile"
 _PLAN, _BEST = "plan.json", "best.json"

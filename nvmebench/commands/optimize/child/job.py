@@ -15,7 +15,7 @@ from deepspeed.accelerator import get_accelerator
 from nvmebench import stored
 from nvmebench.commands.optimize.plan import StandIn
 from nvmebench.commands.optimize.stand_in import TOKENS
-from nvmebench.zero.models.messages import Request
+from nvmebench.zero.models.building import Request
 
 _WIDTH = 256
 

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from nvmebench.commands.verify.synthetic import Synthetic, runnable_config
-from nvmebench.config.document import KeyPath
+from nvmebench.config.keys import key_path, name_of
 from nvmebench.findings import Finding
 from nvmebench.units import round_up
-from nvmebench.zero.job import OPTIMIZER, PARAM, ZERO, Job
+from nvmebench.zero.job import Job
 from nvmebench.zero.kept_keys import kept_config
+from nvmebench.zero.keys import OPTIMIZER, PARAM, ZERO
 from nvmebench.zero.models.model import JobFlags
 
 _MIN_SUB_GROUPS, _MAX_SUB_GROUPS = 6, 32
@@ -45,12 +46,12 @@ def _fit_training(config: dict[str, Any], job: Job, steps: int) -> None:
     if "scheduler" in job.config:
         rates = {"warmup_min_lr": _LEARNING_RATE / 2, "warmup_max_lr": _LEARNING_RATE, "warmup_num_steps": 4 * steps}
         config["scheduler"] = {"type": "WarmupLR", "params": {**rates, "warmup_type": "linear"}}
-    if job.switch(False, "fp16", "enabled") or config.get("fp16", {}).get("enabled"):
+    if job.switch("fp16.enabled") or config.get("fp16", {}).get("enabled"):
         config["fp16"] = {**config.get("fp16", {}), **_LOSS_SCALING}
 
 
 def proof_config(
-    job: Job, synthetic: Synthetic, directories: Mapping[KeyPath, Path], ranks: int, steps: int
+    job: Job, synthetic: Synthetic, directories: Mapping[str, Path], ranks: int, steps: int
 ) -> tuple[dict[str, Any], list[Finding]]:
     """The config, and what the user should know about how it differs from theirs."""
     config, findings = runnable_config(job, synthetic, directories), []
@@ -64,14 +65,14 @@ def proof_config(
     zero["stage3_gather_16bit_weights_on_model_save"] = True
     if job.swaps(PARAM):
         # A large job has sub-groups on both sides of max_in_cpu.
-        in_ram = 2 * matrix // ranks if job.count(1, *PARAM, "max_in_cpu") else 0
-        zero[PARAM[1]] |= {"max_in_cpu": in_ram, "buffer_size": 2 * matrix // ranks}
-        zero[PARAM[1]]["buffer_count"] = 2 * len(synthetic.rows)
+        in_ram = 2 * matrix // ranks if job.count(f"{PARAM}.max_in_cpu", 1) else 0
+        zero[name_of(PARAM)] |= {"max_in_cpu": in_ram, "buffer_size": 2 * matrix // ranks}
+        zero[name_of(PARAM)]["buffer_count"] = 2 * len(synthetic.rows)
     least = (job.states + 1) * (1 + job.pipelines)
     if job.swaps(OPTIMIZER) and job.optimizer_buffers < least:
-        zero[OPTIMIZER[1]]["buffer_count"] = least
+        zero[name_of(OPTIMIZER)]["buffer_count"] = least
         seen = f"The small job has {least} buffers, since with several sub-groups it would crash with your "
-        key, fix = ".".join((*OPTIMIZER, "buffer_count")), "`nvmebench check` tells whether your job would."
+        key, fix = f"{OPTIMIZER}.buffer_count", "`nvmebench check` tells whether your job would."
         findings.append(Finding("warning", key, f"{seen}{job.optimizer_buffers}.", fix, code="proof-buffers-raised"))
     return config, findings
 
@@ -79,6 +80,6 @@ def proof_config(
 def control_config(config: dict[str, Any]) -> dict[str, Any]:
     """The same job, with whatever was on NVMe in RAM."""
     control = copy.deepcopy(config)
-    for section, block in Job(config, None).swapping:
+    for section, block in map(key_path, Job(config, None).swapping):
         control[section][block] = {"device": "cpu"}
     return control

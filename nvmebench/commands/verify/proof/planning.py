@@ -17,7 +17,8 @@ from nvmebench.runs.folder import find_run, kind_of
 from nvmebench.runs.plan import CommonFields
 from nvmebench.runtime.repairs import without_mark
 from nvmebench.workers.context import RunContext
-from nvmebench.zero.job import RUN_MARK, Job
+from nvmebench.zero.job import Job
+from nvmebench.zero.keys import RUN_MARK
 from nvmebench.zero.reading import read_known_job
 
 
@@ -53,7 +54,7 @@ class ProofPlanner(JobPlanner[ProofPlan, ProofResult]):
         if directories:
             self.sides[CONTROL] = SidePlan("the control, in RAM", control_config(scaled), self.env)
         if directories or job.requires_run:
-            marked = Job(scaled, None).with_values({RUN_MARK: True}).config
+            marked = Job(scaled, None).changed({RUN_MARK: True}).config
             self.sides[RUN] = SidePlan(f"{config} under nvmebench run", dict(marked), self.env)
         self.options = replace(self.options, directories=tuple(dict.fromkeys(directories.values())) or (Path.cwd(),))
 

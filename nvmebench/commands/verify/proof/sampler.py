@@ -27,7 +27,7 @@ from nvmebench.units import format_size
 from nvmebench.workers.context import RunContext
 from nvmebench.workers.messages import Nothing
 from nvmebench.workers.pool import WorkerFailed, WorkerPool
-from nvmebench.zero.job import OPTIMIZER, PARAM
+from nvmebench.zero.keys import OPTIMIZER, PARAM
 
 _SERVICE = "checkpoints:ProofService"
 # fp32 weights and two moments, twice with pipelining, which also saves its buffers; and the gathered export.

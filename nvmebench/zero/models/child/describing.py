@@ -13,8 +13,8 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from nvmebench.files import printable
+from nvmebench.zero.models.building import Answer, Request
 from nvmebench.zero.models.child.tracing import forward_pass
-from nvmebench.zero.models.messages import Answer, Request
 from nvmebench.zero.models.model import Model
 
 _TRANSFORMERS = f"transformers {transformers.__version__}"

@@ -10,7 +10,7 @@ import psutil
 from nvmebench.files import replace_file
 from nvmebench.signals import die_with_parent
 from nvmebench.units import GIB
-from nvmebench.zero.models.messages import ANSWER, Request
+from nvmebench.zero.models.building import ANSWER, Request
 
 # The largest models take a twentieth of this. A config with a billion layers would take all that there is.
 _MAX_GROWTH_BYTES = 4 * GIB

@@ -1,1 +1,0 @@
-"""`check`: say whether a config will run, and what it will cost."""

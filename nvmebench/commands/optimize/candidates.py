@@ -1,0 +1,88 @@
+"""The user's job with one change that `optimize` may try, and the estimates for it."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+
+from packaging.version import Version
+
+from nvmebench.change import Change
+from nvmebench.commands.optimize.plan import OptimizePlan, Seen
+from nvmebench.zero.estimate import Estimate, Machine
+from nvmebench.zero.gate import Gate
+from nvmebench.zero.job import Job
+from nvmebench.zero.keys import MAX_IN_CPU, OPTIMIZER, PARAM
+
+
+def scaled_to(share: float, job: Job, change: Change) -> Change:
+    """For a model that is cut down to this share, so that as much of it is swapped as of the whole."""
+    job = job.changed(change.changes)
+    if share == 1 or not job.swaps(PARAM):
+        return change
+    scaled = {MAX_IN_CPU: int(job.count(MAX_IN_CPU, 10**9) * share)}
+    if kept := job.stage3("model_persistence_threshold", 0):
+        scaled[job.stage3_key("model_persistence_threshold")] = int(kept * share)
+    return replace(change, changes={**change.changes, **scaled})
+
+
+def as_launched(change: Change, gate: Gate) -> Change:
+    """With the mark that `apply` would add, so that the launch gets the repairs that the real job would have."""
+    marks = gate.mark_changes(gate.before.changed(change.changes))
+    return replace(change, changes={**change.changes, **{key: value for key, value in marks.items() if value}})
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    # As it would be applied.
+    change: Change
+    whole: Estimate
+    # As it is launched. The estimate is another only for a model that is cut down.
+    launch: Change
+    launched: Estimate
+
+    @property
+    def job(self) -> Job:
+        return self.whole.job
+
+    @property
+    def uses_nvme(self) -> bool:
+        return self.job.swaps(PARAM) or (self.job.trains and self.job.swaps(OPTIMIZER))
+
+
+class Candidates:
+    """Works each change out once. `own` is the user's job, with the whole model."""
+
+    def __init__(self, plan: OptimizePlan) -> None:
+        assert plan.seen
+        self.plan = plan
+        self.seen: Seen = plan.seen
+        seen, observed = self.seen, self.seen.observed
+        self.machine = Machine(
+            ram_bytes=plan.ram_bytes, on_gpu=observed.on_gpu, gpu_bytes=plan.gpu_bytes, nvme_path=plan.offers.nvme_path
+        )
+        model = seen.model.as_model(observed)
+        whole = replace(seen.whole.as_model(observed), observed=None) if seen.whole else model
+        self.own = Job(seen.config, Version(seen.deepspeed), model=whole, ranks=plan.ranks)
+        self._launched_job, self._share = replace(self.own, model=model), model.parameters / whole.parameters
+        # A model that stands in for the user's script does not show what that script freezes.
+        watched = replace(model, observed=None) if plan.stand_in else model
+        self.gate = Gate.of(replace(self.own, model=watched), stock=plan.stock)
+        self._known: dict[str, Candidate] = {}
+        self.baseline = self.of(seen.repairs)
+
+    def of(self, change: Change) -> Candidate:
+        name = json.dumps(asdict(change), sort_keys=True)
+        if name not in self._known:
+            whole = Estimate(self.own.changed(change.changes), self.machine)
+            launch = scaled_to(self._share, self.own, change)
+            launched = Estimate(self._launched_job.changed(launch.changes), self.machine) if self.seen.whole else whole
+            self._known[name] = Candidate(change, whole, as_launched(launch, self.gate), launched)
+        return self._known[name]
+
+    def keeps_layout(self, job: Job) -> bool:
+        """Whether the checkpoints of the user's job still load."""
+        return not self.gate.obstacles(job)
+
+    def spoils_checkpoints(self, candidate: Candidate) -> bool:
+        """Whether it would train on NVMe under DeepSpeed alone."""
+        is_repaired = self.gate.requires_run(candidate.job) or (self.seen.is_repaired and not self.plan.stock)
+        return candidate.job.trains and bool(candidate.job.swapping) and not is_repaired

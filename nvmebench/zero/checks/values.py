@@ -1,0 +1,430 @@
+"""Keys and values that DeepSpeed refuses: one by one against the installed release's classes, or together."""
+
+import difflib
+import math
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from packaging.version import Version
+from pydantic import ValidationError
+
+from nvmebench.change import Changes
+from nvmebench.config.editor import DictEditor
+from nvmebench.config.keys import Moved, is_present, key_in, name_of, parent_of
+from nvmebench.config.placeholders import AssignedLater, Placeholder
+from nvmebench.findings import Finding
+from nvmebench.stored import adapter_for
+from nvmebench.zero import aio
+from nvmebench.zero.checks.findings import YAML_SWITCHES, error, shown, unless_unknown
+from nvmebench.zero.job import Job, is_unresolved, number
+from nvmebench.zero.keys import LEGACY_KEYS, MICRO, OPTIMIZER, PARAM, RUN_MARK, STAGE, STEPS, TOTAL, ZERO
+from nvmebench.zero.schema import (
+    MODELS,
+    Accepted,
+    accepted_keys,
+    optimizer_types,
+    removed_keys,
+    scheduler_parameters,
+    torch_schedulers,
+)
+
+# Each block's keys, and each value on its own
+
+_PLAIN_BLOCKS = (
+    *("aio", "optimizer", "scheduler", "activation_checkpointing", "flops_profiler", "checkpoint", "data_types"),
+    *("pipeline", "torch_autocast", "tensor_parallel", "autotuning", "data_efficiency"),
+)
+BLOCKS = (
+    *MODELS,
+    *_PLAIN_BLOCKS,
+    *("optimizer.params", "scheduler.params"),
+)
+_MAY_BE_NULL = (
+    *("aio", "bf16", "optimizer.params"),
+    *(PARAM, OPTIMIZER, f"{ZERO}.leaf_module", f"{ZERO}.zenflow", f"{ZERO}.reflow"),
+)
+# By annotation: its type, its name for a user, and a value of it.
+_KINDS: dict[str, tuple[type, str, Any]] = {
+    "int": (int, "a whole number", 1),
+    "float": (float, "a number", 1),
+    "bool": (bool, "true or false", False),
+    "str": (str, "text", ""),
+    "Path": (Path, "a path", "/mnt/nvme"),
+    "list": (list, "a list", []),
+}
+_BOUNDS = {
+    "ge": (operator.ge, "from"),
+    "gt": (operator.gt, "above"),
+    "le": (operator.le, "to"),
+    "lt": (operator.lt, "below"),
+}
+# Bounds that DeepSpeed keeps in a function, and not in the field.
+_FURTHER_BOUNDS: dict[str, tuple[tuple[str, float], ...]] = {"fp16.loss_scale": (("ge", 0),)}
+# pydantic takes true for 1, which DeepSpeed forbids for these.
+_NO_SWITCHES = ("fp16.loss_scale", "fp16.loss_scale_window", "fp16.min_loss_scale")
+# Their defaults turn the offload off, which is unlikely to be meant.
+_DECISIVE = (STAGE, f"{PARAM}.device", f"{OPTIMIZER}.device")
+
+
+def _converted(value: Any, kind: type) -> Any:
+    """What DeepSpeed's own pydantic makes of it, or None."""
+    try:
+        return adapter_for(kind).validate_python(value)
+    except ValidationError:
+        return None
+
+
+def _is_accepted(value: Any, accepted: Accepted) -> bool:
+    if value is None:
+        return accepted.takes_null
+    if accepted.choices:
+        return _converted(value, type(accepted.choices[0])) in accepted.choices
+    if accepted.kind not in _KINDS:
+        return True
+    converted = _converted(value, _KINDS[accepted.kind][0])
+    if converted is None or (isinstance(converted, float) and not math.isfinite(converted)):
+        return False
+    return all(_BOUNDS[name][0](converted, limit) for name, limit in accepted.bounds)
+
+
+def _remedy(accepted: Accepted) -> str:
+    if accepted.choices:
+        *most, last = map(
+            shown, sorted(accepted.choices, reverse=True) if accepted.name == "stage" else accepted.choices
+        )
+        return f"Write {', '.join(most)} or {last}."
+    if accepted.kind not in _KINDS:
+        return "Remove it."
+    _, wanted, example = _KINDS[accepted.kind]
+    wanted += "".join(f" {_BOUNDS[name][1]} {limit}" for name, limit in accepted.bounds)
+    if accepted.default is not None:
+        return f"Write {wanted}. DeepSpeed's default is {shown(accepted.default)}."
+    return f"Write {wanted}, such as {shown(example)}."
+
+
+def removal_remedy(default: Any) -> str:
+    named = "" if default is None else f" of {shown(default)}"
+    return f"Remove it, for DeepSpeed's default{named}."
+
+
+def is_given(block: Any, key: str) -> bool:
+    """Null counts, and "auto" does not."""
+    value = block.get(key, "auto") if isinstance(block, dict) else "auto"
+    return value != "auto" and not isinstance(value, AssignedLater)
+
+
+def _value_findings(path: str, value: Any, accepted: Accepted) -> Iterator[Finding]:
+    accepted = replace(accepted, bounds=_FURTHER_BOUNDS.get(path, accepted.bounds))
+    # A list of paths gets advice of its own.
+    is_judged_elsewhere = path in BLOCKS or (name_of(path) == "nvme_path" and isinstance(value, list | tuple))
+    is_accepted = _is_accepted(value, accepted) and not (path in _NO_SWITCHES and isinstance(value, bool))
+    if is_unresolved(value) or is_judged_elsewhere or is_accepted:
+        return
+    if value is None and path not in _DECISIVE:
+        fix = removal_remedy(accepted.default)
+        yield error(path, "DeepSpeed rejects null here.", fix, {path: None}, code="null-value")
+        return
+    # Hjson reads Python's `True,` as text.
+    meant = {"True,": True, "False,": False}.get(value, value.strip().lower()) if isinstance(value, str) else None
+    is_certain = (isinstance(meant, bool) and accepted.kind == "bool") or meant in accepted.choices
+    fix, repair = (f"Write {shown(meant)}.", {path: meant}) if is_certain else (_remedy(accepted), None)
+    code = "null-value" if value is None else "zero-value" if path.startswith(ZERO) else "rejected-value"
+    yield error(path, f"DeepSpeed rejects {shown(value)}.", fix, repair, code=code)
+
+
+def _unknown_key(path: str, block: dict[str, Any]) -> Finding:
+    parent, key, accepted = parent_of(path), name_of(path), accepted_keys(parent_of(path))
+    taken = {accepted[other].name for other in block if other in accepted}
+    close = difflib.get_close_matches(str(key), accepted, 2, 0.85)
+    guesses = [guess for guess in close if accepted[guess].name not in taken]
+    fix = "Remove it."
+    repair: Changes | None = None
+    if parent in (PARAM, OPTIMIZER) and key in accepted_keys(PARAM if parent == OPTIMIZER else OPTIMIZER):
+        fix, repair = "Remove it: only the other offload block takes it.", {path: None}
+    elif len({accepted[guess].name for guess in guesses}) == 1:
+        fix, repair = f"Rename it to {guesses[0]}.", {key_in(parent, guesses[0]): Moved(path)}
+    elif guesses:
+        fix = f"Rename it to {' or '.join(guesses)}."
+    code = "zero-unknown-key" if parent.startswith(ZERO) else "rejected-key"
+    return error(path, "DeepSpeed rejects this key.", fix, repair, code=code)
+
+
+def _model_findings(parent: str, block: dict[str, Any]) -> Iterator[Finding]:
+    accepted = accepted_keys(parent)
+    for key, value in block.items() if accepted else ():
+        path = key_in(parent, key)
+        if path in (aio.NESTED, RUN_MARK) or value == "auto":  # DeepSpeed drops "auto" before it looks.
+            continue
+        if isinstance(key, Placeholder) or isinstance(value, AssignedLater):
+            continue
+        if key not in accepted:
+            yield _unknown_key(path, block)
+            continue
+        yield from _value_findings(path, value, accepted[key])
+        name = accepted[key].name
+        if name != key and is_given(block, name):
+            other = f"{parent}.{name}"
+            repair = {other: None} if block[name] == value else None
+            seen = f"This is another name for {key}, and DeepSpeed rejects the two together."
+            yield error(other, seen, "Remove it.", repair, code="key-twice")
+
+
+def _is_off(value: Any) -> bool:
+    return not value or (isinstance(value, dict) and value.get("enabled") is False)
+
+
+def block_findings(job: Job) -> Iterator[Finding]:
+    repair: Changes | None
+    for path in BLOCKS:
+        block = job.get(path)
+        is_old_switch = path == ZERO and isinstance(block, bool)
+        if not is_present(job.config, path) or is_unresolved(block) or is_old_switch:
+            continue
+        if isinstance(block, dict):
+            yield from _model_findings(path, block) if path in MODELS else ()
+        elif block is None and path not in _MAY_BE_NULL:
+            yield error(path, "DeepSpeed fails on null here.", "Remove it.", {path: None}, code="null-value")
+        elif block is not None:
+            is_switch = isinstance(block, bool) and path in ("fp16", "bf16")
+            meant = {"enabled": block}
+            fix = f"Write {shown(meant)}." if is_switch else "Remove it, or write it as {...} with its keys inside."
+            repair = {path: meant} if is_switch else None
+            yield error(path, f"{shown(block)} is not a mapping.", fix, repair, code="not-a-mapping")
+    for key in removed_keys():
+        if key in job.config and not isinstance(job.get(key), AssignedLater):
+            seen = f"DeepSpeed {job.version} no longer has this feature, and rejects the key even where it is off."
+            repair = {key: None} if _is_off(job.get(key)) else None
+            yield error(key, seen, "Remove it.", repair, code="removed-feature")
+
+
+# The optimizer, the scheduler and the top-level values, which DeepSpeed uses without validating them
+
+_OPTIMIZER_PARAMS, _SCHEDULER_PARAMS = "optimizer.params", "scheduler.params"
+_WARMUP = f"{_SCHEDULER_PARAMS}.warmup_num_steps"
+# Earlier releases raise a smaller number to 2.
+_WARMUP_IS_CHECKED_SINCE = Version("0.19.6")
+
+
+@dataclass(frozen=True)
+class Requirement:
+    words: str
+    example: Any
+    accepts: Callable[[Any], bool]
+    # Whether null is the same as no key.
+    takes_null: bool = False
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) or is_unresolved(value)
+
+
+def _is_positive(value: Any) -> bool:
+    return isinstance(value, int | float) and value > 0
+
+
+def _is_count(value: Any) -> bool:
+    return _is_positive(value) and value % 1 == 0
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) == 2 and all(map(_is_number, value))
+
+
+def _are_rates(value: Any) -> bool:
+    """One for all parameter groups, or one for each."""
+    return bool(value) and all(map(_is_number, value)) if isinstance(value, list | tuple) else _is_number(value)
+
+
+def _is_dtype(value: Any) -> bool:
+    return isinstance(value, str) and value.lower() in ("fp32", "fp16", "bf16")
+
+
+REQUIREMENTS: dict[str, Requirement] = {
+    TOTAL: Requirement("a whole number above 0", 1, _is_count, takes_null=True),
+    **{key: Requirement("a whole number above 0", 1, _is_positive, takes_null=True) for key in (MICRO, STEPS)},
+    "gradient_clipping": Requirement("a number", 1.0, _is_number),
+    "wall_clock_breakdown": Requirement("true or false", False, lambda value: isinstance(value, int)),
+    "communication_data_type": Requirement('"fp32", "fp16" or "bf16"', "fp32", _is_dtype, takes_null=True),
+    f"{_OPTIMIZER_PARAMS}.lr": Requirement("a number", 0.001, _is_number),
+    f"{_OPTIMIZER_PARAMS}.eps": Requirement("a number", 1e-08, _is_number),
+    f"{_OPTIMIZER_PARAMS}.weight_decay": Requirement("a number", 0.0, _is_number),
+    f"{_OPTIMIZER_PARAMS}.betas": Requirement("two numbers", [0.9, 0.999], _is_pair),
+    f"{_SCHEDULER_PARAMS}.warmup_min_lr": Requirement("a number", 0, _are_rates),
+    f"{_SCHEDULER_PARAMS}.warmup_max_lr": Requirement("a number", 0.001, _are_rates, takes_null=True),
+    f"{_SCHEDULER_PARAMS}.total_num_steps": Requirement("a number", 10000, _is_number),
+    _WARMUP: Requirement("a whole number above 0", 1000, _is_number),
+}
+
+
+def remedy_for(path: str) -> str:
+    """The total has to fit the other two batch sizes and the ranks, so no one value works."""
+    if path == TOTAL:
+        return f"Remove it, and DeepSpeed works it out from {MICRO}."
+    return f"Write {REQUIREMENTS[path].words}, such as {shown(REQUIREMENTS[path].example)}."
+
+
+def _unvalidated(job: Job, text: DictEditor) -> Iterator[Finding]:
+    for path, required in REQUIREMENTS.items():
+        value = job.get(path)
+        if not is_present(job.config, path) or is_unresolved(value):
+            continue
+        if text.is_yaml and str(value).lower() in YAML_SWITCHES:
+            continue
+        is_accepted = required.takes_null if value is None else required.accepts(value)
+        if path == _WARMUP and job.version and job.version >= _WARMUP_IS_CHECKED_SINCE:
+            is_accepted = isinstance(value, int) and value > 0
+        if not is_accepted:
+            code = "null-value" if value is None else "rejected-value"
+            yield error(path, f"DeepSpeed fails on {shown(value)}.", remedy_for(path), code=code)
+
+
+def _unknown_type(block: str, given: Any, names: tuple[str, ...], example: str) -> Finding:
+    by_small = {name.lower(): name for name in names}
+    close = [by_small[name] for name in difflib.get_close_matches(str(given).lower(), by_small, 1, 0.75)]
+    seen = f"Neither this DeepSpeed nor torch has the {block} {shown(given)}."
+    fix = f"Write one that they have, such as {shown((*close, example)[0])}, or build it in the script instead."
+    return error(f"{block}.type", seen, fix, code="rejected-value")
+
+
+def _optimizer(job: Job) -> Iterator[Finding]:
+    kind, (own, of_torch) = job.get("optimizer.type"), optimizer_types()
+    if kind is None:
+        return
+    if own and of_torch and not is_unresolved(kind) and str(kind).lower() not in own and kind not in of_torch:
+        yield _unknown_type("optimizer", kind, ("Adam", "AdamW"), "AdamW")
+    norm = f"{_OPTIMIZER_PARAMS}.max_grad_norm"
+    if is_present(job.config, norm):
+        fix = "Remove it, and use gradient_clipping at the top level."
+        yield error(norm, "DeepSpeed rejects this key.", fix, code="rejected-key")
+
+
+def _scheduler(job: Job) -> Iterator[Finding]:
+    kind, given, own = job.get("scheduler.type"), job.get(_SCHEDULER_PARAMS), scheduler_parameters()
+    if kind is None or is_unresolved(kind) or not own:
+        return
+    if not isinstance(kind, str) or kind not in own:
+        if torch_schedulers() and kind not in torch_schedulers():
+            yield _unknown_type("scheduler", kind, tuple(own), "WarmupLR")
+        return
+    if not is_present(job.config, _SCHEDULER_PARAMS) and not job.is_unknown(_SCHEDULER_PARAMS):
+        seen = "DeepSpeed fails on a scheduler without this block."
+        yield error(_SCHEDULER_PARAMS, seen, "Set it to {}.", {_SCHEDULER_PARAMS: {}}, code="key-missing")
+    if not isinstance(given, dict):
+        return
+    for key, value in given.items():
+        if key not in own[kind] and not isinstance(key, Placeholder) and not isinstance(value, AssignedLater):
+            seen = f"{kind} has no such parameter. It has {', '.join(own[kind])}."
+            yield error(key_in(_SCHEDULER_PARAMS, key), seen, "Remove it.", code="rejected-key")
+    for key in (key for key, is_required in own[kind].items() if is_required):
+        if key not in given and not job.is_unknown(f"{_SCHEDULER_PARAMS}.{key}"):
+            example = (
+                REQUIREMENTS[f"{_SCHEDULER_PARAMS}.{key}"].example
+                if f"{_SCHEDULER_PARAMS}.{key}" in REQUIREMENTS
+                else 0.001
+            )
+            yield error(
+                f"{_SCHEDULER_PARAMS}.{key}",
+                f"{kind} needs this.",
+                f"Set it to a number, such as {example}.",
+                code="key-missing",
+            )
+
+
+def training_findings(job: Job, text: DictEditor) -> Iterator[Finding]:
+    yield from _unvalidated(job, text)
+    yield from _optimizer(job)
+    yield from _scheduler(job)
+
+
+# Values that DeepSpeed takes one by one, and refuses together
+
+HPZ = f"{ZERO}.zero_hpz_partition_size"
+_OLD_GATHER, _GATHER = "stage3_gather_fp16_weights_on_model_save", "gather_16bit_weights_on_model_save"
+_MASTERS = ("fp16.fp16_master_weights_and_grads", "bf16.bf16_master_weights_and_grads")
+_STATES = "bf16.bf16_optimizer_states"
+
+
+def _is_on(job: Job, path: str) -> bool:
+    """For the switches that only some releases know."""
+    return job.switch(path) and name_of(path) in accepted_keys(parent_of(path))
+
+
+def _fraction(job: Job, path: str, default: float) -> float:
+    with suppress(TypeError, ValueError, OverflowError):
+        return float(job.get(path))
+    return default
+
+
+def _deprecated(job: Job) -> Iterator[Finding]:
+    replaced = [(name_of(old), name_of(block), "deprecated-offload-key") for block, old in LEGACY_KEYS.items()]
+    replaced += [(_OLD_GATHER, new, "key-twice") for new in (_GATHER, f"stage3_{_GATHER}")]
+    for old, new, code in replaced:
+        if is_given(job.get(ZERO), old) and is_given(job.get(ZERO), new):
+            seen = f"DeepSpeed refuses this deprecated key beside {new}."
+            repair = None if job.get(f"{ZERO}.{new}") is None else {f"{ZERO}.{old}": None}
+            yield error(f"{ZERO}.{old}", seen, "Remove it.", repair, code=code)
+
+
+def _precision(job: Job) -> Iterator[tuple[str, str, str]]:
+    if job.switch("fp16.enabled") and job.switch("bf16.enabled"):
+        yield "fp16.enabled", "DeepSpeed refuses fp16 and bf16 together.", "Write false, to keep bf16."
+    if _is_on(job, _STATES) and not job.switch(_MASTERS[1]) and not job.is_unknown(_MASTERS[1]):
+        yield _STATES, f"This needs {name_of(_MASTERS[1])}.", "Write false, or turn that on too."
+    is_dynamic = _fraction(job, "fp16.loss_scale", 0) == 0 and not job.is_unknown("fp16.loss_scale")
+    for key in ("loss_scale_window", "min_loss_scale") if is_dynamic and _is_on(job, "fp16.enabled") else ():
+        if _fraction(job, f"fp16.{key}", 1) <= 0:
+            fix = f"DeepSpeed's default is {accepted_keys('fp16')[key].default}."
+            yield f"fp16.{key}", "With a dynamic loss scale, this must be above 0.", fix
+
+
+def _by_stage(job: Job) -> Iterator[tuple[str, str, str]]:
+    if job.stage != 3 and 0 <= _fraction(job, f"{OPTIMIZER}.ratio", 1) < 1:
+        yield f"{OPTIMIZER}.ratio", "Only stage 3 offloads a part of the optimizer.", "Write 1.0."
+    norm = f"{ZERO}.compute_grad_norm"
+    if job.stage in (0, 3) and not job.switch(norm, default=True) and name_of(norm) in accepted_keys(ZERO):
+        yield norm, "Only stages 1 and 2 can do without the gradients' norm.", "Write true."
+    for path in _MASTERS:
+        if job.stage == 0 and _is_on(job, path):
+            yield path, "16-bit master weights need stage 1, 2 or 3.", "Write false."
+    if (
+        job.stage == 3
+        and job.switch(f"{ZERO}.reduce_scatter", default=True)
+        and not job.is_unknown(f"{ZERO}.reduce_scatter")
+    ):
+        seen = "Stage 3 refuses to scale gradients before they are reduced, while reduce_scatter is on."
+        if job.get("prescale_gradients") and not is_unresolved(job.get("prescale_gradients")):
+            yield "prescale_gradients", seen, "Write false."
+        if _fraction(job, "gradient_predivide_factor", 1) != 1:
+            yield "gradient_predivide_factor", seen, "Write 1.0."
+
+
+def _reflow(job: Job) -> Iterator[tuple[str, str, str]]:
+    if not isinstance(job.get(f"{ZERO}.reflow"), dict) or not accepted_keys(f"{ZERO}.reflow"):
+        return
+    is_halved = any(_is_on(job, path) for path in _MASTERS)
+    needs = {
+        "stage 3": job.stage == 3,
+        "an offloaded optimizer": job.offloads(OPTIMIZER) or job.may_swap(OPTIMIZER),
+        "a ratio of 1.0": _fraction(job, f"{OPTIMIZER}.ratio", 1) == 1,
+        "no zenflow": not isinstance(job.get(f"{ZERO}.zenflow"), dict),
+        "no super_offload": not job.switch(f"{OPTIMIZER}.super_offload"),
+        "fp16 or bf16": job.element_bytes == 2 or (job.get("fp16"), job.get("bf16")) == (None, None),
+        "32-bit master weights": not is_halved,
+    }
+    if unmet := [need for need, is_met in needs.items() if not is_met]:
+        yield f"{ZERO}.reflow", f"Reflow needs {' and '.join(unmet)}.", "Remove it, or change that."
+
+
+def combination_findings(job: Job) -> Iterator[Finding]:
+    yield from _deprecated(job)
+    for path, seen, fix in (*_precision(job), *_reflow(job)):
+        yield error(path, seen, fix, code="conflicting-values")
+    by_stage = [error(path, seen, fix, code="conflicting-values") for path, seen, fix in _by_stage(job)]
+    if job.swaps(PARAM) and (number(job.get(HPZ)) or 1) > 1:
+        seen = "hpZ keeps a second copy of the parameters, which DeepSpeed cannot put on NVMe: it crashes at start-up."
+        by_stage.append(error(HPZ, seen, "Write 1, or offload the parameters to cpu.", code="hpz-with-nvme"))
+    yield from (unless_unknown(finding, job, [STAGE]) for finding in by_stage)

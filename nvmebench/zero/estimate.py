@@ -1,0 +1,148 @@
+"""What a job takes of a machine: RAM, GPU memory, swap space and traffic. Nothing here is measured."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from nvmebench.findings import Finding
+from nvmebench.host import limits
+from nvmebench.host.gpu import job_gpus
+from nvmebench.workload import Traffic
+from nvmebench.zero.checkpoints import checkpoint_findings
+from nvmebench.zero.fetching import Fetching
+from nvmebench.zero.job import Job
+from nvmebench.zero.memory import COPIES, HEAP, Memory, gpu_bytes, peak_ram_bytes
+from nvmebench.zero.traffic import step_traffic
+
+# How far the real peak may be above the estimate.
+RAM_TOLERANCE = 1.15
+# The rest of a GPU is left for activations, which depend on the batch.
+GPU_SHARE = 0.6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Machine:
+    """One node."""
+
+    ram_bytes: int
+    on_gpu: bool = False
+    # Of each GPU. None if there is none, or its size is not known.
+    gpu_bytes: int | None = None
+    # A directory for a job that names none to swap to.
+    nvme_path: str | None = None
+    # What one rank may lock, and the kernel's aio slots for all of them. None is no limit.
+    memlock_bytes: int | None = None
+    free_aio_slots: int | None = None
+
+    @staticmethod
+    def here(
+        *,
+        ram_bytes: int | None = None,
+        gpu_bytes: int | None = None,
+        on_gpu: bool | None = None,
+        nvme_path: str | None = None,
+    ) -> "Machine":
+        """This machine as it is now, apart from what is given."""
+        gpus = job_gpus()
+        return Machine(
+            ram_bytes=ram_bytes or limits.ram_bytes(),
+            on_gpu=bool(gpus or gpu_bytes) if on_gpu is None else on_gpu,
+            gpu_bytes=gpu_bytes or min((gpu.total_bytes for gpu in gpus), default=0) or None,
+            nvme_path=nvme_path,
+            memlock_bytes=limits.memlock_bytes(),
+            free_aio_slots=limits.free_aio_slots(),
+        )
+
+    def with_margin(self) -> "Machine":
+        """A job whose estimate fits this one fits the real one, even with the estimate's error."""
+        return replace(self, ram_bytes=int(self.ram_bytes / RAM_TOLERANCE))
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate:
+    """For a job whose model is known. Sizes are those of all the ranks on a node, unless they say otherwise."""
+
+    job: Job
+    machine: Machine
+
+    @cached_property
+    def ram_bytes(self) -> int:
+        """The peak, start-up included, and corrected by what a profile measured."""
+        return peak_ram_bytes(self.job, on_gpu=self.machine.on_gpu)
+
+    @cached_property
+    def ram_parts(self) -> dict[str, int]:
+        """What the peak is made of, before any correction by a profile."""
+        parts = Memory(self.job.layout, self.machine.on_gpu).parts
+        return {part: self.job.ranks * size for part, size in parts.items()}
+
+    @property
+    def heap_bytes(self) -> int:
+        """Freed memory that glibc does not return. This and `copies_bytes` are the inexact parts of the peak."""
+        return self.ram_parts.get(HEAP, 0)
+
+    @property
+    def copies_bytes(self) -> int:
+        """Temporary copies within a step."""
+        return self.ram_parts.get(COPIES, 0)
+
+    @property
+    def locked_bytes(self) -> int:
+        return self.job.ranks * self.job.layout.locked_bytes
+
+    @property
+    def cuda_pinned_bytes(self) -> int:
+        return self.job.ranks * Memory(self.job.layout, self.machine.on_gpu).cuda_pinned_bytes
+
+    def on_gpus(self) -> "Estimate":
+        return Estimate(self.job, replace(self.machine, on_gpu=True))
+
+    @cached_property
+    def gpu_bytes(self) -> int:
+        """What DeepSpeed holds on one GPU, without activations."""
+        return gpu_bytes(self.job.layout) if self.machine.on_gpu else 0
+
+    @property
+    def gpu_needed_bytes(self) -> int:
+        """The size of a GPU that also has room for activations."""
+        return int(self.gpu_bytes / GPU_SHARE)
+
+    @property
+    def fits_gpu(self) -> bool:
+        return self.gpu_needed_bytes <= (self.machine.gpu_bytes or 0)
+
+    def fits(self, ram_bytes: float) -> bool:
+        """Whether it fits the machine's GPUs, and this much RAM."""
+        return self.fits_gpu and self.ram_bytes <= ram_bytes
+
+    @property
+    def disk_bytes(self) -> int:
+        return self.job.ranks * self.job.layout.disk_bytes
+
+    @cached_property
+    def traffic(self) -> tuple[Traffic, ...]:
+        """One rank's transfers in a step."""
+        return step_traffic(self.job.layout)
+
+    @property
+    def overlapped_read_bytes(self) -> int:
+        """Those of a step's reads that a pipeline makes while it writes as much."""
+        return self.job.ranks * sum(part.write_bytes for part in self.traffic if part.overlapped)
+
+    @property
+    def read_bytes_per_step(self) -> int:
+        return self.job.ranks * sum(part.read_bytes for part in self.traffic) + self.overlapped_read_bytes
+
+    @property
+    def written_bytes_per_step(self) -> int:
+        return self.job.ranks * sum(part.write_bytes for part in self.traffic)
+
+    @property
+    def least_param_buffers(self) -> int:
+        """For one rank. The layout has their least size, and the least count of the optimizer's."""
+        fetching = Fetching(self.job.layout)
+        return fetching.least_buffers(fetching.limits)
+
+    @property
+    def checkpoint_risks(self) -> list[Finding]:
+        """What DeepSpeed would do to the job's checkpoints without `nvmebench run`."""
+        return checkpoint_findings(self.job) if self.job.trains and not self.job.requires_run else []

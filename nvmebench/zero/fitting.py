@@ -1,0 +1,378 @@
+"""Making a job fit a machine: where its parameters and optimizer states go, and how large its buffers are.
+
+`fit` changes as little of a user's config as it can, and `place` starts from a job that offloads nothing. Both end at
+the same leanest configs, so neither gives up where the other finds one. `optimize` builds its candidates from the same
+`placing_changes` and `sized_buffers`.
+"""
+
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Literal
+
+from nvmebench.change import Changes
+from nvmebench.config.keys import parent_of
+from nvmebench.units import MIB
+from nvmebench.zero.estimate import Estimate, Machine
+from nvmebench.zero.fetching import Fetching
+from nvmebench.zero.job import DEFAULT_PARAM_BUFFERS, Job
+from nvmebench.zero.keys import (
+    BLOCK_SIZE,
+    BUCKET,
+    FAST_INIT,
+    MAX_IN_CPU,
+    OPTIMIZER,
+    OPTIMIZER_COUNT,
+    PARAM,
+    PARAM_COUNT,
+    PARAM_SIZE,
+    PIPELINES,
+    SUB_GROUP,
+    ZERO,
+)
+from nvmebench.zero.layout import FP32_BYTES
+
+Device = Literal["none", "cpu", "nvme"]
+# Of the trainable parameters that stay in RAM while `offload_param` is on NVMe.
+RESIDENT_SHARES = (1.0, 0.75, 0.5, 0.25, 0.0)
+# Even the smallest makes transfers of 40 MB, which are long enough to keep a drive busy.
+_SUB_GROUP_SIZES = (10**9, 3 * 10**8, 10**8, 3 * 10**7, 10**7)
+# A new config starts from this one, since larger sub-groups only take more RAM.
+NEW_SUB_GROUP_SIZE = 10**8
+_REUSE_DISTANCES = (10**9, 10**8, 10**7, 10**6, 0)
+_SMALL_BUCKET = 10**7
+# A change that saves less than this is not worth naming.
+_LEAST_SAVING_BYTES = 16 * MIB
+# Saving less RAM than this is not worth more offload.
+_SAME_RAM_RATIO = 1.02
+
+
+def in_words(changes: Changes) -> str:
+    """Values are spelled as they are written in a config."""
+
+    def spelled(value: object) -> str:
+        return str(value).lower() if isinstance(value, bool) else str(value)
+
+    words = [f"{key.removeprefix(f'{ZERO}.')} to {spelled(value)}" for key, value in changes.items()]
+    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
+
+
+# Buffers
+
+
+def _param_count_changes(job: Job, pool_elements: int) -> Changes:
+    """Enough parameter buffers. More reads are cheaper than a larger pool, so that grows only if nothing else helps."""
+    fetching = Fetching(job.layout)
+    now = limits = fetching.limits
+    if fetching.outcome(now) == "runs":
+        return {}
+    size = max(1, job.layout.least_param_buffer_elements)
+    most = max(now.buffers, pool_elements // size)
+    if fetching.least_buffers(limits) > most:
+        options = [
+            replace(now, reuse_distance=distance, prefetch=0 if fetching.prefetch_is_erratic else now.prefetch)
+            for distance in (now.reuse_distance, *(d for d in _REUSE_DISTANCES if d < now.reuse_distance))
+        ]
+        enough = (option for option in options if fetching.least_buffers(option) <= most)
+        limits = next(enough, None) or min(options, key=fetching.least_buffers)
+    changes: Changes = {}
+    if fetching.outcome(limits) != "runs":
+        changes[PARAM_COUNT] = count = fetching.least_buffers(limits)
+        if size < job.param_buffer_elements and count * job.param_buffer_elements > pool_elements:
+            changes[PARAM_SIZE] = size
+    if limits.reuse_distance != now.reuse_distance:
+        changes[job.stage3_key("max_reuse_distance")] = limits.reuse_distance
+    if limits.prefetch != now.prefetch:
+        changes[job.stage3_key("prefetch_bucket_size")] = limits.prefetch
+    return changes
+
+
+def buffer_changes(job: Job) -> Changes:
+    """The least that the job needs in order to run at all. Buffers that suffice stay as they are."""
+    layout, changes = job.layout, Changes()
+    if job.swaps(OPTIMIZER) and job.optimizer_buffers < layout.least_optimizer_buffers:
+        changes[OPTIMIZER_COUNT] = layout.least_optimizer_buffers
+    if job.swaps(PARAM):
+        if job.param_buffer_elements < layout.least_param_buffer_elements:
+            changes[PARAM_SIZE] = layout.least_param_buffer_elements
+        changes |= _param_count_changes(job.changed(changes), job.param_buffers * job.param_buffer_elements)
+    return changes
+
+
+def _optimizer_buffers(job: Job) -> int:
+    return max(job.states + 1, job.layout.least_optimizer_buffers)
+
+
+def sized_buffers(job: Job, least_param_buffers: int, *, spare_optimizer_buffers: bool = False) -> Changes:
+    """The buffers of a job whose own do not matter: no larger than they must be, and enough of them."""
+    changes: Changes = {}
+    if job.swaps(OPTIMIZER) and job.trains:
+        changes[OPTIMIZER_COUNT] = _optimizer_buffers(job) * (1 + spare_optimizer_buffers)
+    if not job.swaps(PARAM):
+        return changes
+    # Where the launcher picks the precision, fp32 swaps more tensors, so the buffers must do for that too.
+    jobs = [job]
+    if job.get("bf16.enabled") == "auto":
+        jobs.append(job.changed({"bf16.enabled": False, "fp16.enabled": False}))
+    if any(Fetching(each.layout).prefetch_is_erratic for each in jobs):
+        changes[job.stage3_key("prefetch_bucket_size")] = 0
+        jobs = [each.changed(changes) for each in jobs]
+    fetchings = [Fetching(each.layout) for each in jobs]
+    count = max(least_param_buffers, *(each.least_buffers(each.limits) for each in fetchings))
+    while any(each.outcome(replace(each.limits, buffers=count)) != "runs" for each in fetchings):
+        count += 1
+    size = max(1, *(each.layout.least_param_buffer_elements for each in jobs))
+    return {**changes, PARAM_COUNT: count, PARAM_SIZE: size}
+
+
+def _without_pipelining(job: Job) -> Changes:
+    return {key: False for key in PIPELINES if job.switch(key)}
+
+
+def cautious(job: Job, *, may_change_sub_groups: bool) -> Job:
+    """A form of the job that needs no parameter buffers, and so can start although its model is not known."""
+    changes: Changes = {BUCKET: _SMALL_BUCKET}
+    if job.swaps(PARAM):
+        changes[f"{PARAM}.device"] = "cpu"
+    if job.swaps(OPTIMIZER):
+        changes |= {**dict.fromkeys((*PIPELINES, FAST_INIT), False), OPTIMIZER_COUNT: job.states + 1}
+    if may_change_sub_groups:
+        changes[SUB_GROUP] = _SUB_GROUP_SIZES[-1]
+    return job.changed(changes)
+
+
+# Placements
+
+
+@dataclass(frozen=True)
+class Placement:
+    optimizer: Device
+    parameters: Device
+
+    @property
+    def uses_nvme(self) -> bool:
+        return "nvme" in (self.optimizer, self.parameters)
+
+    def described(self, *, trains: bool) -> str:
+        places = {"none": "on the GPU", "cpu": "in RAM", "nvme": "on NVMe"}
+        optimizer = f"the optimizer {places[self.optimizer]} and " if trains else ""
+        return f"{optimizer}the parameters {places[self.parameters]}"
+
+
+def placements(job: Job, machine: Machine) -> list[Placement]:
+    """By the bytes on NVMe, and then by those in RAM. Without a GPU, `cpu` is as near as anything can stay."""
+    layout = job.layout
+    devices: list[Device] = ["none", "cpu"] if machine.on_gpu else ["cpu"]
+    if machine.nvme_path:
+        devices.append("nvme")
+    if not job.trains:
+        return [Placement("none", device) for device in devices]
+    states = layout.trainable_elements * FP32_BYTES * (job.states + 1)
+    parameters = layout.elements(layout.partitions) * layout.element_bytes
+
+    def offloaded_bytes(each: Placement) -> list[int]:
+        return [states * (each.optimizer == to) + parameters * (each.parameters == to) for to in ("nvme", "cpu")]
+
+    found = [Placement(*pair) for pair in product(devices, devices) if pair[0] != "none" or pair[1] == "none"]
+    return sorted(found, key=offloaded_bytes)
+
+
+def placing_changes(job: Job, placement: Placement, machine: Machine, *, pinned: bool | None) -> Changes:
+    """A block that swaps already keeps its directory, and one with `pinned` None its pin_memory."""
+    devices = {OPTIMIZER: placement.optimizer} if job.trains else {}
+    changes: Changes = {}
+    for block, device in {**devices, PARAM: placement.parameters}.items():
+        if device != job.device(block):
+            changes[f"{block}.device"] = device
+        if device != "none" and pinned is not None:
+            changes[f"{block}.pin_memory"] = pinned
+        if device == "nvme" and not (job.swaps(block) and job.nvme_path(block)):
+            changes[f"{block}.nvme_path"] = machine.nvme_path
+    return changes
+
+
+@dataclass(frozen=True)
+class _Variant:
+    pinned: bool
+    resident_share: float
+    sub_group_size: int
+    # Whether it keeps DeepSpeed's default for parameters that stay gathered, or for swap buffers.
+    ample: bool
+
+
+def _variants(job: Job, placement: Placement, machine: Machine) -> list[_Variant]:
+    """From the fastest to the leanest."""
+    pinning = (True, False) if machine.on_gpu else (False,)
+    shares = RESIDENT_SHARES if placement.parameters == "nvme" and job.trains else (0.0,)
+    sizes = [size for size in _SUB_GROUP_SIZES if size <= NEW_SUB_GROUP_SIZE] if job.trains else [NEW_SUB_GROUP_SIZE]
+    return [_Variant(*each) for each in product(pinning, shares, sizes, (True, False))]
+
+
+def _placed(job: Job, placement: Placement, variant: _Variant, machine: Machine) -> Estimate:
+    changes: Changes = {SUB_GROUP: variant.sub_group_size} if job.trains else {}
+    changes |= placing_changes(job, placement, machine, pinned=variant.pinned)
+    # A parameter from NVMe that stays gathered holds a whole buffer.
+    if placement.parameters == "nvme" or not variant.ample:
+        changes[job.stage3_key("max_reuse_distance")] = 0
+    if placement.parameters == "nvme":
+        changes[MAX_IN_CPU] = int(variant.resident_share * job.layout.trainable_elements)
+    job = job.changed(changes)
+    return Estimate(job.changed(sized_buffers(job, DEFAULT_PARAM_BUFFERS if variant.ample else 1)), machine)
+
+
+def _leanest(job: Job, placement: Placement, machine: Machine) -> Estimate:
+    return _placed(job, placement, _variants(job, placement, machine)[-1], machine)
+
+
+@dataclass(frozen=True)
+class Placed:
+    # None if nothing fits.
+    estimate: Estimate | None
+    # The leanest form of each placement that was tried. The last is that of the one chosen or, failing that, nearest.
+    tried: list[tuple[Placement, Estimate]]
+
+
+def place(job: Job, machine: Machine) -> Placed:
+    """The least offload with which a job that has none fits, in its fastest form."""
+    safe_bytes, tried = machine.with_margin().ram_bytes, []
+    for placement in placements(job, machine):
+        tried.append((placement, _leanest(job, placement, machine)))
+        if tried[-1][1].fits(safe_bytes):
+            forms = (_placed(job, placement, variant, machine) for variant in _variants(job, placement, machine))
+            return Placed(next(form for form in forms if form.fits(safe_bytes)), tried)
+    nearest = min(tried, key=lambda each: (max(each[1].gpu_needed_bytes, machine.gpu_bytes or 0), each[1].ram_bytes))
+    tight_bytes = min(machine.ram_bytes, int(nearest[1].ram_bytes * _SAME_RAM_RATIO))
+    for count, (_, lean) in enumerate(tried, 1):
+        if lean.fits(tight_bytes):
+            return Placed(lean, tried[:count])
+    return Placed(None, tried[: tried.index(nearest) + 1])
+
+
+# The least changes to a user's config
+
+
+@dataclass(frozen=True)
+class Remedy:
+    changes: Changes
+    # With them. If it is above the limit, nothing fits, and no other changes that were tried take less.
+    cost_bytes: int
+    # Whether it comes from placing the job anew. That can change where things are offloaded to in any way.
+    is_placed_anew: bool = False
+
+
+def _to_nvme(job: Job, block: str) -> Changes:
+    """Only where the other block names a drive."""
+    path = job.nvme_path(block) or job.nvme_path(PARAM) or job.nvme_path(OPTIMIZER)
+    if not path or not job.swapping or job.swaps(block) or not job.offloads(block):
+        return {}
+    changes: Changes = {f"{block}.device": "nvme", f"{block}.nvme_path": path}
+    return {**changes, MAX_IN_CPU: 0} if block == PARAM else changes
+
+
+def _savings(job: Job) -> Iterator[Changes]:
+    """Ways to use less RAM, from those that cost no speed to those that change the checkpoints."""
+    if job.swaps(PARAM):
+        yield {PARAM_SIZE: max(1, job.layout.least_param_buffer_elements)}
+    if job.swaps(OPTIMIZER):
+        yield {OPTIMIZER_COUNT: _optimizer_buffers(job)}
+    yield {BUCKET: _SMALL_BUCKET}
+    if job.swaps(OPTIMIZER) and job.pipelines:
+        yield {**_without_pipelining(job), OPTIMIZER_COUNT: job.states + 1}
+    if job.swaps(PARAM):
+        yield {PARAM_COUNT: 1}
+        yield {MAX_IN_CPU: 0}
+    yield from ({f"{block}.pin_memory": False} for block in (PARAM, OPTIMIZER) if job.offloads(block))
+    sizes = [size for size in _SUB_GROUP_SIZES if size < job.sub_group_elements]
+    for on_nvme in ({}, _to_nvme(job, PARAM), _to_nvme(job, OPTIMIZER)):
+        yield on_nvme
+        yield from ({**on_nvme, SUB_GROUP: size} for size in sizes)
+
+
+def _remedy(job: Job, savings: list[Changes], cost: Callable[[Job], int]) -> Remedy:
+    changes = {key: value for saving in savings for key, value in saving.items()}
+    changes |= buffer_changes(job.changed(changes))
+    changes = {key: value for key, value in changes.items() if job.get(key) != value}
+    return Remedy(changes, cost(job.changed(changes)))
+
+
+def _without_needless(job: Job, savings: list[Changes], cost: Callable[[Job], int], limit_bytes: int) -> Remedy:
+    """Leaves out each saving without which the job is still within the limit, the last ones first."""
+    best = _remedy(job, savings, cost)
+    for saving in reversed(savings if best.cost_bytes <= limit_bytes else []):
+        others = [other for other in savings if other is not saving]
+        if (tried := _remedy(job, others, cost)).cost_bytes <= limit_bytes:
+            best, savings = tried, others
+    return best
+
+
+def least_changes(job: Job, cost: Callable[[Job], int], limit_bytes: int) -> Remedy:
+    """The buffers that the job needs, and as few savings as bring `cost` down to the limit."""
+    taken: list[Changes] = []
+    best = _remedy(job, taken, cost)
+    # A saving may pay only after a later one, as max_in_cpu does after sub_group_size.
+    for saving in 2 * list(filter(None, _savings(job))):
+        if best.cost_bytes <= limit_bytes:
+            break
+        tried = best if saving in taken else _remedy(job, [*taken, saving], cost)
+        if tried.cost_bytes <= best.cost_bytes - _LEAST_SAVING_BYTES or tried.cost_bytes <= limit_bytes:
+            best = tried
+            taken.append(saving)
+    return _without_needless(job, taken, cost, limit_bytes) if len(taken) > 1 else best
+
+
+def _as_savings(job: Job, changes: Changes) -> list[Changes]:
+    """One for each key, but a block moves with its directory. Those that change the checkpoints come last."""
+    moves: dict[str, Changes] = {PARAM: {}, OPTIMIZER: {}}
+    singles = []
+    for key, value in changes.items():
+        if key.endswith((".device", ".nvme_path")):
+            moves[parent_of(key)][key] = value
+        else:
+            singles.append({key: value})
+    singles.sort(key=lambda saving: SUB_GROUP in saving or BLOCK_SIZE in saving)
+    return [*singles, *filter(None, moves.values())]
+
+
+def _placed_anew(job: Job, machine: Machine) -> Remedy:
+    """The leanest config that `place` would come to, less each change that the job fits without."""
+    machine = replace(machine, nvme_path=job.nvme_path(PARAM) or job.nvme_path(OPTIMIZER) or machine.nvme_path)
+    own_gpu_bytes = Estimate(job, machine).gpu_bytes
+
+    def peak(each: Job) -> int:
+        estimate = Estimate(each, machine)
+        return estimate.ram_bytes if estimate.fits_gpu or estimate.gpu_bytes <= own_gpu_bytes else sys.maxsize
+
+    as_new = {**job.layout.automatic_sizes, **_without_pipelining(job)}
+    if job.switch(FAST_INIT):
+        as_new[FAST_INIT] = False
+    if job.aio.block_size > MIB:  # Tensors that are smaller than a block stay in RAM.
+        as_new[BLOCK_SIZE] = MIB
+    leanest = [_leanest(job.changed(as_new), placement, machine).job for placement in placements(job, machine)]
+    safe_bytes = machine.with_margin().ram_bytes
+    # Of equals, min takes the first, which is the one with the least offload.
+    chosen = min(leanest, key=lambda each: max(peak(each), safe_bytes))
+    limit_bytes = safe_bytes if peak(chosen) <= safe_bytes else machine.ram_bytes
+    remedy = _without_needless(job, _as_savings(job, job.changes_to(chosen)), peak, limit_bytes)
+    return replace(remedy, is_placed_anew=True)
+
+
+def fit(job: Job, machine: Machine, is_allowed: Callable[[Job], bool] = lambda job: True) -> Remedy:
+    """The least changes with which the job runs within the machine's RAM.
+
+    They leave room for the estimate's error, unless that alone would take a change that is not allowed.
+    """
+
+    def peak(each: Job) -> int:
+        return Estimate(each, machine).ram_bytes
+
+    def will_do(remedy: Remedy) -> bool:
+        return remedy.cost_bytes <= machine.ram_bytes and is_allowed(job.changed(remedy.changes))
+
+    safe = least_changes(job, peak, machine.with_margin().ram_bytes)
+    if safe.cost_bytes > machine.ram_bytes:
+        return min(safe, _placed_anew(job, machine), key=lambda remedy: remedy.cost_bytes)
+    if will_do(safe):
+        return safe
+    tight = least_changes(job, peak, machine.ram_bytes)
+    return tight if tight.changes and will_do(tight) else safe

@@ -1,0 +1,30 @@
+"""The keys of DeepSpeed's config that several modules name, in dotted form."""
+
+from nvmebench.config.launchers.found import ZERO as ZERO
+from nvmebench.runtime.repairs import MARK
+
+TOTAL, MICRO, STEPS = "train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+BLOCK_SIZE = "aio.block_size"
+
+STAGE = f"{ZERO}.stage"
+SUB_GROUP = f"{ZERO}.sub_group_size"
+BUCKET = f"{ZERO}.reduce_bucket_size"
+OVERLAP = f"{ZERO}.overlap_comm"
+
+PARAM = f"{ZERO}.offload_param"
+PARAM_COUNT = f"{PARAM}.buffer_count"
+PARAM_SIZE = f"{PARAM}.buffer_size"
+MAX_IN_CPU = f"{PARAM}.max_in_cpu"
+
+OPTIMIZER = f"{ZERO}.offload_optimizer"
+OPTIMIZER_COUNT = f"{OPTIMIZER}.buffer_count"
+FAST_INIT = f"{OPTIMIZER}.fast_init"
+PIPELINES = (f"{OPTIMIZER}.pipeline_read", f"{OPTIMIZER}.pipeline_write")
+RUN_MARK = f"{OPTIMIZER}.{MARK}"
+
+# The deprecated switch that each offload block replaced. DeepSpeed refuses the two together.
+LEGACY_KEYS = {OPTIMIZER: f"{ZERO}.cpu_offload", PARAM: f"{ZERO}.cpu_offload_param"}
+# Nothing else bears on offloading.
+TUNED_BLOCKS = (ZERO, "aio")
+# The top-level keys whose values are judged, or enter an estimate.
+READ_KEYS = (*TUNED_BLOCKS, "fp16", "bf16", TOTAL, MICRO, STEPS)
