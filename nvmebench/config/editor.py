@@ -60,10 +60,6 @@ class DictEditor:
             parent = parent[key]
         parent[path[-1]] = plain_copy(value)
 
-    def set_all(self, values: Mapping[KeyPath, Any]) -> None:
-        for path, value in values.items():
-            self.set(path, value)
-
     def rename(self, path: KeyPath, name: str) -> None:
         parent = lookup(self.data, path[:-1])
         parent[name] = parent.pop(path[-1])

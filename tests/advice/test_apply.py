@@ -218,6 +218,12 @@ def test_use_gds_changes_only_if_both_paths_were_measured():
     assert apply(config, best(gds={"mode": "unknown", "evidence": ""}))[0]["aio"]["use_gds"] is False
 
 
+def test_an_alternative_that_gds_cannot_run_is_passed_over_for_the_next():
+    result = best(LARGE, alternatives=[Setting(512 * KIB, 32, 1), SAME_LAYOUT])
+    config, _ = apply(zero3("/mnt/nvme", aio={"use_gds": True}), result)
+    assert config["aio"] == {**SAME_LAYOUT.as_dict(), "use_gds": True}
+
+
 def test_with_the_optimizer_on_nvme_the_swap_threshold_and_the_parallelism_stay():
     result = best(LARGE, alternatives=[Setting(4 * MIB), WINNER, SAME_LAYOUT])
     config, said = apply(zero3("/mnt/nvme"), result)

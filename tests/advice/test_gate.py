@@ -97,6 +97,36 @@ def test_a_change_is_written_marked_or_refused(config, change, plain, stock, fre
     assert outcome(config, best, stock=True, fresh=True) == "written"
 
 
+@pytest.mark.parametrize("change", ["parallelism", "large blocks"])
+def test_keep_layout_holds_for_the_changes_of_optimize_too(change):
+    with pytest.raises(NvmebenchError, match=r"another swap threshold or parallelism.*Without --keep-layout"):
+        tuned_config(CONFIGS["marked"], optimized(CHANGES[change]), keep_layout=True)
+    assert outcome(CONFIGS["marked"], optimized(CHANGES["small blocks"]), keep_layout=True) == "marked"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_thread_count_follows_the_parallelism_that_optimize_found():
+    config = zero3(".", aio={"thread_count": 1})
+    tuned = tuned_config(config, optimized(CHANGES["parallelism"]), fresh=True, deepspeed_version="0.20.4")
+    assert tuned["aio"] == {"thread_count": 4, "intra_op_parallelism": 4}
+
+
+def test_no_change_of_optimize_is_written_that_deepspeed_cannot_run_with_the_configs_other_values():
+    changes = CHANGES["small blocks"] | CHANGES["parallelism"]
+    with pytest.raises(InputError, match="DeepSpeed could not run"):
+        tuned_config(zero3(".", aio={"use_gds": True}), optimized(changes), fresh=True)
+
+
+def test_a_placeholder_for_aio_is_guarded_from_the_changes_of_optimize_as_from_a_sweep():
+    path, best = Path("c.yaml"), optimized(CHANGES["parallelism"], aio={"queue_depth": 64, "intra_op_parallelism": 4})
+    path.write_text("zero_optimization: {stage: 3}\naio: ${io}\n")
+    with pytest.raises(NvmebenchError, match=r"Set .*intra_op_parallelism.* where that is defined") as refusal:
+        apply_settings(write_json("best.json", best), path)
+    assert refusal.value.exit_code == 1
+    written = apply_settings("best.json", path, force=True).aio
+    assert (written.queue_depth, written.intra_op_parallelism) == (64, 4) and "${io}" not in path.read_text()
+
+
 def test_parameters_may_move_if_none_is_frozen_and_anything_if_nothing_trains():
     assert outcome(CONFIGS["both"], optimized(CHANGES["parameters to RAM"], has_frozen=False)) == "written"
     assert outcome(CONFIGS["in RAM"], optimized(CHANGES["parameters to NVMe"], trains=False)) == "written"

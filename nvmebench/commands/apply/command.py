@@ -9,9 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from nvmebench.arguments import StrPath, argument, optional, parse_flag, parse_input, parse_path
-from nvmebench.change import Change
-from nvmebench.commands.apply.tuning import Request, as_warnings, tune
-from nvmebench.commands.recommendation import Recommendation, read_recommendation, recommendation_in
+from nvmebench.commands.apply.writing import Applied, Request, write_result
+from nvmebench.commands.recommendation import read_recommendation, recommendation_in
 from nvmebench.config.document import AT_RUN_TIME
 from nvmebench.config.editor import DictEditor, Editor, plain_copy
 from nvmebench.config.keys import key_path, name_of
@@ -27,7 +26,6 @@ from nvmebench.runs.best import JobBest
 from nvmebench.settings import Setting
 from nvmebench.shell import command_line, launch_lines, run_line
 from nvmebench.zero.checkpoints import checkpoint_findings
-from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import READ_KEYS
 
@@ -90,38 +88,30 @@ def _refuse_in_place(
         )
 
 
-def _with_launch(
-    findings: list[Finding], job: Job, tuning: Change, gate: Gate, best: Path | None
-) -> tuple[list[Finding], list[str]]:
-    """The findings with what there is to say of checkpoints first, and the lines that the whole gain still needs."""
-    exports = launch_lines(tuning.env, tuning.cpus)
+def _findings_and_launch(applied: Applied, best: Path | None) -> tuple[list[Finding], list[str]]:
+    """The findings, those about checkpoints first, and the launch lines that the whole gain still needs."""
+    job, gate = applied.job, applied.gate
+    exports = launch_lines(applied.change.env, applied.change.cpus)
     is_from_best = bool(exports and best)
     line = run_line(best if is_from_best else None)
     first = checkpoint_findings(job, line) if gate.trains or job.requires_run else []
     if is_from_best and not gate.stock:
         exports = [] if first else [line]
-    return [*first, *as_warnings(findings)], exports
+    # What is still wrong with the config does not make the edit a failure.
+    others = (replace(each, severity="warning") if each.severity == "error" else each for each in applied.findings)
+    return [*first, *others], exports
 
 
-def _apply(
-    opened: Config, recommended: Recommendation, request: Request, name: StrPath, output: Path | None
-) -> tuple[Job, Change, Gate, str, list[Finding], bool]:
-    """(the job afterwards, its tuning, its gate, the new text, findings, whether that text is the config alone)"""
+def _job_of(opened: Config, request: Request) -> Job:
+    return Job(opened.data, request.version, Launch(element_bytes=opened.launch.element_bytes))
+
+
+def _editor_for(opened: Config, *, config_alone: bool) -> DictEditor:
+    """A launcher's own options cannot be edited, so they always become a config of its own."""
     content = opened.content
-    before = Job(opened.data, request.version, Launch(element_bytes=opened.launch.element_bytes))
     if isinstance(content, Options):
-        editor = DictEditor(content.meant)
-    elif opened.is_script and output and output.suffix == ".json":
-        editor = DictEditor(content.data)
-    else:
-        editor = Editor(content.document, content.prefix)
-    tuning, gate, findings = tune(editor, before, recommended, request, name)
-    job = Job(editor.data, request.version)
-    if isinstance(editor, Editor):
-        return job, tuning, gate, opened.with_edit(editor), [*opened.notes(editor.data), *findings], False
-    _refuse_unknown_values(job, opened.file.path)
-    text = json.dumps(editor.data, indent=2) + "\n"
-    return job, tuning, gate, text, [*opened.launch.rules(editor.data), *findings], True
+        return DictEditor(content.meant)
+    return DictEditor(content.data) if config_alone else Editor(content.document, content.prefix)
 
 
 def apply_settings(
@@ -153,8 +143,15 @@ def apply_settings(
             opened, opened.content, best, config, output, may_offload=not isinstance(recommended.best, JobBest)
         )
         steps = opened.content.steps(_NEW_FILE if output == _STDOUT else str(output))
+    editor = _editor_for(opened, config_alone=bool(opened.is_script and output and output.suffix == ".json"))
     name = "CONFIG" if config is STDIN else config
-    job, tuning, gate, text, findings, is_new = _apply(opened, recommended, request, name, output)
+    applied = write_result(editor, _job_of(opened, request), recommended, request, name)
+    job, is_new = applied.job, not isinstance(editor, Editor)
+    if isinstance(editor, Editor):
+        text, notes = opened.with_edit(editor), opened.notes(editor.data)
+    else:
+        _refuse_unknown_values(job, opened.file.path)
+        text, notes = json.dumps(editor.data, indent=2) + "\n", list(opened.launch.rules(editor.data))
     printed = output == _STDOUT or (opened.file.path is STDIN and output is None)
     if printed:
         edit = Edit(_STDOUT, unified_diff("" if is_new else opened.file.text, text, str(opened.file.path), "-"))
@@ -162,8 +159,9 @@ def apply_settings(
         edit = save_text(output, text, dry_run=dry_run)
     else:
         edit = save_edit(opened.file, text, output=output, dry_run=dry_run)
-    findings, launch = _with_launch(findings, job, tuning, gate, None if best is STDIN else best)
-    exports, shown = launch_lines(tuning.env, tuning.cpus), text if printed and not dry_run else None
+    applied = replace(applied, findings=[*notes, *applied.findings])
+    findings, launch = _findings_and_launch(applied, None if best is STDIN else best)
+    exports, shown = launch_lines(applied.change.env, applied.change.cpus), text if printed and not dry_run else None
     return ApplyResult(job.aio, edit, findings, exports, steps, shown, job.requires_run, launch)
 
 
@@ -186,20 +184,19 @@ def tuned_config(
     request = Request.parse(offload, nvme_path, keep_layout, force, deepspeed_version, fresh, stock)
     path = None if isinstance(config, Mapping) else argument("CONFIG", config, parse_path)
     opened = open_config(path) if path else None
-    data = opened.data if opened else config_in_dict(config)
+    before = _job_of(opened, request) if opened else Job(config_in_dict(config), request.version)
     best_path = None if isinstance(best, Mapping) else argument("BEST", best, parse_path)
     recommended = read_recommendation(best_path) if best_path else recommendation_in(plain_copy(best), "BEST")
-    editor = DictEditor(opened.content.meant if opened and isinstance(opened.content, Options) else data)
-    tuning, gate, findings = tune(editor, Job(data, request.version), recommended, request, path or "CONFIG")
-    job = Job(editor.data, request.version)
+    editor = _editor_for(opened, config_alone=True) if opened else DictEditor(before.config)
+    applied = write_result(editor, before, recommended, request, path or "CONFIG")
     if path:
-        _refuse_unknown_values(job, path)
+        _refuse_unknown_values(applied.job, path)
     # A process that has the repairs has nothing to be told of checkpoints.
-    gate = replace(gate, trains=gate.trains and not is_enabled())
-    findings, launch = _with_launch(findings, job, tuning, gate, best_path)
-    missing = [name for name, value in tuning.env.items() if value not in os.environ.get(name, "")]
-    if tuning.cpus and set(map(str, os.sched_getaffinity(0))) - set(tuning.cpus.split(",")):
-        missing.append("the CPUs beside the drive")
+    gate, change = replace(applied.gate, trains=applied.gate.trains and not is_enabled()), applied.change
+    findings, launch = _findings_and_launch(replace(applied, gate=gate), best_path)
+    missing = [name for name, value in change.env.items() if value not in os.environ.get(name, "")]
+    if change.cpus and set(map(str, os.sched_getaffinity(0))) - set(change.cpus.split(",")):
+        missing.append("the CPUs on the drive's NUMA node")
     if missing:
         seen = f"A part of the measured gain needs {' and '.join(missing)}, which a process gets as it starts."
         fix = f"To launch the job, run: {'; '.join(launch or [run_line(best_path)])}"

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from nvmebench.arguments import StrPath, argument, optional, parse_flag, parse_input, parse_name, parse_path
-from nvmebench.commands.apply.choice import usable_env
-from nvmebench.commands.apply.tuning import Request, tune
+from nvmebench.commands.apply.candidates import usable_env
+from nvmebench.commands.apply.writing import Request, write_result
 from nvmebench.commands.check import EstimateSummary, summarize
 from nvmebench.commands.init.reasons import Reason, reasons_for, shortfall
 from nvmebench.commands.recommendation import Recommendation, read_drive_result
@@ -90,11 +90,11 @@ def _aio_of(recommended: Recommendation, job: Job, machine: Machine) -> tuple[An
     job = Job(job.config, job.version).changed(
         {f"{OPTIMIZER}.device": "nvme", f"{OPTIMIZER}.nvme_path": machine.nvme_path}
     )
-    editor = DictEditor(job.config)
     if not machine.on_gpu and recommended.values.get("use_gds"):
         recommended = replace(recommended, values={**recommended.values, "use_gds": False})
-    *_, findings = tune(editor, job, recommended, Request((), None, False, False, job.version, True), "CONFIG")
-    return editor.data.get("aio"), findings
+    request = Request((), None, keep_layout=False, force=False, version=job.version, fresh=True)
+    applied = write_result(DictEditor(job.config), job, recommended, request, "CONFIG")
+    return applied.job.get("aio"), applied.findings
 
 
 def _nothing_fits(placement: Placement, nearest: Estimate) -> NvmebenchError:
