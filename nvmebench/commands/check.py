@@ -42,8 +42,6 @@ _DOUBTS = {
     "sector-size-unsure": "some sizes fail on the drive's sectors",
     INFERENCE_ASSUMED: "it was only checked as inference",
 }
-
-
 _DRIVE_LIFE = "drive life"
 _SHORT_LIFE_DAYS = 365
 

@@ -76,10 +76,11 @@ def aio_changes(config: Mapping[str, Any], values: Mapping[str, Any], version: V
     """They leave one top-level block that holds `values`, under the names and types that DeepSpeed reads."""
     changes: Changes = {}
     block, nested = config.get("aio"), value_at(config, NESTED)
-    if "aio" not in config and isinstance(nested, dict):
-        changes["aio"], block = Moved(NESTED), nested
-    elif is_present(config, NESTED):
-        changes[NESTED] = None
+    if is_present(config, NESTED):
+        if "aio" in config or (values and not isinstance(nested, dict)):
+            changes[NESTED] = None
+        else:
+            changes["aio"], block = Moved(NESTED), nested
     present, values = block if isinstance(block, dict) else {}, dict(values)
     if THREADS in values and (OLD_THREADS in present or threads_key(version) == OLD_THREADS):
         values[OLD_THREADS] = values[THREADS]

@@ -3,12 +3,19 @@
 import json
 import os
 import re
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
+from hypothesis import HealthCheck, assume, given, settings
+from hypothesis import strategies as st
 
-from nvmebench import InputError, apply_settings, check_config
+from nvmebench import InputError, NvmebenchError, apply_settings, check_config, init_config
 from nvmebench.units import GIB, MIB
+from nvmebench.zero.fitting import sized_buffers
+from nvmebench.zero.job import Job
+from nvmebench.zero.models.model import JobFlags
+from nvmebench.zero.models.reading import read_model
 from tests.support import cli
 from tests.support.jobs import write_json, zero3
 
@@ -50,12 +57,14 @@ def by_code(result):
 def followed(config, finding):
     """The config after a user has done what the finding says."""
     config = json.loads(json.dumps(config))
-    changes = re.findall(r"([\w.]+) to (\d+|false|nvme|/[^ ,]+)", finding.fix.partition(", for a peak")[0])
+    changes = re.findall(r"([\w.]+) to (\d+|false|nvme|cpu|DIR|/[^ ,]+)", finding.fix.partition(", for a peak")[0])
     assert changes
     for key, value in changes:
         block, _, name = key.rpartition(".")
-        parent = config["zero_optimization"][block] if block else config["zero_optimization"]
-        parent[name] = value if value == "nvme" or value.startswith("/") else json.loads(value)
+        top = config if block == "aio" else config["zero_optimization"]
+        parent = top.setdefault(block, {}) if block else top
+        value = str(Path.cwd()) if value == "DIR" else value
+        parent[name] = json.loads(value) if value.isdecimal() or value == "false" else value
     return config
 
 
@@ -104,6 +113,84 @@ def test_a_remedy_for_ram_fits_or_says_that_nothing_does(changes, ranks):
     if found.severity == "error":
         assert check(followed(config, found), ram=int(peak * 0.8), **options).will_run
     assert "Nothing fits" in by_code(check(config, ram="2G", **options))["ram"].fix
+
+
+OWN_CONFIGS = st.fixed_dictionaries(
+    {
+        "param": st.sampled_from([{}, {"device": "cpu"}, {"max_in_cpu": 0, "buffer_count": 30}]),
+        "optimizer": st.sampled_from([{}, {"device": "cpu"}, {**PIPELINED, "buffer_count": 12}, {"fast_init": True}]),
+        "zero": st.sampled_from([{}, {"sub_group_size": 10**14}, {"stage3_prefetch_bucket_size": 10**9}]),
+    }
+)
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(
+    sizes=st.tuples(st.sampled_from([768, 1024, 2048]), st.integers(2, 16), st.sampled_from([2000, 32000])),
+    ranks=st.sampled_from([1, 2, 8]),
+    flags=st.sampled_from([{}, {"gradient_checkpointing": True}, {"lora": 8}, {"inference": True}]),
+    own=OWN_CONFIGS,
+    block_size=st.sampled_from([MIB, 64 * MIB]),
+    steps=st.integers(1, 6),
+)
+def test_check_names_a_remedy_wherever_init_finds_a_config(sizes, ranks, flags, own, block_size, steps):
+    """The RAM is narrowed down towards the least with which `init` still writes a config."""
+    options = {"model": decoder(*sizes), "ranks": ranks, **flags}
+    too_little, ram = 0, None
+    enough = init_config(nvme_path="not-mounted", ram="1T", plain=True, **options).estimates.peak_ram_bytes
+    for _ in range(steps):
+        middle = (too_little + enough) // 2
+        try:
+            enough = ram = init_config(
+                nvme_path="not-mounted", ram=middle, plain=True, **options
+            ).estimates.peak_ram_bytes
+        except NvmebenchError:
+            too_little = middle
+    assume(ram)
+    config = {**job(**own), "aio": {"block_size": block_size}}
+    result = check(config, ram=ram, **options)
+    assert not [finding for finding in result.findings if "Nothing fits" in finding.fix]
+    if found := by_code(result).get("ram"):
+        assert check(followed(config, found), ram=ram, **options).estimates.peak_ram_bytes <= ram
+
+
+def test_a_job_in_ram_is_told_to_swap_and_fix_does_not_choose_the_drive():
+    config = job({"device": "cpu", "nvme_path": None}, {"device": "cpu", "nvme_path": None})
+    result = check(config, model=decoder(2048, 24, 32000), ram="10G", fix=True, fresh=True)
+    assert "offload_optimizer.device to nvme" in by_code(result)["ram"].fix
+    assert "DIR is a directory on an NVMe drive" in by_code(result)["ram"].fix
+    assert result.fixed_config == config
+
+
+def test_sized_buffers_keep_to_the_configs_own_spelling_of_the_prefetch_size():
+    model = read_model(decoder(1024, 4, 2000), JobFlags(lora_rank=8, gradient_checkpointing=True))
+    changes = sized_buffers(Job(job(zero={"prefetch_bucket_size": 10**7}), None, model=model), 1)
+    assert {key: value for key, value in changes.items() if "prefetch" in key} == {
+        "zero_optimization.prefetch_bucket_size": 0
+    }
+
+
+def test_a_key_with_a_dot_in_its_name_is_not_taken_for_a_block():
+    config = job(zero={"stage3.max_live_parameters": 5, "offload_param.device": "cpu"})
+    result = check(config, fix=True, ram="1T")
+    assert result.fixed_config["zero_optimization"]["stage3_max_live_parameters"] == 5
+    assert "stage3.max_live_parameters" not in result.fixed_config["zero_optimization"]
+    assert result.fixed_config["zero_optimization"]["offload_param"]["device"] == "nvme"
+    assert by_code(result)["zero-unknown-key"].key == "zero_optimization.offload_param.device"
+
+
+def test_a_repair_is_neither_printed_nor_stored():
+    config = write_json("c.json", job(optimizer={"buffer_count": 3}))
+    finding = by_code(check(config))["optimizer-buffer-count"]
+    assert finding.repair.changes == {"zero_optimization.offload_optimizer.buffer_count": 4}
+    printed = cli.run_json("check", config, expect=1)["findings"]
+    assert {tuple(each) for each in (asdict(finding), *printed)} == {("severity", "key", "seen", "fix", "code")}
+
+
+def test_a_repair_that_changes_nothing_is_not_listed_as_fixed():
+    result = check(zero3(Path.cwd(), aio={"thread_count": "many"}), fix=True, fresh=True)
+    assert result.fixed_config["aio"] == {"thread_count": "many"}
+    assert result.fixed == []
 
 
 def test_only_fresh_lets_fix_change_the_sub_groups():

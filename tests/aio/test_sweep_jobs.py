@@ -78,6 +78,17 @@ def test_a_dry_run_warns_of_a_config_that_would_stop_the_job(tmp_path, changes, 
     assert [(finding.severity, finding.key) for finding in warnings] == [("warning", f"zero_optimization.{key}")]
 
 
+def test_a_dry_run_warns_of_an_error_that_only_the_launchers_settings_show(tmp_path):
+    config = write_json("c.json", zero3(tmp_path, gradient_clipping="auto"))
+    Path("train.py").write_text(
+        "from lightning.pytorch.strategies import DeepSpeedStrategy\n\nDeepSpeedStrategy(config='c.json')\n"
+    )
+    for given, codes in ((config, []), ("train.py", ["auto-unfilled"])):
+        listener = Listener()
+        run_sweep(SweepOptions(directories=["."], config=given, allow_busy=True, dry_run=True), listener)
+        assert [finding.code for finding in listener.warnings if "expected to fail" in finding.seen] == codes
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [

@@ -223,6 +223,18 @@ def test_a_job_that_runs_fits_the_limits_that_the_user_did_not_set(optimize, con
     assert repr(optimize(job(), ram=int(0.9 * peak))).startswith("Apply the changes to fit your limits")
 
 
+def test_a_config_that_outgrows_the_ram_is_repaired_onto_the_drive_that_was_given(
+    optimize, config, monkeypatch, tmp_path
+):
+    config[ZERO] |= {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}}
+    monkeypatch.setattr(planning, "spare_ram_bytes", lambda: planning.reserved_ram_bytes() + LIMIT)
+    best = optimize(
+        SimulatedJob(config, crashes=lambda job, env: job.sub_group_elements > 10**8), nvme_path=tmp_path
+    ).best
+    assert Job(config, None).changed(best.changes).swaps(OPTIMIZER)
+    assert best.peak_ram_bytes <= LIMIT
+
+
 def test_a_gpu_peak_that_varies_does_not_make_the_users_own_config_unfit(optimize, config):
     simulated = SimulatedJob(
         config, on_gpu=True, slowdown=lambda job, env: 1 if job.config == config and "GLIBC_TUNABLES" not in env else 9

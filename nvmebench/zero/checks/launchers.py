@@ -51,69 +51,67 @@ def _automatic(block: Mapping[str, Any], parent: str = "") -> Iterator[str]:
             yield key_in(parent, key)
 
 
-def _is_dropped(path: str) -> bool:
-    return parent_of(path) in MODELS and bool(accepted_keys(parent_of(path)))
+def _is_dropped(key: str) -> bool:
+    return parent_of(key) in MODELS and bool(accepted_keys(parent_of(key)))
 
 
-def _stops(framework: Framework, path: str) -> bool:
+def _stops(framework: Framework, key: str) -> bool:
     if framework in _FILLED:
-        return path not in _FILLED[framework]
-    is_used = path in REQUIREMENTS or path in BLOCKS or path in ("optimizer.type", "scheduler.type")
-    is_in_monitor = key_path(path)[0] in ("tensorboard", "wandb", "csv_monitor", "comet")
-    return (is_used or path == "steps_per_print") and not _is_dropped(path) and not is_in_monitor
+        return key not in _FILLED[framework]
+    is_used = key in REQUIREMENTS or key in BLOCKS or key in ("optimizer.type", "scheduler.type")
+    is_in_monitor = key_path(key)[0] in ("tensorboard", "wandb", "csv_monitor", "comet")
+    return (is_used or key == "steps_per_print") and not _is_dropped(key) and not is_in_monitor
 
 
-def _remedy(job: Job, path: str) -> tuple[str, Changes | None]:
-    if _is_dropped(path):
-        default = getattr(accepted_keys(parent_of(path)).get(name_of(path)), "default", None)
-        return removal_remedy(default), {path: None}
-    if path == TOTAL and job.get(MICRO) is None:
+def _remedy(job: Job, key: str) -> tuple[str, Changes | None]:
+    if _is_dropped(key):
+        default = getattr(accepted_keys(parent_of(key)).get(name_of(key)), "default", None)
+        return removal_remedy(default), {key: None}
+    if key == TOTAL and job.get(MICRO) is None:
         return f"Remove it, and set {MICRO} to 1 or more.", None
-    return remedy_for(path) if path in REQUIREMENTS else "Remove it, or write the value out.", None
+    return remedy_for(key) if key in REQUIREMENTS else "Remove it, or write the value out.", None
 
 
-def _unfilled(job: Job, paths: list[str]) -> Iterator[Finding]:
+def _unfilled(job: Job, keys: list[str]) -> Iterator[Finding]:
     """Where the framework is not known, it is an error only if every one of them stops."""
     order: tuple[Framework, ...] = ("Trainer", "accelerate", "DeepSpeed", "Lightning")
-    stopping = {
-        name: [path for path in paths if _stops(name, path)] for name in order if name in job.launcher.frameworks
-    }
+    stopping = {name: [key for key in keys if _stops(name, key)] for name in order if name in job.launcher.frameworks}
     likely = next(iter(stopping))
-    for path in stopping[likely]:
-        fix, repair = _remedy(job, path)
+    for key in stopping[likely]:
+        fix, repair = _remedy(job, key)
         if not all(stopping.values()):
             seen = 'DeepSpeed alone runs with "auto" here. The Trainer and accelerate do not fill it in, and refuse it.'
-            yield warning(path, seen, fix, repair, code="auto-unfilled")
+            yield warning(key, seen, fix, repair, code="auto-unfilled")
         elif likely not in _FILLED:
             who = "the script calls DeepSpeed itself" if likely == "DeepSpeed" else "the job uses Lightning"
             yield error(
-                path, f'Nothing fills in "auto", as {who}. DeepSpeed fails on it.', fix, repair, code="auto-unfilled"
+                key, f'Nothing fills in "auto", as {who}. DeepSpeed fails on it.', fix, repair, code="auto-unfilled"
             )
         else:
             seen = f'{_NAMES[likely]} does not fill in "auto" here, and refuses it.'
             if not job.launcher.uses_accelerate:
                 seen = 'Nothing fills in "auto" here: not the Trainer, not accelerate, and not DeepSpeed itself.'
-            yield error(path, seen, fix, repair, code="auto-unfilled")
+            yield error(key, seen, fix, repair, code="auto-unfilled")
 
 
-def _defaults(job: Job, paths: list[str]) -> Iterator[Finding]:
+def _defaults(job: Job, keys: list[str]) -> Iterator[Finding]:
     """An "auto" that stops nothing, and turns off what its author is likely to want."""
     is_alone = not set(job.launcher.frameworks) & set(_FILLED)
-    for path in paths:
-        if path in _BY_FLAG and _BY_FLAG[path][0] not in job.launcher.options:
-            flag, default = _BY_FLAG[path]
+    for key in keys:
+        if key in _BY_FLAG and _BY_FLAG[key][0] not in job.launcher.options:
+            flag, default = _BY_FLAG[key]
             becomes = shown(default)
-            if path == STAGE and not job.launcher.uses_accelerate:
+            if key == STAGE and not job.launcher.uses_accelerate:
                 becomes = "0" if is_alone else "0 or 2"
             seen = f'Only `accelerate launch --{flag}` fills in "auto" here. '
             seen += f"Without that it is {becomes}, and nothing swaps."
-            fix = "Write 3." if path == STAGE else 'Write "nvme", "cpu" or "none".'
-            yield warning(path, seen, fix, code="auto-default")
-        elif path in _PRECISIONS and is_alone:
-            seen = f'Nothing fills in "auto" here, so DeepSpeed leaves {key_path(path)[0]} off.'
-            if not _is_dropped(path):
+            fix = "Write 3." if key == STAGE else 'Write "nvme", "cpu" or "none".'
+            yield warning(key, seen, fix, code="auto-default")
+        elif key in _PRECISIONS and is_alone:
+            seen = f'Nothing fills in "auto" here, so DeepSpeed leaves {key_path(key)[0]} off.'
+            if not _is_dropped(key):
                 seen = 'Nothing fills in "auto" here, and this DeepSpeed takes any text for true.'
-            yield warning(path, seen, "Write true or false.", code="auto-default")
+            yield warning(key, seen, "Write true or false.", code="auto-default")
 
 
 def _by_accelerate(job: Job) -> Iterator[Finding]:
@@ -127,16 +125,16 @@ def _by_accelerate(job: Job) -> Iterator[Finding]:
         seen = "accelerate, which the Trainer uses too, refuses a config without this block."
         yield error(ZERO, seen, 'Set it to {"stage": 3}, or to another stage.', code="accelerate-no-zero")
     nulls: list[str] = [STEPS] if job.get(MICRO) is not None else []
-    for path in (*nulls, *(() if "optimizer" in job.config else (OPTIMIZER,))):
-        if is_present(job.config, path) and job.get(path) is None:
+    for key in (*nulls, *(() if "optimizer" in job.config else (OPTIMIZER,))):
+        if is_present(job.config, key) and job.get(key) is None:
             seen = "accelerate, which the Trainer uses too, fails on null here."
-            yield error(path, seen, "Remove it.", {path: None}, code="null-value")
+            yield error(key, seen, "Remove it.", {key: None}, code="null-value")
 
 
 def framework_findings(job: Job) -> Iterator[Finding]:
-    paths = list(_automatic(job.config))
-    yield from _unfilled(job, paths)
-    yield from _defaults(job, paths)
+    keys = list(_automatic(job.config))
+    yield from _unfilled(job, keys)
+    yield from _defaults(job, keys)
     if job.launcher.uses_accelerate:
         yield from _by_accelerate(job)
 

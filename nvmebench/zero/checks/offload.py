@@ -30,32 +30,32 @@ def _unknown_key(key: str, block: dict[str, Any]) -> Finding:
     return warning(key_in("aio", key), "DeepSpeed ignores this key.", fix, code="aio-unknown-key")
 
 
-def _value_findings(text: DictEditor, key: str, value: Any) -> Iterator[Finding]:
-    path = f"aio.{key}"
-    is_word = text.is_yaml and str(text.literal(key_path(path))).lower() in YAML_SWITCHES
+def _value_findings(text: DictEditor, name: str, value: Any) -> Iterator[Finding]:
+    key = f"aio.{name}"
+    is_word = text.is_yaml and str(text.literal(key_path(key))).lower() in YAML_SWITCHES
     if is_word or isinstance(value, Placeholder):
         return
-    if key in _SWITCHES and (value is None or isinstance(value, int | float)):  # pybind11 takes their truth.
+    if name in _SWITCHES and (value is None or isinstance(value, int | float)):  # pybind11 takes their truth.
         if value not in (True, False):
             seen = f"DeepSpeed takes {shown(value)} for {shown(bool(value))}."
-            yield warning(path, seen, f"Write {shown(bool(value))}, if that is meant.", code="aio-value")
+            yield warning(key, seen, f"Write {shown(bool(value))}, if that is meant.", code="aio-value")
         return
     try:
-        meant = aio.parse_value(key, value)
+        meant = aio.parse_value(name, value)
     except InputError as refusal:
-        default = getattr(DEFAULTS, key, DEFAULTS.intra_op_parallelism)
-        repair = {path: default} if value in ("auto", None) else None
+        default = getattr(DEFAULTS, name, DEFAULTS.intra_op_parallelism)
+        repair = {key: default} if value in ("auto", None) else None
         seen = f"Nothing fills in {shown(value)} inside aio." if repair else str(refusal)
-        yield error(path, seen, f"DeepSpeed's default is {shown(default)}.", repair, code="aio-value")
+        yield error(key, seen, f"DeepSpeed's default is {shown(default)}.", repair, code="aio-value")
         return
-    fix, repair = f"Write {shown(meant)}.", {path: meant}
-    if isinstance(value, str) and key == "use_gds":
-        yield error(path, f"DeepSpeed takes any text for true, also {shown(value)}.", fix, repair, code="aio-value")
+    fix, repair = f"Write {shown(meant)}.", {key: meant}
+    if isinstance(value, str) and name == "use_gds":
+        yield error(key, f"DeepSpeed takes any text for true, also {shown(value)}.", fix, repair, code="aio-value")
     elif isinstance(value, str | float):
-        yield error(path, f"{value!r} ends training with a TypeError at start-up.", fix, repair, code="aio-value")
-    elif text.is_spelled_as_float(key_path(path)):
+        yield error(key, f"{value!r} ends training with a TypeError at start-up.", fix, repair, code="aio-value")
+    elif text.is_spelled_as_float(key_path(key)):
         seen = "Hugging Face's loader reads this as a float, which DeepSpeed refuses."
-        yield warning(path, seen, fix, repair, code="aio-float")
+        yield warning(key, seen, fix, repair, code="aio-float")
 
 
 def _cannot_run(job: Job, fault: str) -> Finding:

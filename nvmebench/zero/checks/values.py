@@ -38,11 +38,7 @@ _PLAIN_BLOCKS = (
     *("aio", "optimizer", "scheduler", "activation_checkpointing", "flops_profiler", "checkpoint", "data_types"),
     *("pipeline", "torch_autocast", "tensor_parallel", "autotuning", "data_efficiency"),
 )
-BLOCKS = (
-    *MODELS,
-    *_PLAIN_BLOCKS,
-    *("optimizer.params", "scheduler.params"),
-)
+BLOCKS = (*MODELS, *_PLAIN_BLOCKS, "optimizer.params", "scheduler.params")
 _MAY_BE_NULL = (
     *("aio", "bf16", "optimizer.params"),
     *(PARAM, OPTIMIZER, f"{ZERO}.leaf_module", f"{ZERO}.zenflow", f"{ZERO}.reflow"),
@@ -117,59 +113,59 @@ def is_given(block: Any, key: str) -> bool:
     return value != "auto" and not isinstance(value, AssignedLater)
 
 
-def _value_findings(path: str, value: Any, accepted: Accepted) -> Iterator[Finding]:
-    accepted = replace(accepted, bounds=_FURTHER_BOUNDS.get(path, accepted.bounds))
+def _value_findings(key: str, value: Any, accepted: Accepted) -> Iterator[Finding]:
+    accepted = replace(accepted, bounds=_FURTHER_BOUNDS.get(key, accepted.bounds))
     # A list of paths gets advice of its own.
-    is_judged_elsewhere = path in BLOCKS or (name_of(path) == "nvme_path" and isinstance(value, list | tuple))
-    is_accepted = _is_accepted(value, accepted) and not (path in _NO_SWITCHES and isinstance(value, bool))
+    is_judged_elsewhere = key in BLOCKS or (name_of(key) == "nvme_path" and isinstance(value, list | tuple))
+    is_accepted = _is_accepted(value, accepted) and not (key in _NO_SWITCHES and isinstance(value, bool))
     if is_unresolved(value) or is_judged_elsewhere or is_accepted:
         return
-    if value is None and path not in _DECISIVE:
+    if value is None and key not in _DECISIVE:
         fix = removal_remedy(accepted.default)
-        yield error(path, "DeepSpeed rejects null here.", fix, {path: None}, code="null-value")
+        yield error(key, "DeepSpeed rejects null here.", fix, {key: None}, code="null-value")
         return
     # Hjson reads Python's `True,` as text.
     meant = {"True,": True, "False,": False}.get(value, value.strip().lower()) if isinstance(value, str) else None
     is_certain = (isinstance(meant, bool) and accepted.kind == "bool") or meant in accepted.choices
-    fix, repair = (f"Write {shown(meant)}.", {path: meant}) if is_certain else (_remedy(accepted), None)
-    code = "null-value" if value is None else "zero-value" if path.startswith(ZERO) else "rejected-value"
-    yield error(path, f"DeepSpeed rejects {shown(value)}.", fix, repair, code=code)
+    fix, repair = (f"Write {shown(meant)}.", {key: meant}) if is_certain else (_remedy(accepted), None)
+    code = "null-value" if value is None else "zero-value" if key.startswith(ZERO) else "rejected-value"
+    yield error(key, f"DeepSpeed rejects {shown(value)}.", fix, repair, code=code)
 
 
-def _unknown_key(path: str, block: dict[str, Any]) -> Finding:
-    parent, key, accepted = parent_of(path), name_of(path), accepted_keys(parent_of(path))
+def _unknown_key(key: str, block: dict[str, Any]) -> Finding:
+    parent, name, accepted = parent_of(key), name_of(key), accepted_keys(parent_of(key))
     taken = {accepted[other].name for other in block if other in accepted}
-    close = difflib.get_close_matches(str(key), accepted, 2, 0.85)
+    close = difflib.get_close_matches(str(name), accepted, 2, 0.85)
     guesses = [guess for guess in close if accepted[guess].name not in taken]
     fix = "Remove it."
     repair: Changes | None = None
-    if parent in (PARAM, OPTIMIZER) and key in accepted_keys(PARAM if parent == OPTIMIZER else OPTIMIZER):
-        fix, repair = "Remove it: only the other offload block takes it.", {path: None}
+    if parent in (PARAM, OPTIMIZER) and name in accepted_keys(PARAM if parent == OPTIMIZER else OPTIMIZER):
+        fix, repair = "Remove it: only the other offload block takes it.", {key: None}
     elif len({accepted[guess].name for guess in guesses}) == 1:
-        fix, repair = f"Rename it to {guesses[0]}.", {key_in(parent, guesses[0]): Moved(path)}
+        fix, repair = f"Rename it to {guesses[0]}.", {key_in(parent, guesses[0]): Moved(key)}
     elif guesses:
         fix = f"Rename it to {' or '.join(guesses)}."
     code = "zero-unknown-key" if parent.startswith(ZERO) else "rejected-key"
-    return error(path, "DeepSpeed rejects this key.", fix, repair, code=code)
+    return error(key, "DeepSpeed rejects this key.", fix, repair, code=code)
 
 
 def _model_findings(parent: str, block: dict[str, Any]) -> Iterator[Finding]:
     accepted = accepted_keys(parent)
-    for key, value in block.items() if accepted else ():
-        path = key_in(parent, key)
-        if path in (aio.NESTED, RUN_MARK) or value == "auto":  # DeepSpeed drops "auto" before it looks.
+    for name, value in block.items() if accepted else ():
+        key = key_in(parent, name)
+        if key in (aio.NESTED, RUN_MARK) or value == "auto":  # DeepSpeed drops "auto" before it looks.
             continue
-        if isinstance(key, Placeholder) or isinstance(value, AssignedLater):
+        if isinstance(name, Placeholder) or isinstance(value, AssignedLater):
             continue
-        if key not in accepted:
-            yield _unknown_key(path, block)
+        if name not in accepted:
+            yield _unknown_key(key, block)
             continue
-        yield from _value_findings(path, value, accepted[key])
-        name = accepted[key].name
-        if name != key and is_given(block, name):
-            other = f"{parent}.{name}"
-            repair = {other: None} if block[name] == value else None
-            seen = f"This is another name for {key}, and DeepSpeed rejects the two together."
+        yield from _value_findings(key, value, accepted[name])
+        field_name = accepted[name].name
+        if field_name != name and is_given(block, field_name):
+            other = f"{parent}.{field_name}"
+            repair = {other: None} if block[field_name] == value else None
+            seen = f"This is another name for {name}, and DeepSpeed rejects the two together."
             yield error(other, seen, "Remove it.", repair, code="key-twice")
 
 
@@ -179,26 +175,26 @@ def _is_off(value: Any) -> bool:
 
 def block_findings(job: Job) -> Iterator[Finding]:
     repair: Changes | None
-    for path in BLOCKS:
-        block = job.get(path)
-        is_old_switch = path == ZERO and isinstance(block, bool)
-        if not is_present(job.config, path) or is_unresolved(block) or is_old_switch:
+    for key in BLOCKS:
+        block = job.get(key)
+        is_old_switch = key == ZERO and isinstance(block, bool)
+        if not is_present(job.config, key) or is_unresolved(block) or is_old_switch:
             continue
         if isinstance(block, dict):
-            yield from _model_findings(path, block) if path in MODELS else ()
-        elif block is None and path not in _MAY_BE_NULL:
-            yield error(path, "DeepSpeed fails on null here.", "Remove it.", {path: None}, code="null-value")
+            yield from _model_findings(key, block) if key in MODELS else ()
+        elif block is None and key not in _MAY_BE_NULL:
+            yield error(key, "DeepSpeed fails on null here.", "Remove it.", {key: None}, code="null-value")
         elif block is not None:
-            is_switch = isinstance(block, bool) and path in ("fp16", "bf16")
+            is_switch = isinstance(block, bool) and key in ("fp16", "bf16")
             meant = {"enabled": block}
             fix = f"Write {shown(meant)}." if is_switch else "Remove it, or write it as {...} with its keys inside."
-            repair = {path: meant} if is_switch else None
-            yield error(path, f"{shown(block)} is not a mapping.", fix, repair, code="not-a-mapping")
-    for key in removed_keys():
-        if key in job.config and not isinstance(job.get(key), AssignedLater):
+            repair = {key: meant} if is_switch else None
+            yield error(key, f"{shown(block)} is not a mapping.", fix, repair, code="not-a-mapping")
+    for name in removed_keys():
+        if name in job.config and not isinstance(job.get(name), AssignedLater):
             seen = f"DeepSpeed {job.version} no longer has this feature, and rejects the key even where it is off."
-            repair = {key: None} if _is_off(job.get(key)) else None
-            yield error(key, seen, "Remove it.", repair, code="removed-feature")
+            repair = {name: None} if _is_off(job.get(name)) else None
+            yield error(name, seen, "Remove it.", repair, code="removed-feature")
 
 
 # The optimizer, the scheduler and the top-level values, which DeepSpeed uses without validating them
@@ -260,26 +256,26 @@ REQUIREMENTS: dict[str, Requirement] = {
 }
 
 
-def remedy_for(path: str) -> str:
+def remedy_for(key: str) -> str:
     """The total has to fit the other two batch sizes and the ranks, so no one value works."""
-    if path == TOTAL:
+    if key == TOTAL:
         return f"Remove it, and DeepSpeed works it out from {MICRO}."
-    return f"Write {REQUIREMENTS[path].words}, such as {shown(REQUIREMENTS[path].example)}."
+    return f"Write {REQUIREMENTS[key].words}, such as {shown(REQUIREMENTS[key].example)}."
 
 
 def _unvalidated(job: Job, text: DictEditor) -> Iterator[Finding]:
-    for path, required in REQUIREMENTS.items():
-        value = job.get(path)
-        if not is_present(job.config, path) or is_unresolved(value):
+    for key, required in REQUIREMENTS.items():
+        value = job.get(key)
+        if not is_present(job.config, key) or is_unresolved(value):
             continue
         if text.is_yaml and str(value).lower() in YAML_SWITCHES:
             continue
         is_accepted = required.takes_null if value is None else required.accepts(value)
-        if path == _WARMUP and job.version and job.version >= _WARMUP_IS_CHECKED_SINCE:
+        if key == _WARMUP and job.version and job.version >= _WARMUP_IS_CHECKED_SINCE:
             is_accepted = isinstance(value, int) and value > 0
         if not is_accepted:
             code = "null-value" if value is None else "rejected-value"
-            yield error(path, f"DeepSpeed fails on {shown(value)}.", remedy_for(path), code=code)
+            yield error(key, f"DeepSpeed fails on {shown(value)}.", remedy_for(key), code=code)
 
 
 def _unknown_type(block: str, given: Any, names: tuple[str, ...], example: str) -> Finding:
@@ -348,14 +344,14 @@ _MASTERS = ("fp16.fp16_master_weights_and_grads", "bf16.bf16_master_weights_and_
 _STATES = "bf16.bf16_optimizer_states"
 
 
-def _is_on(job: Job, path: str) -> bool:
+def _is_on(job: Job, key: str) -> bool:
     """For the switches that only some releases know."""
-    return job.switch(path) and name_of(path) in accepted_keys(parent_of(path))
+    return job.switch(key) and name_of(key) in accepted_keys(parent_of(key))
 
 
-def _fraction(job: Job, path: str, default: float) -> float:
+def _fraction(job: Job, key: str, default: float) -> float:
     with suppress(TypeError, ValueError, OverflowError):
-        return float(job.get(path))
+        return float(job.get(key))
     return default
 
 
@@ -387,9 +383,9 @@ def _by_stage(job: Job) -> Iterator[tuple[str, str, str]]:
     norm = f"{ZERO}.compute_grad_norm"
     if job.stage in (0, 3) and not job.switch(norm, default=True) and name_of(norm) in accepted_keys(ZERO):
         yield norm, "Only stages 1 and 2 can do without the gradients' norm.", "Write true."
-    for path in _MASTERS:
-        if job.stage == 0 and _is_on(job, path):
-            yield path, "16-bit master weights need stage 1, 2 or 3.", "Write false."
+    for key in _MASTERS:
+        if job.stage == 0 and _is_on(job, key):
+            yield key, "16-bit master weights need stage 1, 2 or 3.", "Write false."
     if (
         job.stage == 3
         and job.switch(f"{ZERO}.reduce_scatter", default=True)
@@ -405,7 +401,7 @@ def _by_stage(job: Job) -> Iterator[tuple[str, str, str]]:
 def _reflow(job: Job) -> Iterator[tuple[str, str, str]]:
     if not isinstance(job.get(f"{ZERO}.reflow"), dict) or not accepted_keys(f"{ZERO}.reflow"):
         return
-    is_halved = any(_is_on(job, path) for path in _MASTERS)
+    is_halved = any(_is_on(job, key) for key in _MASTERS)
     needs = {
         "stage 3": job.stage == 3,
         "an offloaded optimizer": job.offloads(OPTIMIZER) or job.may_swap(OPTIMIZER),
@@ -421,9 +417,9 @@ def _reflow(job: Job) -> Iterator[tuple[str, str, str]]:
 
 def combination_findings(job: Job) -> Iterator[Finding]:
     yield from _deprecated(job)
-    for path, seen, fix in (*_precision(job), *_reflow(job)):
-        yield error(path, seen, fix, code="conflicting-values")
-    by_stage = [error(path, seen, fix, code="conflicting-values") for path, seen, fix in _by_stage(job)]
+    for key, seen, fix in (*_precision(job), *_reflow(job)):
+        yield error(key, seen, fix, code="conflicting-values")
+    by_stage = [error(key, seen, fix, code="conflicting-values") for key, seen, fix in _by_stage(job)]
     if job.swaps(PARAM) and (number(job.get(HPZ)) or 1) > 1:
         seen = "hpZ keeps a second copy of the parameters, which DeepSpeed cannot put on NVMe: it crashes at start-up."
         by_stage.append(error(HPZ, seen, "Write 1, or offload the parameters to cpu.", code="hpz-with-nvme"))
