@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from nvmebench.commands.check import check_config as check_config
     from nvmebench.commands.checkpoint.experiment import time_checkpoints as time_checkpoints
     from nvmebench.commands.doctor import diagnose as diagnose
-    from nvmebench.commands.init.command import init_config as init_config
+    from nvmebench.commands.init import init_config as init_config
     from nvmebench.commands.kinds import load_run as load_run
     from nvmebench.commands.optimize.planning import optimize_job as optimize_job
     from nvmebench.commands.profile.planning import profile_job as profile_job
@@ -43,7 +43,7 @@ _HOMES = {
     "diagnose": "commands.doctor",
     "enable": "in_scripts",
     "import_logs": "commands.tune.importing",
-    "init_config": "commands.init.command",
+    "init_config": "commands.init",
     "load_run": "commands.kinds",
     "nvme_fp32_state_dict": "in_scripts",
     "optimize_job": "commands.optimize.planning",

@@ -27,7 +27,7 @@ def command(output: Output, model: str | None, target: str | None, **arguments: 
 
     It offloads no further than it must, and explains each choice. Nothing is trained or measured.
     """
-    from nvmebench.commands.init.command import init_config
+    from nvmebench.commands.init import init_config
 
     if model is None:
         raise InputError("init needs to know the model. Give --model its folder, config.json or Hugging Face name.")

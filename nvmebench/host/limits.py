@@ -13,6 +13,11 @@ from nvmebench.host.sysfs import ROOT, read_value
 from nvmebench.units import GIB, KIB, format_size, round_up
 
 HUGE_PAGES_VARIABLE, HUGE_PAGES_VALUE = "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"
+# Other values of that variable. glibc returns freed tensors to the kernel always, only from 32 MiB on, or never.
+MALLOC_RETURNS_ALL = "glibc.malloc.mmap_threshold=1048576"
+MALLOC_KEEPS_SMALL = "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=17179869184"
+MALLOC_KEEPS_ALL = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184"
+THREADS_VARIABLE = "OMP_NUM_THREADS"
 # Runs store these words, so they never change.
 _SET_BY_USER = f"{HUGE_PAGES_VARIABLE} already sets glibc.malloc.hugetlb"
 _SET_BY_KERNEL = "the kernel already gives every process transparent huge pages"

@@ -7,10 +7,27 @@ from packaging.version import Version
 
 from nvmebench.change import Change
 from nvmebench.commands.optimize.plan import OptimizePlan, Seen
+from nvmebench.commands.reasons import place_of, reasons_for_change
+from nvmebench.host.limits import (
+    HUGE_PAGES_VALUE,
+    HUGE_PAGES_VARIABLE,
+    MALLOC_KEEPS_ALL,
+    MALLOC_KEEPS_SMALL,
+    MALLOC_RETURNS_ALL,
+    THREADS_VARIABLE,
+)
+from nvmebench.units import format_size
 from nvmebench.zero.estimate import Estimate, Machine
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import MAX_IN_CPU, OPTIMIZER, PARAM
+
+_TUNABLE_NAMES = {
+    HUGE_PAGES_VALUE: "huge pages",
+    MALLOC_RETURNS_ALL: "glibc returns freed memory at once",
+    MALLOC_KEEPS_SMALL: "glibc keeps small freed tensors",
+    MALLOC_KEEPS_ALL: "glibc never returns freed memory",
+}
 
 
 def scaled_to(share: float, job: Job, change: Change) -> Change:
@@ -46,6 +63,22 @@ class Candidate:
     @property
     def uses_nvme(self) -> bool:
         return self.job.swaps(PARAM) or (self.job.trains and self.job.swaps(OPTIMIZER))
+
+
+def summary(candidate: Candidate) -> str:
+    """The main traits, to tell candidates apart."""
+    job, layout, env = candidate.job, candidate.job.layout, candidate.change.env
+    traits = [
+        layout.trains and f"optimizer {place_of(OPTIMIZER, candidate.whole)}",
+        f"parameters {place_of(PARAM, candidate.whole)}",
+        layout.trains and f"sub-groups of {job.sub_group_elements / 1e6:g}M",
+        layout.trains and f"buckets of {layout.bucket_elements / 1e6:.3g}M",
+        job.swapping and f"{format_size(job.aio.block_size)} blocks",
+        *(name for value, name in _TUNABLE_NAMES.items() if value in env.get(HUGE_PAGES_VARIABLE, "")),
+        THREADS_VARIABLE in env and f"{env[THREADS_VARIABLE]} threads",
+        candidate.change.cpus and "on the drive's NUMA node",
+    ]
+    return ", ".join(str(trait) for trait in traits if trait)
 
 
 class Candidates:
@@ -86,3 +119,9 @@ class Candidates:
         """Whether it would train on NVMe under DeepSpeed alone."""
         is_repaired = self.gate.requires_run(candidate.job) or (self.seen.is_repaired and not self.plan.stock)
         return candidate.job.trains and bool(candidate.job.swapping) and not is_repaired
+
+    def reasons_for(self, candidate: Candidate) -> dict[str, str]:
+        repairs, threads = self.seen.repairs.changes, self.seen.threads
+        return reasons_for_change(
+            candidate.change, self.baseline.job, candidate.whole, repairs=repairs, threads=threads
+        )

@@ -7,7 +7,6 @@ from nvmebench.change import Change
 from nvmebench.commands.optimize.candidates import Candidates
 from nvmebench.commands.optimize.plan import BASELINE, JobFigures, OptimizeResult
 from nvmebench.commands.optimize.proposal import is_unbeatable
-from nvmebench.commands.optimize.reasons import reasons_for
 from nvmebench.commands.optimize.standings import Standings
 from nvmebench.findings import Finding
 from nvmebench.jobs.samples import PEAK_GPU, PEAK_RAM, phases_in
@@ -166,7 +165,7 @@ def conclude(candidates: Candidates, samples: Sequence[Sample], decision: Decisi
         keeping_layout=alternative,
         before=_figures(standings, BASELINE, confirmation),
         after=_figures(standings, challenger, confirmation) if challenger and challenger != BASELINE else None,
-        reasons=reasons_for(candidates, candidate),
+        reasons=candidates.reasons_for(candidate),
         losses_agree=standings.losses_agree(challenger) if challenger else None,
         launches=plan.earlier_launches + len(samples),
         ram_limit_bytes=plan.ram_bytes,

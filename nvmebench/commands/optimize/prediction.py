@@ -5,8 +5,14 @@ from collections.abc import Sequence
 from functools import cache
 
 from nvmebench.commands.optimize.candidates import Candidate, Candidates
-from nvmebench.commands.optimize.space import MALLOC, THREADS_VARIABLE
-from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
+from nvmebench.host.limits import (
+    HUGE_PAGES_VALUE,
+    HUGE_PAGES_VARIABLE,
+    MALLOC_KEEPS_ALL,
+    MALLOC_KEEPS_SMALL,
+    MALLOC_RETURNS_ALL,
+    THREADS_VARIABLE,
+)
 from nvmebench.jobs.samples import PEAK_RAM, phases_in, tuning_of
 from nvmebench.search.regression import Point, Regression, Term
 from nvmebench.search.samples import Sample
@@ -30,7 +36,7 @@ def _has(candidate: Candidate, tunable: str) -> float:
 
 def headroom(candidate: Candidate) -> float:
     """The peak differs from launch to launch, and by a third if malloc gives nothing back."""
-    return 1.4 if _has(candidate, MALLOC["keeping all"]) else 1.04
+    return 1.4 if _has(candidate, MALLOC_KEEPS_ALL) else 1.04
 
 
 class Prediction:
@@ -97,9 +103,9 @@ class Prediction:
             Term(math.log(seconds), 1, 0),
             Term(math.log(seconds / self._compute_seconds), 0, 0.3),
             Term(_has(candidate, HUGE_PAGES_VALUE), -0.15, 0.1),
-            Term(_has(candidate, MALLOC["lean"]), 0.1, 0.1),
-            Term(_has(candidate, MALLOC["keeping"]) + _has(candidate, MALLOC["keeping all"]), -0.13, 0.08),
-            Term(_has(candidate, MALLOC["keeping all"]), -0.05, 0.06),
+            Term(_has(candidate, MALLOC_RETURNS_ALL), 0.1, 0.1),
+            Term(_has(candidate, MALLOC_KEEPS_SMALL) + _has(candidate, MALLOC_KEEPS_ALL), -0.13, 0.08),
+            Term(_has(candidate, MALLOC_KEEPS_ALL), -0.05, 0.06),
             Term(1 - self._seen.threads / threads, -0.3, 0.3),
             Term(bool(candidate.change.cpus), 0, 0.1),
             Term(swaps_states, 0.1, 0.1),
@@ -130,9 +136,9 @@ class Prediction:
             Term(total - heap - copies, 1, 0.02),
             Term(heap, 0.8, 0.3),
             Term(copies, 1, 0.3),
-            Term(heap * _has(candidate, MALLOC["lean"]), -0.4, 0.3),
-            Term(heap * _has(candidate, MALLOC["keeping"]), 0.25, 0.2),
-            Term((heap + copies) * _has(candidate, MALLOC["keeping all"]), 0.5, 0.3),
+            Term(heap * _has(candidate, MALLOC_RETURNS_ALL), -0.4, 0.3),
+            Term(heap * _has(candidate, MALLOC_KEEPS_SMALL), 0.25, 0.2),
+            Term((heap + copies) * _has(candidate, MALLOC_KEEPS_ALL), 0.5, 0.3),
             # A full bucket's copies are made at once, and leave larger gaps in the heap.
             Term(bool(heap) * job.ranks * min(job.layout.bucket_elements, _GAPS_ELEMENTS), 15, 15),
             Term(total * _has(candidate, HUGE_PAGES_VALUE), 0.01, 0.02),

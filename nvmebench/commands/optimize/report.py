@@ -8,10 +8,9 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from nvmebench.commands.optimize.candidates import Candidates
+from nvmebench.commands.optimize.candidates import Candidates, summary
 from nvmebench.commands.optimize.plan import BASELINE, JobFigures, OptimizePlan, OptimizeResult
 from nvmebench.commands.optimize.proposal import Proposal
-from nvmebench.commands.optimize.reasons import summary
 from nvmebench.commands.optimize.space import Space
 from nvmebench.commands.optimize.standings import Standings
 from nvmebench.jobs.steps import PHASES

@@ -4,11 +4,10 @@ import math
 from dataclasses import replace
 
 from nvmebench.change import Change
-from nvmebench.commands.optimize.candidates import Candidate, Candidates
+from nvmebench.commands.optimize.candidates import Candidate, Candidates, summary
 from nvmebench.commands.optimize.plan import BASELINE, MAX_LAUNCHES, STAGE
 from nvmebench.commands.optimize.prediction import headroom
 from nvmebench.commands.optimize.proposal import Proposal, is_unbeatable
-from nvmebench.commands.optimize.reasons import summary
 from nvmebench.commands.optimize.space import Space
 from nvmebench.commands.optimize.standings import Standings
 from nvmebench.findings import errors_in

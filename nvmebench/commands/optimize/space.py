@@ -7,7 +7,14 @@ from typing import Any, Literal
 
 from nvmebench.change import Change, Changes
 from nvmebench.commands.optimize.candidates import Candidate, Candidates
-from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
+from nvmebench.host.limits import (
+    HUGE_PAGES_VALUE,
+    HUGE_PAGES_VARIABLE,
+    MALLOC_KEEPS_ALL,
+    MALLOC_KEEPS_SMALL,
+    MALLOC_RETURNS_ALL,
+    THREADS_VARIABLE,
+)
 from nvmebench.knobs import KNOBS
 from nvmebench.units import MIB, round_up
 from nvmebench.zero.aio import THREADS, threads_key
@@ -29,13 +36,6 @@ from nvmebench.zero.keys import (
 )
 from nvmebench.zero.layout import FP32_BYTES
 
-THREADS_VARIABLE = "OMP_NUM_THREADS"
-# Which freed tensors glibc gives back to the kernel: all, those from 32 MiB on, or none.
-MALLOC = {
-    "lean": "glibc.malloc.mmap_threshold=1048576",
-    "keeping": "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=17179869184",
-    "keeping all": "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184",
-}
 _SUB_GROUP_SIZES = (3 * 10**8, 10**8, 3 * 10**7, 2 * 10**7, 10**7, 5 * 10**6)
 _BUCKET_SIZES = (10**6, 10**7, 5 * 10**7)
 _MAX_BLOCK_BYTES, _MAX_BLOCK_SIZES = 256 * MIB, 5
@@ -113,7 +113,7 @@ class Space:
             "overlaps_communication": (trains and on_gpu, (None, *both)),
             "pinned": (on_gpu, (None, *both)),
             "huge_pages": (offers.huge_pages, both),
-            "malloc": (offers.malloc and not on_gpu, (None, *MALLOC)),
+            "malloc": (offers.malloc and not on_gpu, (None, MALLOC_RETURNS_ALL, MALLOC_KEEPS_SMALL, MALLOC_KEEPS_ALL)),
             "all_cores": (offers.cores // plan.ranks > seen.threads, both),
             "near_drive": ((optimizer or parameters) and offers.near_cpus, both),
         }
@@ -130,7 +130,7 @@ class Space:
     def starting_points(placement: Placement) -> tuple[Choice, Choice]:
         """What usually helps, and the same with the least RAM."""
         usual = Choice(placement=placement, swept_aio=True, huge_pages=True, all_cores=True)
-        return usual, replace(usual, malloc="lean", pinned=False, bucket=_BUCKET_SIZES[0])
+        return usual, replace(usual, malloc=MALLOC_RETURNS_ALL, pinned=False, bucket=_BUCKET_SIZES[0])
 
     def _aio(self, choice: Choice) -> Changes:
         job, swept = self._job, self._plan.drive.aio
@@ -212,7 +212,7 @@ class Space:
 
     def _environment(self, choice: Choice) -> tuple[dict[str, str], str | None]:
         offers, env = self._plan.offers, {}
-        tunables = [HUGE_PAGES_VALUE] * choice.huge_pages + ([MALLOC[choice.malloc]] if choice.malloc else [])
+        tunables = [HUGE_PAGES_VALUE] * choice.huge_pages + ([choice.malloc] if choice.malloc else [])
         if tunables:
             env[HUGE_PAGES_VARIABLE] = ":".join(tunables)
         cores = min(offers.cores, len(offers.near_cpus)) if choice.near_drive else offers.cores

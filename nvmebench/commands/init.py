@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from nvmebench.arguments import StrPath, argument, optional, parse_flag, parse_i
 from nvmebench.commands.apply.candidates import usable_env
 from nvmebench.commands.apply.writing import Request, write_result
 from nvmebench.commands.check import EstimateSummary, summarize
-from nvmebench.commands.init.reasons import Reason, reasons_for, shortfall
+from nvmebench.commands.reasons import reason_for
 from nvmebench.commands.recommendation import Recommendation, read_drive_result
 from nvmebench.config.editor import DictEditor
 from nvmebench.config.saving import Edit, save_text
@@ -23,14 +24,36 @@ from nvmebench.shell import launch_lines, run_line
 from nvmebench.units import format_size, parse_count, parse_size
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.checks.resources import capacity_findings
-from nvmebench.zero.estimate import RAM_TOLERANCE, Estimate, Machine
-from nvmebench.zero.fitting import Placement, place
+from nvmebench.zero.estimate import GPU_SHARE, RAM_TOLERANCE, Estimate, Machine
+from nvmebench.zero.fitting import NEW_SUB_GROUP_SIZE, Placement, place
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job
-from nvmebench.zero.keys import BUCKET, MICRO, OPTIMIZER, STAGE, STEPS, ZERO
+from nvmebench.zero.keys import (
+    BUCKET,
+    MAX_IN_CPU,
+    MICRO,
+    OPTIMIZER,
+    OPTIMIZER_COUNT,
+    PARAM,
+    PARAM_COUNT,
+    PARAM_SIZE,
+    RUN_MARK,
+    STAGE,
+    STEPS,
+    SUB_GROUP,
+    ZERO,
+)
 from nvmebench.zero.models.model import job_flags
 from nvmebench.zero.paths import parse_nvme_path
 from nvmebench.zero.reading import describe_job, read_job
+
+_GATHER_ON_SAVE = f"{ZERO}.stage3_gather_16bit_weights_on_model_save"
+
+
+@dataclass(frozen=True)
+class Reason:
+    key: str
+    text: str
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,7 +99,7 @@ def _without_offload(job: Job, *, plain: bool) -> Job:
     config: dict[str, Any] = {name: {"enabled": dtype == name if dtype else "auto"} for name in ("bf16", "fp16")}
     if flags.inference:
         return job.changed({MICRO: 1, **config, STAGE: 3, **sizes, BUCKET: None})
-    zero = {STAGE: 3, **sizes, f"{ZERO}.stage3_gather_16bit_weights_on_model_save": True}
+    zero = {STAGE: 3, **sizes, _GATHER_ON_SAVE: True}
     batch: dict[str, Any] = {MICRO: 1, STEPS: 1, "gradient_clipping": 1.0}
     adam: dict[str, Any] = {"lr": 5e-5, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.0}
     # DeepSpeed derives train_batch_size. As "auto", it stops a Trainer with use_cpu=True on several ranks.
@@ -97,11 +120,86 @@ def _aio_of(recommended: Recommendation, job: Job, machine: Machine) -> tuple[An
     return applied.job.get("aio"), applied.findings
 
 
+def _shortfall(placement: Placement, estimate: Estimate) -> str:
+    """What is short with a placement that does not fit, or not with a margin."""
+    machine, ram = estimate.machine, estimate.ram_bytes
+    where = f"With {placement.described(trains=estimate.job.trains)}"
+    if not estimate.fits_gpu:
+        needed = estimate.gpu_needed_bytes
+        short = format_size(needed - (machine.gpu_bytes or 0))
+        return f"{where}, each GPU would need about {format_size(needed)} with activations, {short} more than it has."
+    needs = f"{where}, a node would need about {format_size(ram)} of RAM"
+    if ram > machine.ram_bytes:
+        return (
+            f"{needs}, which is {format_size(ram - machine.ram_bytes)} more than its {format_size(machine.ram_bytes)}."
+        )
+    return f"{needs}, which leaves less than {RAM_TOLERANCE - 1:.0%} to spare."
+
+
+def _placement_reason(estimate: Estimate, tried: Sequence[tuple[Placement, Estimate]]) -> Reason:
+    """`tried` ends with the placement that was chosen."""
+    layout, machine = estimate.job.layout, estimate.machine
+    peak = f"about {format_size(estimate.ram_bytes)} of a node's {format_size(machine.ram_bytes)} of RAM"
+    sentences = [f"With {tried[-1][0].described(trains=layout.trains)}, the job takes {peak}."]
+    if machine.gpu_bytes:
+        sentences.append(
+            f"It takes about {format_size(estimate.gpu_bytes)} of each GPU's {format_size(machine.gpu_bytes)}; "
+            f"at least {1 - GPU_SHARE:.0%} is left for activations."
+        )
+    else:
+        sentences.append("That is without a GPU, as none is visible, and without activations.")
+        sentences.append("For a job on GPUs, give --gpu-memory.")
+    sentences += [_shortfall(*each) for each in tried[:-1]]
+    return Reason("offload_optimizer, offload_param" if layout.trains else "offload_param", "\n  ".join(sentences))
+
+
+def _key_reasons(estimate: Estimate, *, has_best: bool) -> Iterator[Reason]:
+    job = estimate.job
+
+    def reason(key: str, more: str = "") -> Reason:
+        return Reason(key.removeprefix(f"{ZERO}."), f"{reason_for(key, estimate)} {more}".strip())
+
+    if job.trains:
+        is_reduced = job.sub_group_elements < NEW_SUB_GROUP_SIZE
+        yield reason(SUB_GROUP, "More would not fit." if is_reduced else "DeepSpeed's default is 1e9.")
+        if job.swaps(OPTIMIZER):
+            yield reason(OPTIMIZER_COUNT, "Pipelining is off, since it takes more RAM.")
+        if job.requires_run:
+            yield reason(RUN_MARK)
+        yield reason(_GATHER_ON_SAVE)
+    if job.swaps(PARAM):
+        yield replace(
+            reason(PARAM_SIZE, reason_for(PARAM_COUNT, estimate)), key="offload_param.buffer_size, buffer_count"
+        )
+        yield reason(MAX_IN_CPU)
+    for key in map(job.stage3_key, ("max_reuse_distance", "prefetch_bucket_size")):
+        if job.get(key) == 0:
+            yield reason(key)
+    if offloaded := next(filter(job.offloads, (OPTIMIZER, PARAM)), None):
+        yield replace(reason(f"{offloaded}.pin_memory"), key="pin_memory")
+    text = f"They are sized by the model's width of {job.layout.model.hidden_size:,}, as Trainer does."
+    yield Reason("bucket sizes, stage3_param_persistence_threshold", text)
+    if job.swapping:
+        defaults = "These are DeepSpeed's defaults. `nvmebench sweep` measures whether others are faster."
+        yield Reason("aio", "These values come from --best." if has_best else defaults)
+
+
+def _left_to_the_user(job: Job) -> Reason:
+    if job.get("bf16.enabled") == "auto":
+        text = "Trainer fills these in. The estimates assume bf16=True or fp16=True; for fp32, give --dtype fp32."
+        return Reason('"auto"', text)
+    if job.get(MICRO) == "auto":
+        return Reason('"auto"', "Trainer fills these in. Give it the same precision as this config has.")
+    first = "The batch size and the optimizer's values are a start" if job.trains else "The batch size is a start"
+    build = "Build the model under `deepspeed.zero.Init` or `HfDeepSpeedConfig`, or all of it is in RAM first."
+    return Reason("your script", f"{first}: set your own. {build}")
+
+
 def _nothing_fits(placement: Placement, nearest: Estimate) -> NvmebenchError:
     job = nearest.job
     more = " or train fewer parameters (--lora)" if job.trains and not job.flags.lora_rank else ""
     return NvmebenchError(
-        f"Nothing fits, so no config was written. {shortfall(placement, nearest)} "
+        f"Nothing fits, so no config was written. {_shortfall(placement, nearest)} "
         f"Use a larger machine, more nodes (--nodes){',' if more else ' or'} a smaller model{more}."
     )
 
@@ -186,7 +284,7 @@ def init_config(
         on_aio = []
     elif not path:
         raise InputError(
-            f"This job needs NVMe. {shortfall(*placed.tried[0])} Give --nvme-path a directory on the drive."
+            f"This job needs NVMe. {_shortfall(*placed.tried[0])} Give --nvme-path a directory on the drive."
         )
     env, of_env = usable_env(measured, job)
     exports, requires_run = launch_lines(env, None), job.requires_run
@@ -196,7 +294,11 @@ def init_config(
         launch = [run_line(best if env else None)] if env or requires_run else []
     result = InitResult(
         config,
-        reasons_for(estimate, placed.tried, has_best=bool(recommended)),
+        [
+            _placement_reason(estimate, placed.tried),
+            *_key_reasons(estimate, has_best=bool(recommended)),
+            _left_to_the_user(job),
+        ],
         summarize(estimate, measured),
         [*inferred, *on_aio, *of_env, *_findings(estimate, path)],
         job.ranks,

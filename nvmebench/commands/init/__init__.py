@@ -1,1 +1,0 @@
-"""`init`: write a complete config for someone who has none."""

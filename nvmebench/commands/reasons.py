@@ -1,0 +1,165 @@
+"""Why a config key or a variable has the value that `init` or `optimize` gave it."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from nvmebench.change import Change
+from nvmebench.host.limits import (
+    HUGE_PAGES_VALUE,
+    HUGE_PAGES_VARIABLE,
+    MALLOC_KEEPS_ALL,
+    MALLOC_KEEPS_SMALL,
+    MALLOC_RETURNS_ALL,
+    THREADS_VARIABLE,
+)
+from nvmebench.units import format_size
+from nvmebench.zero.estimate import Estimate
+from nvmebench.zero.job import Job
+from nvmebench.zero.keys import (
+    BLOCK_SIZE,
+    BUCKET,
+    MAX_IN_CPU,
+    OPTIMIZER,
+    OPTIMIZER_COUNT,
+    OVERLAP,
+    PARAM,
+    PARAM_COUNT,
+    PARAM_SIZE,
+    PIPELINES,
+    RUN_MARK,
+    SUB_GROUP,
+    ZERO,
+)
+
+_NO_PAGE_FAULTS = "so the next step reuses that memory without page faults. That takes more RAM."
+
+
+def place_of(block: str, estimate: Estimate) -> str:
+    """Where an offload block keeps its tensors, such as "on NVMe"."""
+    not_offloaded = "on the GPU" if estimate.machine.on_gpu else "in RAM"
+    return {"cpu": "in RAM", "nvme": "on NVMe"}.get(estimate.job.device(block), not_offloaded)
+
+
+def _device(block: str, estimate: Estimate) -> str:
+    what = "parameters" if block == PARAM else "optimizer's states"
+    if estimate.job.swaps(block):
+        return f"The {what} do not fit into RAM."
+    return f"The {what} fit {place_of(block, estimate)}, which saves moving them in every step."
+
+
+def _pin_memory(block: str, estimate: Estimate) -> str:
+    if estimate.job.switch(f"{block}.pin_memory"):
+        return "Pinned memory speeds up copies to and from the GPU."
+    if estimate.machine.on_gpu:
+        return "Pinned memory would speed up copies to the GPU, but takes more RAM, since torch rounds its size up."
+    return "Pinned memory would only speed up copies to a GPU."
+
+
+def _sub_group_size(estimate: Estimate) -> str:
+    elements = estimate.job.sub_group_elements
+    return f"The optimizer steps through {elements:,} parameters at a time, and its buffers grow with that."
+
+
+def _optimizer_buffers(estimate: Estimate) -> str:
+    needed = estimate.job.states + 1
+    more = " The others let gradients be written during the backward pass." * (estimate.job.optimizer_buffers > needed)
+    return f"One sub-group's states and gradient take {needed} buffers.{more}"
+
+
+def _max_in_cpu(estimate: Estimate) -> str:
+    layout = estimate.job.layout
+    if not layout.trains:
+        return "This key keeps only trainable parameters in RAM, and the job has none."
+    if not layout.resident_elements:
+        return "No trainable parameters stay in RAM, which leaves it to the rest of the job."
+    share = layout.resident_elements / layout.trainable_elements
+    return f"Each rank keeps {layout.resident_elements:,} trainable parameters in RAM, which is {share:.0%} of them."
+
+
+def _prefetch(estimate: Estimate) -> str:
+    layout = estimate.job.layout
+    if not layout.prefetch_elements and layout.model.frozen:
+        return "Prefetching is off, since it can take the last buffer while frozen layers are recomputed."
+    return "DeepSpeed fetches this many parameters before they are needed."
+
+
+def _block_size(estimate: Estimate) -> str:
+    layout = estimate.job.layout
+    kept = layout.unswapped_gradient_bytes + layout.elements(layout.kept_by_block_size()) * layout.element_bytes
+    return f"Tensors smaller than a block are not swapped, which keeps {format_size(kept)} in RAM on each rank."
+
+
+# By config key, without the optional `stage3_`.
+_KEYS: dict[str, str | Callable[[Estimate], str]] = {
+    **{f"{block}.device": partial(_device, block) for block in (PARAM, OPTIMIZER)},
+    **{f"{block}.pin_memory": partial(_pin_memory, block) for block in (PARAM, OPTIMIZER)},
+    **{f"{block}.nvme_path": "The job swaps to this directory." for block in (PARAM, OPTIMIZER)},
+    SUB_GROUP: _sub_group_size,
+    OPTIMIZER_COUNT: _optimizer_buffers,
+    **dict.fromkeys(
+        PIPELINES,
+        "Pipelining overlaps I/O with Adam, but takes more RAM, and spoils exported weights without `nvmebench run`.",
+    ),
+    RUN_MARK: (
+        "DeepSpeed alone would silently spoil this job's checkpoints, so with this key it refuses to start. "
+        "`nvmebench run` repairs them, and takes the key out in memory."
+    ),
+    PARAM_SIZE: "A buffer only has to hold the largest partition.",
+    PARAM_COUNT: "There are enough buffers for all that is fetched at once, and each is locked in RAM.",
+    MAX_IN_CPU: _max_in_cpu,
+    BUCKET: "A larger bucket needs fewer reductions, and a smaller one less memory.",
+    OVERLAP: "This decides whether gradients are reduced while the backward pass goes on.",
+    f"{ZERO}.prefetch_bucket_size": _prefetch,
+    f"{ZERO}.max_live_parameters": "A lower value would limit prefetching.",
+    f"{ZERO}.max_reuse_distance": "Parameters are released after each use, since keeping them takes memory.",
+    **dict.fromkeys(
+        (f"{ZERO}.param_persistence_threshold", f"{ZERO}.model_persistence_threshold"),
+        "These parameters stay gathered, and are not read in every pass.",
+    ),
+    f"{ZERO}.gather_16bit_weights_on_model_save": "With this, saving the model writes its weights.",
+    BLOCK_SIZE: _block_size,
+    "aio": "A sweep measured this as faster on this drive.",
+}
+# By the part of GLIBC_TUNABLES.
+_TUNABLES = {
+    HUGE_PAGES_VALUE: "Huge pages make transfers and new tensors cheaper.",
+    MALLOC_RETURNS_ALL: "glibc returns freed tensors to the kernel at once, which lowers the peak.",
+    MALLOC_KEEPS_SMALL: f"glibc keeps freed tensors of under 32 MiB, {_NO_PAGE_FAULTS}",
+    MALLOC_KEEPS_ALL: f"glibc never returns freed memory, {_NO_PAGE_FAULTS}",
+}
+
+
+def reason_for(key: str, estimate: Estimate) -> str:
+    """Empty for a key that neither command sets."""
+    reason = _KEYS.get(key.replace(".stage3_", "."), "")
+    return reason if isinstance(reason, str) else reason(estimate)
+
+
+def _reason_for_changing(key: str, before: Job, after: Estimate) -> str:
+    job = after.job
+    moves_threshold = key == BLOCK_SIZE and before.aio.swap_threshold_bytes != job.aio.swap_threshold_bytes
+    reason = reason_for("aio" if key.startswith("aio.") and not moves_threshold else key, after)
+    if key == SUB_GROUP:
+        old, new = (each.layout.elements(each.layout.largest_sub_group) / 1e6 for each in (before, job))
+        reason += f" The largest sub-group goes from {old:.0f}M to {new:.0f}M parameters."
+    return reason
+
+
+def reasons_for_change(
+    change: Change, before: Job, after: Estimate, *, repairs: Mapping[str, Any], threads: int
+) -> dict[str, str]:
+    """By key, by variable, and for "cpus". `repairs` made the job run at all, and it computed with `threads` a rank."""
+    reasons = {}
+    for key, value in change.changes.items():
+        is_repair = key in repairs and repairs[key] == value
+        reasons[key] = (
+            "Your config does not run here without it." if is_repair else _reason_for_changing(key, before, after)
+        )
+    if tunables := change.env.get(HUGE_PAGES_VARIABLE):
+        reasons[HUGE_PAGES_VARIABLE] = " ".join(why for value, why in _TUNABLES.items() if value in tunables)
+    if THREADS_VARIABLE in change.env:
+        reasons[THREADS_VARIABLE] = f"Each rank computed with only {threads} of the cores that it could use."
+    if change.cpus:
+        reasons["cpus"] = "These CPUs are on the drive's NUMA node."
+    return reasons
