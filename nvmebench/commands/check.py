@@ -10,7 +10,7 @@ from typing import Any, Literal
 from nvmebench.arguments import StrPath, argument, optional, parse_flag, parse_input, parse_name, parse_words
 from nvmebench.commands.recommendation import read_recommendation
 from nvmebench.config.editor import DictEditor, Editor, plain_copy
-from nvmebench.config.launchers.found import ANY_LAUNCH, LAUNCHER, Options
+from nvmebench.config.launchers.found import ANY_LAUNCH, LAUNCHER, LauncherOptions
 from nvmebench.config.launchers.locate import Config, config_in_dict, open_config
 from nvmebench.config.saving import Edit, save_edit
 from nvmebench.errors import InputError, NvmebenchError
@@ -303,7 +303,7 @@ def _editor(opened: Config, *, fix: bool) -> DictEditor:
     content, path = opened.content, opened.file.path
     if fix and path is STDIN:
         raise InputError("--fix needs a file to write to, and the config came from standard input. Give the file.")
-    if not isinstance(content, Options):
+    if not isinstance(content, LauncherOptions):
         return Editor(content.document, content.prefix)
     if fix:
         raise InputError(
@@ -315,7 +315,7 @@ def _editor(opened: Config, *, fix: bool) -> DictEditor:
 
 def _as_advised(finding: Finding, opened: Config | None) -> Finding:
     """A launcher's own options have no intra_op_parallelism."""
-    if opened and isinstance(opened.content, Options) and finding.key == "aio.thread_count":
+    if opened and isinstance(opened.content, LauncherOptions) and finding.key == "aio.thread_count":
         remedy = "`nvmebench apply BEST CONFIG --output ds_config.json` writes one."
         return replace(finding, fix=f"{finding.fix} That needs a config file: {remedy}")
     return finding

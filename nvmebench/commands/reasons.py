@@ -79,7 +79,7 @@ def _max_in_cpu(estimate: Estimate) -> str:
 
 def _prefetch(estimate: Estimate) -> str:
     layout = estimate.job.layout
-    if not layout.prefetch_elements and layout.model.frozen:
+    if not layout.prefetch_elements and layout.model.frozen and estimate.job.flags.gradient_checkpointing:
         return "Prefetching is off, since it can take the last buffer while frozen layers are recomputed."
     return "DeepSpeed fetches this many parameters before they are needed."
 

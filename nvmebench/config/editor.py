@@ -72,24 +72,24 @@ class DictEditor:
         self.data[path[-1]] = lookup(self.data, path[:-1]).pop(path[-1])
 
 
-def line_start(text: str, position: int) -> int:
+def _line_start(text: str, position: int) -> int:
     start = text.rfind("\n", 0, position) + 1
     return text.rfind("\r", start, position) + 1 or start
 
 
-def indent_at(text: str, position: int) -> str:
-    line = text[line_start(text, position) : position]
+def _indent_at(text: str, position: int) -> str:
+    line = text[_line_start(text, position) : position]
     return line[: len(line) - len(line.lstrip(" \t"))]
 
 
-def starts_line(text: str, position: int) -> bool:
+def _starts_line(text: str, position: int) -> bool:
     """Looks back no further than the indent, as a line may be as long as the file."""
     while position and text[position - 1] in " \t":
         position -= 1
     return not position or text[position - 1] in "\r\n"
 
 
-def comma_after(text: str, member: Member) -> int | None:
+def _comma_after(text: str, member: Member) -> int | None:
     position = skip_trivia(text, member.end)
     return position if text.startswith(",", position) else None
 
@@ -124,15 +124,15 @@ class Style:
         blocks = [block for block, _ in openers]
         members = [member for block in blocks for member in block.members[:_SAMPLE]]
         steps = (
-            indent_at(text, block.members[0].start).removeprefix(indent_at(text, opener))
+            _indent_at(text, block.members[0].start).removeprefix(_indent_at(text, opener))
             for block, opener in openers
-            if block.members and starts_line(text, block.members[0].start)
+            if block.members and _starts_line(text, block.members[0].start)
         )
         colons = (text[member.key_end : member.value_start] for member in members)
         inner = [member for block in blocks for member in block.members[:-1][:_SAMPLE] if block.kind != "indented"]
         last = [block.members[-1] for block in blocks if block.members and block.kind in ("braces", "call")]
         if syntax == "python":  # Formatters add a trailing comma only where the bracket closes on a line of its own.
-            last = [block.members[-1] for block in blocks if block.members and starts_line(text, block.end - 1)]
+            last = [block.members[-1] for block in blocks if block.members and _starts_line(text, block.end - 1)]
         quote = _quote(document, members)
         colon = next((colon for colon in colons if re.fullmatch(" ?: ?", colon)), ": ")
         newline = re.search(r"\r\n|\n|\r", text)
@@ -143,8 +143,8 @@ class Style:
             next(filter(None, steps), "    " if syntax == "python" else "  "),
             quote,
             ": " if syntax == "yaml" else colon,
-            syntax != "hjson" or any(comma_after(text, member) for member in inner) or (not inner and quote == '"'),
-            bool(last) and all(comma_after(text, member) for member in last),
+            syntax != "hjson" or any(_comma_after(text, member) for member in inner) or (not inner and quote == '"'),
+            bool(last) and all(_comma_after(text, member) for member in last),
             syntax == "python" or (syntax == "yaml" and capitals),
             document.origin,
         )
@@ -252,14 +252,14 @@ class Editor(DictEditor):
         member = self._existing(path)[1]
         comments = comments_within(self._text, member)
         if comments:
-            break_ = self._style.newline + indent_at(self._text, member.start)
+            break_ = self._style.newline + _indent_at(self._text, member.start)
             self._splice((member.start, member.start, "".join(comment + break_ for comment in comments)))
         self._cut(path)
 
     def lift(self, path: KeyPath) -> None:
         """The comments inside it move too."""
         source, member = self._existing(path)
-        value, old_indent = lookup(self.data, path), indent_at(self._text, member.start)
+        value, old_indent = lookup(self.data, path), _indent_at(self._text, member.start)
         key, spelled = self._text[member.start : member.key_end], self._text[member.key_end : member.end]
         comment = _REST_OF_LINE.match(self._text, member.end)
         if member.block and member.block.kind == "indented" and comment:  # It belongs to the last line moved.
@@ -342,21 +342,21 @@ class Editor(DictEditor):
         if block.kind == "indented" and len(block.members) == 1:
             self._splice(*self._replace(path[:-1]))
             return
-        text, comma = self._text, comma_after(self._text, member) if block.kind != "indented" else None
+        text, comma = self._text, _comma_after(self._text, member) if block.kind != "indented" else None
         start, end, cuts = member.start, member.end, []
         if comma and not text[end:comma].strip():
             end = comma + 1
         elif comma:
             cuts.append((comma, comma + 1, ""))
         elif member is block.members[-1] and len(block.members) > 1 and block.kind != "indented":
-            before = comma_after(text, block.members[-2])
+            before = _comma_after(text, block.members[-2])
             cuts += [(before, before + 1, "")] if before else []
         blank = _BLANK_TO_LINE_END.match(text, end)
-        if blank and starts_line(text, start):
-            start, end = line_start(text, start), blank.end()
+        if blank and _starts_line(text, start):
+            start, end = _line_start(text, start), blank.end()
             if end == len(text) and not text.endswith(("\n", "\r")):  # Keep the missing final newline missing.
                 start -= len(self._style.newline)
-        elif comma or starts_line(text, start):
+        elif comma or _starts_line(text, start):
             end = len(text) - len(text[end:].lstrip(" \t"))
         else:
             start = len(text[:start].rstrip(" \t"))
@@ -389,7 +389,7 @@ class Editor(DictEditor):
         if not block or not member:
             raise self._refusal()
         value, text, style = lookup(self.data, path), self._text, self._style
-        indent = indent_at(text, member.start) if starts_line(text, member.start) else None
+        indent = _indent_at(text, member.start) if _starts_line(text, member.start) else None
         if block.kind == "indented" and isinstance(value, dict):
             line = _REST_OF_LINE.match(text, member.end)
             head, newline, rest = style.member(member.key, value, indent, block.kind).partition(style.newline)
@@ -411,13 +411,13 @@ class Editor(DictEditor):
         if not block.members:
             return self._fill(block, writers)
         last = block.members[-1]
-        comma = comma_after(text, last) if block.kind != "indented" else None
+        comma = _comma_after(text, last) if block.kind != "indented" else None
         after, trailing = (comma + 1, ",") if comma else (last.end, "")
-        own_line = next((member for member in reversed(block.members) if starts_line(text, member.start)), None)
+        own_line = next((member for member in reversed(block.members) if _starts_line(text, member.start)), None)
         if block.kind in ("braces", "call") and not own_line and not last.open_ended:
             new = "".join(style.separator + write(None, block.kind) for write in writers)
             return [(after, after, new.removeprefix(trailing) + trailing)]
-        indent = indent_at(text, (own_line or last).start)
+        indent = _indent_at(text, (own_line or last).start)
         between = "," if block.kind != "indented" and style.commas else ""
         new = between.join(style.newline + indent + write(indent, block.kind) for write in writers)
         line = _REST_OF_LINE.match(text, after)
@@ -429,7 +429,7 @@ class Editor(DictEditor):
         text, style, closing = self._text, self._style, block.end - 1
         if style.newline not in text[self._document.root.start : self._document.root.end].strip():
             return [(closing, closing, style.separator.join(write(None, block.kind) for write in writers))]
-        outer = indent_at(text, block.start)
+        outer = _indent_at(text, block.start)
         lines = (style.newline + outer + style.step + write(outer + style.step, block.kind) for write in writers)
         new = ("," if style.commas else "").join(lines) + ("," if style.trailing_commas else "")
         return [(block.start + len(text[block.start : closing].rstrip()), closing, new + style.newline + outer)]

@@ -18,39 +18,22 @@ _MOVE = "Use a directory on the NVMe drive that the job will swap to."
 _ROUND_TRIP_BYTES = 64 * 1024
 
 
+def _drive_warning(seen: str, fix: str = _MOVE, *, code: str) -> Finding:
+    return Finding("warning", "drive", seen, fix, code=code)
+
+
 def _file_system_problems(directory: Path, drive: Drive) -> Iterator[Finding]:
     if drive.fs_type in _MEMORY or any(disk.name.startswith(("zram", "ram")) for disk in drive.disks):
-        yield Finding(
-            "warning",
-            "drive",
-            f"{directory} is in memory ({drive.fs_type}), so no drive is being measured.",
-            _MOVE,
-            code="drive-in-memory",
-        )
+        seen = f"{directory} is in memory ({drive.fs_type}), so no drive is being measured."
+        yield _drive_warning(seen, code="drive-in-memory")
     elif drive.is_network:
-        yield Finding(
-            "warning",
-            "drive",
-            f"{directory} is on a network file system ({drive.fs_type}), not a local drive.",
-            _MOVE,
-            code="drive-network",
-        )
+        seen = f"{directory} is on a network file system ({drive.fs_type}), not a local drive."
+        yield _drive_warning(seen, code="drive-network")
     elif drive.fs_type == "overlay":
-        yield Finding(
-            "warning",
-            "drive",
-            f"{directory} is on a container's overlay.",
-            "Mount the drive as a volume and use that.",
-            code="drive-overlay",
-        )
+        seen = f"{directory} is on a container's overlay."
+        yield _drive_warning(seen, "Mount the drive as a volume and use that.", code="drive-overlay")
     elif not drive.disks:
-        yield Finding(
-            "warning",
-            "drive",
-            f"No block device was found behind {directory} ({drive.fs_type}).",
-            _MOVE,
-            code="drive-not-found",
-        )
+        yield _drive_warning(f"No block device was found behind {directory} ({drive.fs_type}).", code="drive-not-found")
 
 
 def _disk_problems(directory: Path, drive: Drive) -> Iterator[Finding]:
@@ -61,34 +44,23 @@ def _disk_problems(directory: Path, drive: Drive) -> Iterator[Finding]:
         elif disk.fabric:
             remote[disk.fabric].append(disk.name)
         elif disk.name.startswith("loop"):
-            yield Finding(
-                "warning", "drive", f"{directory} is on {disk.name}, a loop device.", _MOVE, code="drive-loop"
-            )
+            yield _drive_warning(f"{directory} is on {disk.name}, a loop device.", code="drive-loop")
         elif disk.rotational and disk.name.startswith("sd"):
-            yield Finding(
-                "warning", "drive", f"{disk.name} reports that it is a spinning disk.", _MOVE, code="drive-spinning"
-            )
+            yield _drive_warning(f"{disk.name} reports that it is a spinning disk.", code="drive-spinning")
         elif disk.pcie_link != disk.pcie_link_max and disk.pcie_link_max:
             seen = f"{disk.name} runs at PCIe {disk.pcie_link} but can do {disk.pcie_link_max}."
-            yield Finding(
-                "warning", "drive", seen, "Check its slot and the BIOS's lane settings.", code="drive-slow-link"
-            )
+            yield _drive_warning(seen, "Check its slot and the BIOS's lane settings.", code="drive-slow-link")
     for kind, names in volumes.items():
         seen = (
             f"{directory} is on cloud block storage ({kind}: {', '.join(names)}), not a local drive. "
             "The volume's and the instance's limits on IOPS and throughput cap its speed."
         )
-        yield Finding(
-            "warning",
-            "drive",
-            seen,
-            "Use the instance's local SSDs if it has any, or raise those limits.",
-            code="drive-cloud-volume",
-        )
+        fix = "Use the instance's local SSDs if it has any, or raise those limits."
+        yield _drive_warning(seen, fix, code="drive-cloud-volume")
     for fabric, names in remote.items():
         seen = f"{directory} is on NVMe over {fabric} ({', '.join(names)}), not a local drive."
         fix = "Other hosts may share the network and the target, so measure from all of the job's nodes at once."
-        yield Finding("warning", "drive", seen, fix, code="drive-fabric")
+        yield _drive_warning(seen, fix, code="drive-fabric")
 
 
 def drive_findings(directory: Path, drive: Drive) -> list[Finding]:
@@ -96,7 +68,7 @@ def drive_findings(directory: Path, drive: Drive) -> list[Finding]:
     problems = [*_file_system_problems(directory, drive), *_disk_problems(directory, drive)]
     if not problems and not drive.is_nvme:
         seen = f"{directory} is not on an NVMe drive: it is {drive}."
-        problems.append(Finding("warning", "drive", seen, "Expect slower swapping.", code="drive-not-nvme"))
+        problems.append(_drive_warning(seen, "Expect slower swapping.", code="drive-not-nvme"))
     return problems
 
 
@@ -133,13 +105,7 @@ def round_trip(scratch: Path) -> Finding:
     path.unlink(missing_ok=True)
     if problem:
         seen = f"Direct I/O in {scratch.parent} failed: {problem}."
-        return Finding(
-            "error",
-            "direct I/O",
-            seen,
-            "Use a file system with O_DIRECT and free space: ext4 or XFS.",
-            code="direct-io",
-        )
-    return Finding(
-        "ok", "direct I/O", f"{format_size(len(data))} were written and read back with O_DIRECT.", code="direct-io"
-    )
+        fix = "Use a file system with O_DIRECT and free space: ext4 or XFS."
+        return Finding("error", "direct I/O", seen, fix, code="direct-io")
+    seen = f"{format_size(len(data))} were written and read back with O_DIRECT."
+    return Finding("ok", "direct I/O", seen, code="direct-io")

@@ -121,17 +121,22 @@ def _descend(node: Path, layers: list[str]) -> list[Disk]:
     return [disk for member in members for disk in _descend(member, layers)]
 
 
-def disks_under(node: Path) -> tuple[tuple[str, ...], tuple[Disk, ...]]:
+def _disks_under(node: Path) -> tuple[tuple[str, ...], tuple[Disk, ...]]:
     """(layers from the top down, disks) of the block device with this sysfs directory."""
     layers: list[str] = []
     disks = _descend(node, layers)
     return tuple(dict.fromkeys(layers)), tuple(dict.fromkeys(disks))
 
 
+def _whole_device(node: Path) -> Path:
+    """The device that holds a partition, or any other device itself."""
+    node = node.resolve()
+    return node.parent if (node / "partition").exists() else node
+
+
 def raid_state(node: Path) -> str:
     """Of the md arrays at or under a block device; nothing if there are none."""
-    node = node.resolve()
-    node = node.parent if (node / "partition").exists() else node
+    node = _whole_device(node)
     states = [raid_state(member) for member in sorted((node / "slaves").glob("*"))]
     if (node / "md").exists():
         missing, action = int(read_value(node / "md/degraded") or 0), read_value(node / "md/sync_action")
@@ -141,9 +146,7 @@ def raid_state(node: Path) -> str:
 
 
 def sector_bytes(node: Path) -> int:
-    node = node.resolve()
-    whole = node.parent if (node / "partition").exists() else node
-    return int(read_value(whole / "queue/logical_block_size") or 512)
+    return int(read_value(_whole_device(node) / "queue/logical_block_size") or 512)
 
 
 @dataclass(frozen=True)
@@ -245,7 +248,7 @@ def _with_btrfs_members(drive: Drive, root: Path) -> Drive:
     entry = next((root / "sys/fs/btrfs").glob(f"*/devices/{drive.device}"), None)
     if entry is None:
         return drive
-    members = {node: disks_under(node) for node in sorted(entry.parent.iterdir())}
+    members = {node: _disks_under(node) for node in sorted(entry.parent.iterdir())}
     redundant = [name for name in _REDUNDANT_PROFILES if (entry.parents[1] / "allocation/data" / name).exists()]
     counted = (_counted(node.name, disks) for node, (_, disks) in members.items())
     return replace(
@@ -277,5 +280,5 @@ def describe_drive(directory: Path, root: Path = ROOT) -> Drive:
     )
     if not numbers or not node.exists():
         return Drive(*basics)
-    drive = Drive(*basics, node.resolve().name, *disks_under(node), sector_bytes(node), raid_state=raid_state(node))
+    drive = Drive(*basics, node.resolve().name, *_disks_under(node), sector_bytes(node), raid_state=raid_state(node))
     return _with_btrfs_members(drive, root)

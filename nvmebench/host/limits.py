@@ -78,14 +78,17 @@ def spare_ram_bytes() -> int:
     return int(min(spare))
 
 
+def _max_aio_slots() -> int:
+    return int(read_value(Path("/proc/sys/fs/aio-max-nr")) or DEFAULT_AIO_SLOTS)
+
+
 def free_aio_slots() -> int:
-    most, used = (read_value(Path("/proc/sys/fs", name)) for name in ("aio-max-nr", "aio-nr"))
-    return int(most or DEFAULT_AIO_SLOTS) - int(used or 0)
+    return _max_aio_slots() - int(read_value(Path("/proc/sys/fs/aio-nr")) or 0)
 
 
 def aio_slots_fix(more_slots: int) -> str:
-    most = int(read_value(Path("/proc/sys/fs/aio-max-nr")) or DEFAULT_AIO_SLOTS)
-    return f"Run `sudo sysctl fs.aio-max-nr={most + more_slots}`; without root, lower queue_depth or the parallelism."
+    wanted = _max_aio_slots() + more_slots
+    return f"Run `sudo sysctl fs.aio-max-nr={wanted}`; without root, lower queue_depth or the parallelism."
 
 
 def huge_pages_obstacle() -> str | None:

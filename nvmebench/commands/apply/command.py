@@ -14,7 +14,7 @@ from nvmebench.commands.recommendation import read_recommendation, recommendatio
 from nvmebench.config.document import AT_RUN_TIME
 from nvmebench.config.editor import DictEditor, Editor, plain_copy
 from nvmebench.config.keys import key_path, name_of
-from nvmebench.config.launchers.found import Launch, Options
+from nvmebench.config.launchers.found import Launch, LauncherOptions
 from nvmebench.config.launchers.locate import Config, config_in_dict, open_config
 from nvmebench.config.placeholders import PossiblePlaceholder
 from nvmebench.config.saving import Edit, save_edit, save_text, unified_diff
@@ -73,7 +73,7 @@ def _refuse_unknown_values(job: Job, path: Path) -> None:
 
 
 def _refuse_in_place(
-    opened: Config, options: Options, best: Path, config: Path, output: Path | None, *, may_offload: bool
+    opened: Config, options: LauncherOptions, best: Path, config: Path, output: Path | None, *, may_offload: bool
 ) -> None:
     path = opened.file.path
     if output is None or any(os.path.realpath(output) == os.path.realpath(each) for each in (path, *opened.named_by)):
@@ -109,7 +109,7 @@ def _job_of(opened: Config, request: Request) -> Job:
 def _editor_for(opened: Config, *, config_alone: bool) -> DictEditor:
     """A launcher's own options cannot be edited, so they always become a config of its own."""
     content = opened.content
-    if isinstance(content, Options):
+    if isinstance(content, LauncherOptions):
         return DictEditor(content.meant)
     return DictEditor(content.data) if config_alone else Editor(content.document, content.prefix)
 
@@ -138,7 +138,7 @@ def apply_settings(
         raise InputError("BEST and CONFIG cannot both be standard input. Give one of them as a file.")
     recommended, opened = read_recommendation(best), open_config(config)
     steps = []
-    if isinstance(opened.content, Options):
+    if isinstance(opened.content, LauncherOptions):
         _refuse_in_place(
             opened, opened.content, best, config, output, may_offload=not isinstance(recommended.best, JobBest)
         )

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from nvmebench.config.editor import DictEditor, Editor
-from nvmebench.config.launchers.found import Options
+from nvmebench.config.launchers.found import LauncherOptions
 from nvmebench.config.launchers.locate import open_config
 from nvmebench.findings import Finding, errors_in
 from nvmebench.units import counted
@@ -15,7 +15,7 @@ from nvmebench.zero.job import Job
 def _editor(path: Path, job: Job) -> DictEditor:
     """Some rules go by how a value is spelled. A pipe cannot be read again for that."""
     content = open_config(path).content if path.is_file() else None
-    if content is None or isinstance(content, Options):
+    if content is None or isinstance(content, LauncherOptions):
         return DictEditor(job.config)
     return Editor(content.document, content.prefix)
 

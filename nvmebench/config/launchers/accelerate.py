@@ -12,9 +12,9 @@ from nvmebench.config.launchers.found import (
     IDENTIFYING_KEYS,
     LAUNCHER,
     ZERO,
-    Candidate,
+    FoundConfig,
     Launch,
-    Options,
+    LauncherOptions,
     count_of,
     is_unknown,
     line_of,
@@ -78,7 +78,7 @@ def flat_config(options: Mapping[str, Any], precision: object) -> dict[str, Any]
 
 def launched_options(
     options: Mapping[str, Any], precision: object, steps: Callable[[str], list[str]]
-) -> tuple[Options, list[Finding]]:
+) -> tuple[LauncherOptions, list[Finding]]:
     """The launcher exports every flat option but the two paths. Without their variables, both are "none"."""
     findings, passed = [], dict(options)
     for part in _PARTS:
@@ -90,7 +90,7 @@ def launched_options(
             fix = f"Export {variable}, or use a config file. {_REMEDY}"
             findings.append(Finding("error", LAUNCHER, seen, fix, code="accelerate-path-dropped"))
     meant = {**passed, **{key: value for key, value in options.items() if value is not None}}
-    return Options(flat_config(passed, precision), flat_config(meant, precision), _WHY, steps), findings
+    return LauncherOptions(flat_config(passed, precision), flat_config(meant, precision), _WHY, steps), findings
 
 
 def launch_of(settings: Mapping[str, Any]) -> Launch:
@@ -159,7 +159,7 @@ def _steps(document: Document, block: Mapping[str, Any], name: str) -> list[str]
     return steps
 
 
-def read_file(document: Document, flags: Mapping[str, str]) -> Candidate | None:
+def read_file(document: Document, flags: Mapping[str, str]) -> FoundConfig | None:
     """`flags` are those of the `accelerate launch` command, where that is known. They win over the file."""
     data = document.data
     block = mapping_at(data, BLOCK)
@@ -177,7 +177,9 @@ def read_file(document: Document, flags: Mapping[str, str]) -> Candidate | None:
             fix = f"Remove that from {document.origin.path}, and set it in the DeepSpeed config."
             findings.append(Finding("error", "file", seen, fix, code="accelerate-conflict"))
         launch = replace(launch_of(settings), findings=tuple(findings))
-        return Candidate(named_config(target, f"{document.origin.path}, line {line}", CONFIG_FILE), BLOCK, line, launch)
+        return FoundConfig(
+            named_config(target, f"{document.origin.path}, line {line}", CONFIG_FILE), BLOCK, line, launch
+        )
 
     flat = {key: settings.get(key) for key in FLAT_KEYS}
     options, more = launched_options(flat, settings.get(_PRECISION), lambda name: _steps(document, block, name))
@@ -191,4 +193,4 @@ def read_file(document: Document, flags: Mapping[str, str]) -> Candidate | None:
     if set(inline) & set(IDENTIFYING_KEYS):
         why = f"has {ZERO if ZERO in inline else 'aio'} where accelerate does not read it, so no edit there would count"
         options = replace(options, meant=options.meant | plain_copy(inline), why=why)
-    return Candidate(options, BLOCK, line, replace(launch_of(settings), findings=(*findings, *more)))
+    return FoundConfig(options, BLOCK, line, replace(launch_of(settings), findings=(*findings, *more)))

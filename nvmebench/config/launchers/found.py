@@ -93,7 +93,7 @@ class Written:
 
 
 @dataclass(frozen=True)
-class Options:
+class LauncherOptions:
     """A launcher's own settings, which cannot carry all of `aio`."""
 
     # The config that the launcher makes of them.
@@ -125,21 +125,21 @@ class Unreadable:
 
 
 @dataclass(frozen=True)
-class Candidate:
-    content: Written | Options | Pointer | Unreadable
+class FoundConfig:
+    content: Written | LauncherOptions | Pointer | Unreadable
     name: str = ""
     line: int = 1
     launch: Launch = Launch()
 
 
-def generated(script: object, line: int, target: str) -> Candidate:
+def generated(script: object, line: int, target: str) -> FoundConfig:
     """A file that a script names and also writes. What is there now is left from an earlier run."""
     message = (
         f"{script}, line {line} writes {target} at run time, in a way that cannot be read without running it, so an "
         f"edit of {target} would be lost. Nothing is changed. Give the template that it is made from, if there is one, "
         "or have the script run `nvmebench apply` or `check` on the finished file, just before the job starts."
     )
-    return Candidate(Unreadable(message), target, line)
+    return FoundConfig(Unreadable(message), target, line)
 
 
 def is_result(data: Any) -> bool:
@@ -194,7 +194,7 @@ def yaml_string(text: str) -> str:
     return text if re.fullmatch(r"[\w./-]+\.json", text) else json.dumps(text, ensure_ascii=False)
 
 
-def named_config(value: str, where: str, key: str) -> Pointer | Options:
+def named_config(value: str, where: str, key: str) -> Pointer | LauncherOptions:
     """Hugging Face's loaders take a path, or the JSON itself, as it is or in base64."""
     for decode in (str, base64.urlsafe_b64decode):
         try:
@@ -203,5 +203,5 @@ def named_config(value: str, where: str, key: str) -> Pointer | Options:
             continue
         if is_deepspeed_config(data):
             why = f"has its config encoded in the string `{key}`, which is not edited in place"
-            return Options(data, data, why, lambda name: [f"{where}: replace the value of {key} with {name}"])
+            return LauncherOptions(data, data, why, lambda name: [f"{where}: replace the value of {key} with {name}"])
     return Pointer(value)

@@ -5,7 +5,15 @@ from typing import Any
 
 from nvmebench.config.document import Document, KeyPath
 from nvmebench.config.launchers import accelerate, lightning, trainers
-from nvmebench.config.launchers.found import ZERO, Candidate, Pointer, Written, is_deepspeed_config, is_result, line_of
+from nvmebench.config.launchers.found import (
+    ZERO,
+    FoundConfig,
+    Pointer,
+    Written,
+    is_deepspeed_config,
+    is_result,
+    line_of,
+)
 from nvmebench.errors import InputError
 
 _MAX_CONFIGS = 100
@@ -19,7 +27,7 @@ def _nested(data: dict[str, Any], path: KeyPath) -> Iterator[KeyPath]:
             yield from _nested(value, (*path, key))
 
 
-def candidates_in_data(document: Document, flags: Mapping[str, str]) -> list[Candidate]:
+def configs_in_data(document: Document, flags: Mapping[str, str]) -> list[FoundConfig]:
     data = document.data
     if not isinstance(data, dict) or is_result(data):
         return []
@@ -31,12 +39,12 @@ def candidates_in_data(document: Document, flags: Mapping[str, str]) -> list[Can
             return [launched]
         target = data.get(accelerate.BLOCK)
         if isinstance(target, str) and target.lower() not in ("", "none"):
-            return [Candidate(Pointer(target), target, line_of(document, (accelerate.BLOCK,)))]
+            return [FoundConfig(Pointer(target), target, line_of(document, (accelerate.BLOCK,)))]
         nested = list(_nested(data, ()))
         if len(nested) > _MAX_CONFIGS:
             raise InputError(
                 f"{document.origin.path} holds {len(nested)} DeepSpeed configs. Give a file with the job's."
             )
         if nested:
-            return [Candidate(Written(document, path), ".".join(path), line_of(document, path)) for path in nested]
-    return [Candidate(Written(document))] if is_deepspeed_config(data) else []
+            return [FoundConfig(Written(document, path), ".".join(path), line_of(document, path)) for path in nested]
+    return [FoundConfig(Written(document))] if is_deepspeed_config(data) else []

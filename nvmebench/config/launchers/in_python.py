@@ -16,9 +16,9 @@ from nvmebench.config.launchers.found import (
     FRAMEWORKS,
     IDENTIFYING_KEYS,
     ZERO,
-    Candidate,
+    FoundConfig,
     Launch,
-    Options,
+    LauncherOptions,
     Pointer,
     Unreadable,
     Written,
@@ -42,7 +42,7 @@ from nvmebench.config.python_script import (
 from nvmebench.config.spans import is_strict_json
 from nvmebench.findings import Finding
 
-PLUGIN = "DeepSpeedPlugin"
+_PLUGIN = "DeepSpeedPlugin"
 _TRAINS = ("backward", "train_batch", "fit", "train", "step")
 _INFERS = ("generate", "predict", "evaluate", "validate", "test", "no_grad", "inference_mode")
 _BRANCHES = (ast.If, ast.IfExp, ast.BoolOp, ast.Match)
@@ -51,16 +51,16 @@ _TAKERS = {
     "initialize": ("config", "config_params"),
     "Init": ("config_dict_or_path", "config"),
     "HfDeepSpeedConfig": ("config_file_or_dict", None),
-    PLUGIN: ("hf_ds_config", None),
+    _PLUGIN: ("hf_ds_config", None),
     lightning.STRATEGY: ("config",),
 }
 
 
-def arguments_of(module: Module, call: ast.Call) -> dict[str, Any]:
+def _arguments_of(module: Module, call: ast.Call) -> dict[str, Any]:
     return {word.arg: value_of(module, word.value) for word in call.keywords if word.arg}
 
 
-def has_hidden_arguments(call: ast.Call) -> bool:
+def _has_hidden_arguments(call: ast.Call) -> bool:
     return bool(call.args) or any(word.arg is None for word in call.keywords)
 
 
@@ -88,7 +88,7 @@ def _lora_rank(module: Module) -> int | None:
     call = _only_call(module, "LoraConfig")
     if not call or any(_is_conditional(module, use) for use in module.calls.get("get_peft_model", ())):
         return None
-    default = None if has_hidden_arguments(call) else trainers.DEFAULT_LORA_RANK
+    default = None if _has_hidden_arguments(call) else trainers.DEFAULT_LORA_RANK
     return count_of(_settings(module, call).get("r", default))
 
 
@@ -101,7 +101,7 @@ def _inference(module: Module) -> bool | None:
     return True if not has_optimizer and any(name in module.calls for name in _INFERS) else None
 
 
-def with_job(module: Module, launch: Launch) -> Launch:
+def _with_job(module: Module, launch: Launch) -> Launch:
     """Adds what the file does to its model. Of a file that only holds a config, there is nothing to add."""
     return replace(
         launch,
@@ -112,11 +112,11 @@ def with_job(module: Module, launch: Launch) -> Launch:
     )
 
 
-def lightning_trainer(module: Module) -> dict[str, Any] | None:
+def _lightning_trainer(module: Module) -> dict[str, Any] | None:
     calls = [call for call in module.calls.get("Trainer", ()) if any(word.arg == "strategy" for word in call.keywords)]
     if len(calls) != 1:
         return None
-    hidden = ("precision", "num_nodes", "accumulate_grad_batches") if has_hidden_arguments(calls[0]) else ()
+    hidden = ("precision", "num_nodes", "accumulate_grad_batches") if _has_hidden_arguments(calls[0]) else ()
     return dict.fromkeys(hidden, Placeholder("**")) | _settings(module, calls[0])
 
 
@@ -141,19 +141,19 @@ def _trainer(module: Module, call: ast.Call) -> Launch:
     return replace(launch, model_parallel=None) if "parallelism_config" in arguments else launch
 
 
-def launch_of(module: Module, call: ast.Call) -> Launch:
+def _launch_of(module: Module, call: ast.Call) -> Launch:
     """For the call that takes the config."""
     names = {word.arg for word in call.keywords}
     launch = Launch()
     if callee(call) == lightning.STRATEGY:
-        launch = lightning.launch_of(arguments_of(module, call), lightning_trainer(module))
-    elif callee(call) == PLUGIN:
+        launch = lightning.launch_of(_arguments_of(module, call), _lightning_trainer(module))
+    elif callee(call) == _PLUGIN:
         launch = _accelerate(module, call)
     elif trainers.KEY in names:
         launch = _trainer(module, call)
     elif callee(call) == "initialize":
         launch = Launch(frameworks=("DeepSpeed",), model_parallel=None if names & {"mpu", "mesh_param", None} else 1)
-    return with_job(module, launch)
+    return _with_job(module, launch)
 
 
 def _takes_config(module: Module, call: ast.Call, argument: str | None) -> bool:
@@ -175,10 +175,10 @@ def _name(module: Module, node: ast.AST) -> str:
     return getattr(parent, "arg", None) or next(iter(keys), None) or ""
 
 
-def _assembled(module: Module, node: ast.AST, cause: str) -> Candidate:
+def _assembled(module: Module, node: ast.AST, cause: str) -> FoundConfig:
     line = module.line(node)
     message = f"{module.origin.path}, line {line}: this config is assembled at run time, as {cause}. {AT_RUN_TIME}"
-    return Candidate(Unreadable(message), _name(module, node), line)
+    return FoundConfig(Unreadable(message), _name(module, node), line)
 
 
 def _is_part(module: Module, node: ast.AST) -> bool:
@@ -197,7 +197,7 @@ def _launch_with_changes(module: Module, flow: Flow, changes: Mapping[KeyPath, i
     calls = [call for call, argument in flow.calls if _takes_config(module, call, argument)]
     # These only build the model, and tell nothing of what runs it.
     calls.sort(key=lambda call: callee(call) in ("Init", "HfDeepSpeedConfig"))
-    launch = launch_of(module, calls[0]) if calls else Launch()
+    launch = _launch_of(module, calls[0]) if calls else Launch()
     if launch.frameworks == ("DeepSpeed",) and any(_may_change(module, call, name) for call, name in flow.calls):
         launch = replace(launch, frameworks=FRAMEWORKS)
     changed = sorted((line, ".".join(path)) for path, line in changes.items() if path[0] in IDENTIFYING_KEYS)
@@ -209,7 +209,7 @@ def _launch_with_changes(module: Module, flow: Flow, changes: Mapping[KeyPath, i
     )
 
 
-def _literal(module: Module, node: ast.AST, flow: Flow, untraced: Mapping[KeyPath, int]) -> Candidate | None:
+def _literal(module: Module, node: ast.AST, flow: Flow, untraced: Mapping[KeyPath, int]) -> FoundConfig | None:
     """`untraced` are changes to some config, which may be this one."""
     keys = {key for key, _ in entries(node) or ()}
     is_taken = any(_takes_config(module, call, argument) for call, argument in flow.calls)
@@ -224,10 +224,10 @@ def _literal(module: Module, node: ast.AST, flow: Flow, untraced: Mapping[KeyPat
     changes = {**untraced, **flow.changes}
     launch = _launch_with_changes(module, flow, changes)
     document = with_changes(dict_document(module, node), changes)
-    return Candidate(Written(document), _name(module, node), module.line(node), launch)
+    return FoundConfig(Written(document), _name(module, node), module.line(node), launch)
 
 
-def _literals(module: Module) -> Iterator[Candidate]:
+def _literals(module: Module) -> Iterator[FoundConfig]:
     dicts = [node for node in module.nodes if entries(node) is not None]
     inner = {nested_literal(module, value) for node in dicts for _, value in entries(node) or ()}
     # A dict within another is a config only if it says so itself.
@@ -238,7 +238,7 @@ def _literals(module: Module) -> Iterator[Candidate]:
             yield candidate
 
 
-def _json_strings(module: Module) -> Iterator[Candidate]:
+def _json_strings(module: Module) -> Iterator[FoundConfig]:
     """Only a string whose text is its value can be edited: one in triple quotes, without escapes."""
     assigned = [node.value for node in module.nodes if isinstance(node, ast.Assign)]
     loads = {module.only_value(argument): call for call in module.calls.get("loads", ()) for argument in call.args[:1]}
@@ -257,7 +257,7 @@ def _json_strings(module: Module) -> Iterator[Candidate]:
             elif isinstance(document.data, dict):
                 changes = {**untraced, **flow.changes}
                 written = Written(with_changes(document, changes), (), module.start(node) + 3)
-                yield Candidate(written, line=line, launch=_launch_with_changes(module, flow, changes))
+                yield FoundConfig(written, line=line, launch=_launch_with_changes(module, flow, changes))
 
 
 def _replace_arguments(module: Module, call: ast.Call, keys: Collection[str], argument: str, name: str) -> list[str]:
@@ -266,13 +266,13 @@ def _replace_arguments(module: Module, call: ast.Call, keys: Collection[str], ar
     return [*steps, f"{path}, line {module.line(call)}: give {callee(call)} the argument `{argument}={name!r}`"]
 
 
-def _options(module: Module, call: ast.Call) -> Candidate | None:
+def _options(module: Module, call: ast.Call) -> FoundConfig | None:
     """A strategy or a plugin that builds the config from its own arguments."""
-    arguments, argument = arguments_of(module, call), str(_TAKERS[callee(call)][0])
-    is_plugin = callee(call) == PLUGIN
+    arguments, argument = _arguments_of(module, call), str(_TAKERS[callee(call)][0])
+    is_plugin = callee(call) == _PLUGIN
     if arguments.get(argument) is not None or (is_plugin and not set(arguments) & set(accelerate.FLAT_KEYS)):
         return None
-    if has_hidden_arguments(call):
+    if _has_hidden_arguments(call):
         return _assembled(module, call, f"some arguments of {callee(call)} come from elsewhere")
 
     def steps(name: str) -> list[str]:
@@ -281,15 +281,15 @@ def _options(module: Module, call: ast.Call) -> Candidate | None:
 
     if is_plugin:
         config = accelerate.flat_config(arguments, None)
-        options = Options(
-            config, config, f"has the arguments of accelerate's {PLUGIN}, which cannot carry `aio`", steps
+        options = LauncherOptions(
+            config, config, f"has the arguments of accelerate's {_PLUGIN}, which cannot carry `aio`", steps
         )
     else:
         options = lightning.options_of(arguments, steps)
-    return Candidate(options, callee(call), module.line(call), launch_of(module, call))
+    return FoundConfig(options, callee(call), module.line(call), _launch_of(module, call))
 
 
-def _preset(module: Module, word: ast.keyword) -> Candidate:
+def _preset(module: Module, word: ast.keyword) -> FoundConfig:
     arguments = lightning.PRESETS[str(string_of(word.value))]
     kept = "".join(f", {key}={value!r}" for key, value in arguments.items() if key not in lightning.DEFAULTS)
 
@@ -297,8 +297,8 @@ def _preset(module: Module, word: ast.keyword) -> Candidate:
         strategy = f"strategy={lightning.STRATEGY}(config={name!r}{kept})"
         return [f"{module.origin.path}, line {module.line(word)}: write `{strategy}`, and import {lightning.STRATEGY}"]
 
-    launch = with_job(module, lightning.launch_of(arguments, lightning_trainer(module)))
-    return Candidate(lightning.options_of(arguments, steps), "strategy", module.line(word), launch)
+    launch = _with_job(module, lightning.launch_of(arguments, _lightning_trainer(module)))
+    return FoundConfig(lightning.options_of(arguments, steps), "strategy", module.line(word), launch)
 
 
 def _given(module: Module) -> Iterator[tuple[ast.Call, ast.expr]]:
@@ -327,10 +327,10 @@ def _written_files(module: Module) -> dict[str, int]:
     return {os.path.normpath(name): module.line(call) for name, call in names if name}
 
 
-def candidates_in_python(text: str, origin: Origin) -> list[Candidate]:
+def configs_in_python(text: str, origin: Origin) -> list[FoundConfig]:
     module = Module(text, origin)
     found = [*_literals(module), *_json_strings(module)]
-    calls = [call for name in (lightning.STRATEGY, PLUGIN) for call in module.calls.get(name, ())]
+    calls = [call for name in (lightning.STRATEGY, _PLUGIN) for call in module.calls.get(name, ())]
     found += filter(None, (_options(module, call) for call in calls))
     words = (node for node in module.nodes if isinstance(node, ast.keyword) and node.arg == "strategy")
     found += [_preset(module, word) for word in words if string_of(word.value) in lightning.PRESETS]
@@ -341,11 +341,11 @@ def candidates_in_python(text: str, origin: Origin) -> list[Candidate]:
             rewritten[line] = generated(origin.path, line, path)
         elif path:
             named.append(
-                Candidate(
+                FoundConfig(
                     Pointer(path, directory=None if "chdir(" in text else ""),
                     path,
                     module.line(value),
-                    launch_of(module, call),
+                    _launch_of(module, call),
                 )
             )
         else:
@@ -354,5 +354,5 @@ def candidates_in_python(text: str, origin: Origin) -> list[Candidate]:
                 f"`{module.source(value)}`, which is known only at run time. If that is a file, give that file. "
                 f"{AT_RUN_TIME}"
             )
-            unknown.append(Candidate(Unreadable(message), line=module.line(value)))
+            unknown.append(FoundConfig(Unreadable(message), line=module.line(value)))
     return [*(found or rewritten.values()), *named] or unknown[:1]

@@ -16,7 +16,7 @@ from nvmebench.config.launchers import accelerate, trainers
 from nvmebench.config.launchers.found import (
     CERTAIN_KEYS,
     ZERO,
-    Candidate,
+    FoundConfig,
     Launch,
     Pointer,
     Unreadable,
@@ -24,14 +24,14 @@ from nvmebench.config.launchers.found import (
     count_of,
     generated,
 )
-from nvmebench.config.launchers.in_data import candidates_in_data
-from nvmebench.config.launchers.in_python import candidates_in_python
+from nvmebench.config.launchers.in_data import configs_in_data
+from nvmebench.config.launchers.in_python import configs_in_python
 from nvmebench.config.placeholders import Placeholder
 from nvmebench.config.shell_script import Embedded, Flag, Script
 from nvmebench.errors import InputError
 from nvmebench.shell import command_line
 
-ACCELERATE_LAUNCH = "accelerate[ .](commands.)?launch"
+_ACCELERATE_LAUNCH = "accelerate[ .](commands.)?launch"
 _TORCHRUN = r"\btorchrun\b|\btorch\.distributed\.(?:run|launch)\b"
 _DEEPSPEED = r"(?<![\w-])deepspeed(?=[ \t]+(?:--|\\))"
 # Megatron's. It gives DeepSpeed the number of data-parallel ranks, not that of all.
@@ -55,7 +55,7 @@ def _values(flags: Mapping[str, list[Flag]]) -> dict[str, Any]:
 def _tool(script: Script, flags: Mapping[str, Any]) -> str:
     """Where --deepspeed is only a switch, the program is not built on the Trainer, whatever its other flags."""
     config = flags.get(trainers.KEY)
-    if config is True or (config is None and not script.flags(ACCELERATE_LAUNCH)):
+    if config is True or (config is None and not script.flags(_ACCELERATE_LAUNCH)):
         return ""
     if trainers.SWIFT_PRESET.fullmatch(str(config)) or script.flags(r"\bswift[ \t]+(?:sft|pt|rlhf)\b"):
         return trainers.SWIFT
@@ -78,7 +78,7 @@ def _ranks_and_nodes(script: Script, tool: str) -> tuple[Any, Any]:
     return None, None
 
 
-def launch_of(script: Script) -> Launch:
+def _launch_of(script: Script) -> Launch:
     flags = _values(script.flags())
     tool = _tool(script, flags)
     launch = trainers.launch_of(flags, tool)
@@ -91,13 +91,13 @@ def launch_of(script: Script) -> Launch:
     return launch
 
 
-def _in_program(text: str, embedded: Embedded) -> list[Candidate]:
+def _in_program(text: str, embedded: Embedded) -> list[FoundConfig]:
     """A heredoc that is itself a Python program or a job script."""
     origin = embedded.origin
     if not (origin.shell_expands and re.search(r"[$`\\]", text)) and not origin.strips_tabs:
         if embedded.target.endswith(".py") or embedded.command_is_python:
-            return candidates_in_python(text, replace(origin, shell_expands=False))
-        return candidates_in_shell(text, replace(origin, shell_expands=False))
+            return configs_in_python(text, replace(origin, shell_expands=False))
+        return configs_in_shell(text, replace(origin, shell_expands=False))
     if ZERO not in text:
         return []
     raise InputError(
@@ -106,7 +106,7 @@ def _in_program(text: str, embedded: Embedded) -> list[Candidate]:
     )
 
 
-def _in_embedded(script: Script, embedded: Embedded, flags: Mapping[str, str]) -> Iterator[Candidate]:
+def _in_embedded(script: Script, embedded: Embedded, flags: Mapping[str, str]) -> Iterator[FoundConfig]:
     text, suffix = script.text[embedded.start : embedded.end], os.path.splitext(embedded.target)[1].lower()
     if not _MENTIONS_CONFIG.search(text):
         return
@@ -117,14 +117,14 @@ def _in_embedded(script: Script, embedded: Embedded, flags: Mapping[str, str]) -
             f"{script.origin.path}, line {embedded.line}: this config is assembled at run time, from several pieces. "
             "It is unchanged. Run `nvmebench apply` or `check` on the finished file, just before the job starts."
         )
-        yield Candidate(Unreadable(message), embedded.target, embedded.line)
+        yield FoundConfig(Unreadable(message), embedded.target, embedded.line)
         return
     try:
         if is_program:
             found = [(each, each.line) for each in _in_program(text, embedded)]
         else:
             document = parse_fragment(text, embedded.origin, syntax_of(text, suffix))
-            found = [(each, embedded.line) for each in candidates_in_data(document, flags)]
+            found = [(each, embedded.line) for each in configs_in_data(document, flags)]
     except InputError as error:
         is_meant = is_program or suffix in (*JSON_SUFFIXES, *YAML_SUFFIXES) or text.lstrip().startswith("{")
         message = str(error)
@@ -133,7 +133,7 @@ def _in_embedded(script: Script, embedded: Embedded, flags: Mapping[str, str]) -
                 f"{script.origin.path}, line {embedded.line}: the shell never finds the end of this heredoc. Put "
                 f"{embedded.unclosed} on a line of its own, with no spaces before or after it."
             )
-        found = [(Candidate(Unreadable(message)), embedded.line)] if is_meant and ZERO in text else []
+        found = [(FoundConfig(Unreadable(message)), embedded.line)] if is_meant and ZERO in text else []
     for candidate, line in found:
         content = candidate.content
         if isinstance(content, Written):
@@ -141,7 +141,7 @@ def _in_embedded(script: Script, embedded: Embedded, flags: Mapping[str, str]) -
         yield replace(candidate, content=content, name=embedded.target or candidate.name, line=line)
 
 
-def _flat_flags(script: Script, flags: Mapping[str, list[Flag]], values: Mapping[str, str]) -> Candidate:
+def _flat_flags(script: Script, flags: Mapping[str, list[Flag]], values: Mapping[str, str]) -> FoundConfig:
     path, given = script.origin.path, [key for key in accelerate.FLAT_KEYS if key in flags]
     line = flags["use_deepspeed"][-1].line
 
@@ -151,10 +151,10 @@ def _flat_flags(script: Script, flags: Mapping[str, list[Flag]], values: Mapping
 
     flat = {key: values[key] for key in given}
     options, findings = accelerate.launched_options(flat, values.get("mixed_precision"), steps)
-    return Candidate(options, "accelerate", line, replace(accelerate.launch_of(values), findings=tuple(findings)))
+    return FoundConfig(options, "accelerate", line, replace(accelerate.launch_of(values), findings=tuple(findings)))
 
 
-def _named_by_flags(script: Script, own: Mapping[str, list[Flag]], values: Mapping[str, str]) -> list[Candidate]:
+def _named_by_flags(script: Script, own: Mapping[str, list[Flag]], values: Mapping[str, str]) -> list[FoundConfig]:
     """`own` and `values` are the flags of `accelerate launch`."""
     flags = script.flags()
     for name in _CONFIG_FLAGS:
@@ -167,20 +167,20 @@ def _named_by_flags(script: Script, own: Mapping[str, list[Flag]], values: Mappi
         if found:
             return found
     if "config_file" in own:
-        return [Candidate(Pointer(flag.value, values), flag.value, flag.line) for flag in own["config_file"]]
+        return [FoundConfig(Pointer(flag.value, values), flag.value, flag.line) for flag in own["config_file"]]
     return [_flat_flags(script, own, values)] if "use_deepspeed" in own and "zero_stage" in own else []
 
 
-def _is_other(name: str, configs: list[Candidate]) -> bool:
+def _is_other(name: str, configs: list[FoundConfig]) -> bool:
     """Whether the file is certainly none of those that the script's own configs go to."""
     return "$" not in name and all(
         "$" not in (own := os.path.basename(each.name)) and own != os.path.basename(name) for each in configs
     )
 
 
-def _candidates(script: Script) -> list[Candidate]:
+def _candidates(script: Script) -> list[FoundConfig]:
     origin = script.origin
-    own = script.flags(ACCELERATE_LAUNCH)
+    own = script.flags(_ACCELERATE_LAUNCH)
     values = {name: each[-1].value for name, each in own.items()}
     found = [candidate for embedded in script.embedded for candidate in _in_embedded(script, embedded, values)]
     named = _named_by_flags(script, own, values)
@@ -209,7 +209,7 @@ def _candidates(script: Script) -> list[Candidate]:
     return [*files, *(each for each in named if not isinstance(each.content, Pointer))]
 
 
-def _in_directory(script: Script, candidate: Candidate) -> Candidate:
+def _in_directory(script: Script, candidate: FoundConfig) -> FoundConfig:
     if not isinstance(candidate.content, Pointer):
         return candidate
     flags = (flag for named in script.flags().values() for flag in named if flag.value == candidate.content.target)
@@ -218,10 +218,10 @@ def _in_directory(script: Script, candidate: Candidate) -> Candidate:
     return replace(candidate, content=replace(candidate.content, directory=directory))
 
 
-def candidates_in_shell(text: str, origin: Origin) -> list[Candidate]:
+def configs_in_shell(text: str, origin: Origin) -> list[FoundConfig]:
     """The configs that the script holds, and the other files that it names."""
     if "\n" not in text and "\r" in text.rstrip():
         raise InputError(f"{origin.path} ends its lines with a bare CR, so to a shell it is one line. Save it with LF.")
     script = Script(text, origin)
-    launch = launch_of(script)
+    launch = _launch_of(script)
     return [_in_directory(script, replace(each, launch=each.launch.within(launch))) for each in _candidates(script)]

@@ -8,9 +8,9 @@ from nvmebench.config.document import Document, KeyPath, lookup
 from nvmebench.config.launchers.found import (
     LAUNCHER,
     ZERO,
-    Candidate,
+    FoundConfig,
     Launch,
-    Options,
+    LauncherOptions,
     Pointer,
     Written,
     count_of,
@@ -102,11 +102,11 @@ def default_config(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return config | {"aio": {key: given[key] for key in _AIO_DEFAULTS}}
 
 
-def options_of(arguments: Mapping[str, Any], steps: Callable[[str], list[str]]) -> Options:
+def options_of(arguments: Mapping[str, Any], steps: Callable[[str], list[str]]) -> LauncherOptions:
     config = default_config(arguments)
     if "thread_count" not in arguments:  # Lightning passes on its default, which is DeepSpeed's too.
         del config["aio"]["thread_count"]
-    return Options(config, config, _WHY, steps)
+    return LauncherOptions(config, config, _WHY, steps)
 
 
 def _trainer_rules(config: Mapping[str, Any]) -> Iterator[Finding]:
@@ -165,7 +165,7 @@ def _steps(document: Document, path: KeyPath, arguments: Mapping[str, Any], name
     return [*steps, f"{file}, line {line_of(document, path)}: under {path[-1]}, set `{setting}`"]
 
 
-def read_file(document: Document) -> Candidate | None:
+def read_file(document: Document) -> FoundConfig | None:
     """A file of LightningCLI's, or of Hydra's with `_target_`."""
     data = document.data
     path: KeyPath = ("trainer", "strategy") if lookup(data, ("trainer", "strategy")) else ("strategy",)
@@ -181,11 +181,11 @@ def read_file(document: Document) -> Candidate | None:
     else:
         return None
     config, launch = arguments.get("config"), launch_of(arguments, trainer)
-    content: Written | Pointer | Options
+    content: Written | Pointer | LauncherOptions
     if isinstance(config, dict):
         content = Written(document, (*path, "config"))
     elif isinstance(config, str):
         content = Pointer(config)
     else:
         content = options_of(arguments, lambda name: _steps(document, path, arguments, name))
-    return Candidate(content, "strategy", line_of(document, path), launch)
+    return FoundConfig(content, "strategy", line_of(document, path), launch)

@@ -15,17 +15,17 @@ from nvmebench.config.launchers.accelerate import is_accelerate_file
 from nvmebench.config.launchers.found import (
     LAUNCHER,
     ZERO,
-    Candidate,
+    FoundConfig,
     Launch,
-    Options,
+    LauncherOptions,
     Pointer,
     Unreadable,
     Written,
     is_deepspeed_config,
     is_result,
 )
-from nvmebench.config.launchers.in_data import candidates_in_data
-from nvmebench.config.launchers.in_python import candidates_in_python
+from nvmebench.config.launchers.in_data import configs_in_data
+from nvmebench.config.launchers.in_python import configs_in_python
 from nvmebench.config.placeholders import Placeholder
 from nvmebench.config.spans import line_number
 from nvmebench.errors import InputError
@@ -44,7 +44,7 @@ _SWAPPED = (
 @dataclass(frozen=True)
 class Config:
     file: TextFile
-    content: Written | Options
+    content: Written | LauncherOptions
     launch: Launch
     # The files that led here, the user's first.
     named_by: tuple[Path, ...] = ()
@@ -127,13 +127,13 @@ def config_in_dict(config: Any) -> dict[str, Any]:
     return data
 
 
-def _in_shell(text: str, origin: Origin) -> list[Candidate]:
-    from nvmebench.config.launchers.in_shell import candidates_in_shell  # Only scripts need the shell parser.
+def _in_shell(text: str, origin: Origin) -> list[FoundConfig]:
+    from nvmebench.config.launchers.in_shell import configs_in_shell  # Only scripts need the shell parser.
 
-    return candidates_in_shell(text, origin)
+    return configs_in_shell(text, origin)
 
 
-def _in_data(text: str, origin: Origin, suffix: str, flags: Mapping[str, str]) -> list[Candidate]:
+def _in_data(text: str, origin: Origin, suffix: str, flags: Mapping[str, str]) -> list[FoundConfig]:
     if re.match(r"\s*\{\{\s*[\"'\r\n]", text):
         raise InputError(
             f"{origin.path} doubles its braces, as a template for Python's str.format does, so it is JSON only once "
@@ -141,7 +141,7 @@ def _in_data(text: str, origin: Origin, suffix: str, flags: Mapping[str, str]) -
         )
     document = parse_fragment(text, origin, syntax_of(text, suffix))
     _refuse_result(document.data, origin.path)
-    found = candidates_in_data(document, flags)
+    found = configs_in_data(document, flags)
     if not found and is_accelerate_file(document.data):
         raise InputError(
             f"{origin.path} is an accelerate file that does not set up DeepSpeed. It is unchanged. Give the file "
@@ -150,7 +150,7 @@ def _in_data(text: str, origin: Origin, suffix: str, flags: Mapping[str, str]) -
     return found
 
 
-def _candidates(file: TextFile, flags: Mapping[str, str]) -> list[Candidate]:
+def _candidates(file: TextFile, flags: Mapping[str, str]) -> list[FoundConfig]:
     """The last suffix that is known tells the language, as in `train.py.bak` and `ds.json.j2`."""
     text, origin = file.text, Origin(file.path, placeholders=True)
     known = (".py", ".ipynb", ".toml", *_SHELL_SUFFIXES, *JSON_SUFFIXES, *YAML_SUFFIXES)
@@ -161,7 +161,7 @@ def _candidates(file: TextFile, flags: Mapping[str, str]) -> list[Candidate]:
         kind = "a notebook" if suffix == ".ipynb" else "TOML"
         raise InputError(f"{file.path} is {kind}, which nvmebench does not read. It is unchanged. {AT_RUN_TIME}")
     if suffix == ".py" or (not suffix and re.match(r"#!.*python", text)):
-        return candidates_in_python(text, origin)
+        return configs_in_python(text, origin)
     if suffix in _SHELL_SUFFIXES or (not suffix and re.match(r"#!|#SBATCH", text)):
         return _in_shell(text, origin)
     failure = None
@@ -171,7 +171,7 @@ def _candidates(file: TextFile, flags: Mapping[str, str]) -> list[Candidate]:
     except InputError as error:
         failure = error
     if not suffix and not text.lstrip().startswith("{"):
-        for read in (candidates_in_python, _in_shell):
+        for read in (configs_in_python, _in_shell):
             with suppress(InputError):
                 if found := read(text, origin):
                     return found
@@ -199,7 +199,7 @@ def _nothing_found(file: TextFile) -> InputError:
     )
 
 
-def _choose(path: Path, candidates: list[Candidate], choice: str | None) -> Candidate:
+def _choose(path: Path, candidates: list[FoundConfig], choice: str | None) -> FoundConfig:
     targets = {
         each.content.target if isinstance(each.content, Pointer) else id(each): each for each in candidates[::-1]
     }

@@ -15,9 +15,9 @@ from nvmebench.config.document import Document, KeyPath, lookup
 from nvmebench.config.launchers.found import (
     LAUNCHER,
     ZERO,
-    Candidate,
+    FoundConfig,
     Launch,
-    Options,
+    LauncherOptions,
     Pointer,
     Written,
     count_of,
@@ -177,18 +177,18 @@ def _swift_preset(name: str) -> dict[str, Any]:
     return dict.fromkeys(automatic, "auto") | precisions | {ZERO: zero}
 
 
-def from_argument(value: str, where: str, line: int, launch: Launch) -> Candidate:
+def from_argument(value: str, where: str, line: int, launch: Launch) -> FoundConfig:
     """A path, the JSON itself, or the name of one of ms-swift's own configs."""
     if not SWIFT_PRESET.fullmatch(value) or launch.name in (AXOLOTL, LLAMA_FACTORY):
         content = named_config(value, where, KEY)
-        return Candidate(content, value if isinstance(content, Pointer) else KEY, line, launch)
+        return FoundConfig(content, value if isinstance(content, Pointer) else KEY, line, launch)
     why = f"names {value}, a preset of {SWIFT}'s that cannot be edited. NVMe offload needs a JSON file of your own"
     config = _swift_preset(value)
-    options = Options(config, config, why, lambda name: [f"{where}: replace {value} with {name}"])
+    options = LauncherOptions(config, config, why, lambda name: [f"{where}: replace {value} with {name}"])
     seen = f"{value} is a preset of {SWIFT}'s, which offloads nothing to NVMe. That needs a JSON file of your own."
     fix = "`nvmebench apply BEST CONFIG --offload optimizer,param --output ds_config.json` writes one."
     findings = (Finding("warning", LAUNCHER, seen, fix if "3" in value else "", code="swift-preset"),)
-    return Candidate(options, value, line, replace(launch, name=SWIFT, findings=findings, frameworks=("Trainer",)))
+    return FoundConfig(options, value, line, replace(launch, name=SWIFT, findings=findings, frameworks=("Trainer",)))
 
 
 def _misread(document: Document, block: Block, path: KeyPath, tool: str) -> Iterator[Finding]:
@@ -217,7 +217,7 @@ def _tool(data: Mapping[str, Any]) -> str:
     return SWIFT if "model" in data and any(key in data for key in ("tuner_type", "train_type", "ENV")) else ""
 
 
-def read_file(document: Document) -> Candidate | None:
+def read_file(document: Document) -> FoundConfig | None:
     data = document.data
     value = data.get(KEY)
     tool = _tool(data)
@@ -234,4 +234,4 @@ def read_file(document: Document) -> Candidate | None:
     member = document.root.find(KEY)
     if tool in (AXOLOTL, SWIFT) and document.syntax == "yaml" and member and member.block:
         launch = replace(launch, findings=tuple(_misread(document, member.block, (), tool)))
-    return Candidate(Written(document, (KEY,)), KEY, line_of(document, (KEY,)), launch)
+    return FoundConfig(Written(document, (KEY,)), KEY, line_of(document, (KEY,)), launch)
