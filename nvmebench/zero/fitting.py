@@ -126,6 +126,17 @@ def sized_buffers(job: Job, least_param_buffers: int, *, spare_optimizer_buffers
     return {**changes, PARAM_COUNT: count, PARAM_SIZE: size}
 
 
+def with_sized_buffers(job: Job, least_param_buffers: int, *, spare_optimizer_buffers: bool) -> Job:
+    """The same for a user's config, into which no value is written that is in force already as a default."""
+    present = {
+        OPTIMIZER_COUNT: job.optimizer_buffers,
+        PARAM_COUNT: job.param_buffers,
+        PARAM_SIZE: job.param_buffer_elements,
+    }
+    changes = sized_buffers(job, least_param_buffers, spare_optimizer_buffers=spare_optimizer_buffers)
+    return job.changed({key: value for key, value in changes.items() if value != present.get(key)})
+
+
 def _without_pipelining(job: Job) -> Changes:
     return {key: False for key in PIPELINES if job.switch(key)}
 

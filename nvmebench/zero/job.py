@@ -18,7 +18,7 @@ from nvmebench.errors import InputError
 from nvmebench.runtime.repairs import is_marked
 from nvmebench.settings import Setting
 from nvmebench.units import parse_switch, round_up
-from nvmebench.zero.aio import effective_setting
+from nvmebench.zero.aio import THREADS, effective_setting, threads_key
 from nvmebench.zero.keys import (
     LEGACY_KEYS,
     OPTIMIZER,
@@ -131,6 +131,12 @@ class Job:
         editor = DictEditor(self.config)
         make_changes(editor, changes)
         return replace(self, config=editor.data)
+
+    def with_aio(self, setting: Setting) -> "Job":
+        """Writes only the values that are not in force already."""
+        now, names = self.aio.as_dict(), {THREADS: threads_key(self.version)}
+        new = {name: value for name, value in setting.as_dict().items() if value != now[name]}
+        return self.changed({f"aio.{names.get(name, name)}": value for name, value in new.items()})
 
     def changes_to(self, other: "Job") -> Changes:
         """Those that make this job's tuned blocks the same as the other's."""

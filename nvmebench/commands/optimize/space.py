@@ -15,22 +15,24 @@ from nvmebench.host.limits import (
     MALLOC_RETURNS_ALL,
     THREADS_VARIABLE,
 )
-from nvmebench.knobs import KNOBS
+from nvmebench.settings import Setting
 from nvmebench.units import MIB, round_up
-from nvmebench.zero.aio import THREADS, threads_key
 from nvmebench.zero.checks.resources import persistence_findings
-from nvmebench.zero.fitting import RESIDENT_SHARES, Placement, placements, placing_changes, sized_buffers
+from nvmebench.zero.fitting import (
+    RESIDENT_SHARES,
+    Placement,
+    placements,
+    placing_changes,
+    with_sized_buffers,
+)
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import (
     BLOCK_SIZE,
     BUCKET,
     MAX_IN_CPU,
     OPTIMIZER,
-    OPTIMIZER_COUNT,
     OVERLAP,
     PARAM,
-    PARAM_COUNT,
-    PARAM_SIZE,
     PIPELINES,
     SUB_GROUP,
 )
@@ -132,7 +134,7 @@ class Space:
         usual = Choice(placement=placement, swept_aio=True, huge_pages=True, all_cores=True)
         return usual, replace(usual, malloc=MALLOC_RETURNS_ALL, pinned=False, bucket=_BUCKET_SIZES[0])
 
-    def _aio(self, choice: Choice) -> Changes:
+    def _aio(self, choice: Choice) -> Setting:
         job, swept = self._job, self._plan.drive.aio
         setting = job.aio
         if choice.swept_aio and swept:
@@ -143,11 +145,7 @@ class Space:
                 setting = replace(setting, block_size=job.aio.block_size)
         if choice.block_size and choice.block_size != setting.swap_threshold_bytes:
             setting = replace(setting, block_size=choice.block_size)
-        return {
-            f"aio.{threads_key(job.version) if knob.name == THREADS else knob.name}": getattr(setting, knob.name)
-            for knob in KNOBS
-            if getattr(setting, knob.name) != getattr(job.aio, knob.name)
-        }
+        return setting
 
     def _placed(self, choice: Choice) -> Changes:
         job, placement = self._job, choice.placement
@@ -190,7 +188,9 @@ class Space:
         return job.layout.unswapped_trainable_elements > max(own, plainest)
 
     def _job_with(self, choice: Choice) -> Job | None:
-        job = self._job.changed(self._placed(choice) | (self._aio(choice) if choice.placement.uses_nvme else {}))
+        job = self._job.changed(self._placed(choice))
+        if choice.placement.uses_nvme:
+            job = job.with_aio(self._aio(choice))
         if job.aio.fault() or (self._plan.keep_layout and not self._candidates.keeps_layout(job)):
             return None
         if job.swaps(OPTIMIZER) and job.trains and self._loses_weights(job):
@@ -201,14 +201,7 @@ class Space:
             if persistence_findings(job, self._machine):
                 return None
         least = _AMPLE_PARAM_BUFFERS if choice.fetching == "ahead" else _FEW_PARAM_BUFFERS
-        buffers = sized_buffers(job, least, spare_optimizer_buffers=choice.spare_optimizer_buffers)
-        # A value that is in force already, if only as a default, is no change.
-        present = {
-            OPTIMIZER_COUNT: job.optimizer_buffers,
-            PARAM_COUNT: job.param_buffers,
-            PARAM_SIZE: job.param_buffer_elements,
-        }
-        return job.changed({key: value for key, value in buffers.items() if value != present.get(key)})
+        return with_sized_buffers(job, least, spare_optimizer_buffers=choice.spare_optimizer_buffers)
 
     def _environment(self, choice: Choice) -> tuple[dict[str, str], str | None]:
         offers, env = self._plan.offers, {}
