@@ -49,7 +49,7 @@ class SuccessiveHalving(Race):
 
 def halving_is_near(kind: type, seed: int) -> bool:
     with (
-        patch("nvmebench.drive.search.Race", SuccessiveHalving),
+        patch("nvmebench.drive.stages.Race", SuccessiveHalving),
         patch.object(Ranking, "challenger", lambda *_: SuccessiveHalving.winner),
     ):
         return drives.search(kind(seed), seed).shortfall <= 0.05

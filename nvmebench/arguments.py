@@ -4,6 +4,7 @@ Commands pass on the text that the user typed, so a flag and a Python argument g
 """
 
 import os
+import shlex
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
@@ -81,3 +82,14 @@ def one_of(*names: str) -> Callable[[object], str]:
         return name
 
     return parse
+
+
+def parse_command(value: object) -> tuple[str, ...]:
+    """A launch line: its words, or one line that is split as a shell would split it."""
+    try:
+        words = shlex.split(value) if isinstance(value, str) else value
+    except ValueError as error:
+        raise InputError(f"it cannot be split into words ({error}). Give a list of words.") from None
+    if not isinstance(words, Iterable) or not (command := tuple(map(str, words))) or not command[0]:
+        raise InputError("it is empty. Give your launch line after `--`, as in `-- deepspeed train.py`.")
+    return command

@@ -1,7 +1,5 @@
 """How long jobs tell their caller what is going on."""
 
-import time
-
 from nvmebench.findings import Finding
 
 
@@ -25,8 +23,3 @@ class Observer:
 
 
 SILENT = Observer()
-
-
-def command_began(observer: Observer) -> float:
-    """An observer that was written for release 0.1.0 may lack `began`."""
-    return getattr(observer, "began", None) or time.monotonic()

@@ -24,6 +24,7 @@ _HAS_GPU = bool(visible_gpus())
 
 def pytest_addoption(parser):
     parser.addoption("--without-gpu", action="store_true", help="run the tests marked gpu on the CPU and the stand-in")
+    parser.addoption("--record-launches", action="store_true", help="launch what tests/fixtures/launches lacks")
 
 
 def pytest_configure(config):

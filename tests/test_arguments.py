@@ -41,9 +41,9 @@ def tune(**options):
         ("sweep . --config=", sweep(config=""), "it is empty"),
         ("tune . --loops 0", tune(loops=0), "--loops"),
         ("tune . --io_size 0", tune(io_size=0), "--io_size"),
-        ("tune . --timeout 0", tune(timeout_seconds=0), "--timeout"),
-        ("checkpoint . --size 0", lambda: nvmebench.time_checkpoints(".", size_bytes=0), "--size"),
-        ("checkpoint . --write-budget 0", lambda: nvmebench.time_checkpoints(".", write_budget_bytes=0), "not a size"),
+        ("tune . --timeout 0", tune(timeout=0), "--timeout"),
+        ("checkpoint . --size 0", lambda: nvmebench.time_checkpoints(".", size=0), "--size"),
+        ("checkpoint . --write-budget 0", lambda: nvmebench.time_checkpoints(".", write_budget=0), "not a size"),
         ("verify c.json --pairs 1", lambda: nvmebench.verify_config("c.json", pairs=1), "at least 2 pairs"),
         ("verify c.json --size 0", lambda: nvmebench.verify_config("c.json", parameters=0), "--size"),
         ("verify", nvmebench.verify_config, "No CONFIG"),
@@ -113,11 +113,10 @@ def test_a_sweep_takes_text_for_paths_and_values(drive):
     write_json("spec.json", {"queue_depth": [4]})
     write_json("c.json", zero3(drive, aio={"block_size": 65536}))
     options = SweepOptions(
-        "256K, 1m",
-        None,
-        range(1, 3),
-        "false",
-        True,
+        block_size="256K, 1m",
+        parallelism=range(1, 3),
+        single_submit="false",
+        overlap_events=True,
         directories="drive",
         spec="spec.json",
         config="c.json",

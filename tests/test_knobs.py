@@ -3,7 +3,7 @@ from dataclasses import fields
 import pytest
 
 from nvmebench.cli.commands import cli
-from nvmebench.drive.options import Definition
+from nvmebench.commands.options import Definition
 from nvmebench.knobs import AXES, KNOBS, flag_of
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.zero.aio import KNOWN_KEYS
@@ -12,7 +12,7 @@ from nvmebench.zero.aio import KNOWN_KEYS
 def test_every_field_of_a_setting_has_its_row_and_every_axis_its_option_and_flag():
     assert [knob.name for knob in KNOBS] == [field.name for field in fields(Setting)]
     assert {knob.name for knob in KNOBS} <= set(KNOWN_KEYS)
-    assert set(AXES) <= {field.name for field in fields(Definition)}
+    assert set(AXES) <= set(Definition.flags())
     assert set(map(flag_of, AXES)) <= {flag for option in cli.commands["sweep"].params for flag in option.opts}
 
 

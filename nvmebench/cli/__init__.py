@@ -1,1 +1,1 @@
-"""One module a command: parse, call, print."""
+"""The command line: parse, call, print."""

@@ -2,24 +2,27 @@
 
 import difflib
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from nvmebench.arguments import StrPath, argument, optional, parse_flag, parse_input, parse_name, parse_words
+from nvmebench.arguments import argument, parse_words
+from nvmebench.commands.options import CheckOptions
 from nvmebench.commands.recommendation import read_recommendation
 from nvmebench.config.editor import DictEditor, Editor, plain_copy
 from nvmebench.config.launchers.found import ANY_LAUNCH, LAUNCHER, LauncherOptions
 from nvmebench.config.launchers.locate import Config, config_in_dict, open_config
 from nvmebench.config.saving import Edit, save_edit
+from nvmebench.drive.best import Best
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import STDIN
 from nvmebench.findings import Finding, errors_in
 from nvmebench.host.drives import describe_drive
 from nvmebench.host.health import Health, health_findings, read_health
-from nvmebench.runs.best import Best
-from nvmebench.units import SECONDS_PER_DAY, counted, format_size, parse_count, parse_size
+from nvmebench.observer import Observer
+from nvmebench.options import with_keywords
+from nvmebench.units import SECONDS_PER_DAY, counted, format_size
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.checkpoints import checkpoint_findings, trainer_save_findings
 from nvmebench.zero.checks import Repaired, job_findings, repair
@@ -30,7 +33,6 @@ from nvmebench.zero.estimate import Estimate, Machine
 from nvmebench.zero.gate import Gate, may_have_frozen
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import OPTIMIZER, PARAM, READ_KEYS, ZERO
-from nvmebench.zero.models.model import job_flags
 from nvmebench.zero.reading import INFERENCE_ASSUMED, describe_job
 from nvmebench.zero.schema import accepted_keys
 
@@ -343,54 +345,35 @@ def _doubts(job: Job, findings: list[Finding], ignored: list[Finding]) -> list[s
     return [doubt for doubt, applies in doubts if applies]
 
 
-def check_config(
-    config: StrPath | Mapping[str, Any],
-    *,
-    model: StrPath | None = None,
-    ranks: int | None = None,
-    nodes: int = 1,
-    best: StrPath | None = None,
-    fix: bool = False,
-    inference: bool = False,
-    training: bool = False,
-    gradient_checkpointing: bool = False,
-    lora: int | None = None,
-    dtype: str | None = None,
-    ram: int | str | None = None,
-    fresh: bool = False,
-    ignore: Collection[str] = (),
-    strict: bool = False,
-    stock: bool = False,
-) -> CheckResult:
+def check(options: CheckOptions, observer: Observer) -> CheckResult:
     """`config` is a file or a dict. A dict is never changed: `fix` repairs a copy.
 
     `ranks` and `ram` are those of each node. Without `ranks`, ranks and nodes are those of a profile or a launcher's
     file, and otherwise the ranks are the visible GPUs.
     """
-    path = None if isinstance(config, Mapping) else argument("CONFIG", config, parse_input)
-    best, model = optional("--best", best, parse_input), optional("--model", model, parse_name)
-    ranks, nodes = optional("--ranks", ranks, parse_count), argument("--nodes", nodes, parse_count)
-    fix, fresh = argument("--fix", fix, parse_flag), argument("--fresh", fresh, parse_flag)
-    if (stock := argument("--stock", stock, parse_flag)) and not fix:
-        raise InputError("--stock says what kind of config --fix is to write. Add --fix, or leave --stock out.")
-    training, strict = argument("--training", training, parse_flag), argument("--strict", strict, parse_flag)
-    node_ram, ignore = optional("--ram", ram, parse_size), argument("--ignore", ignore, _parse_codes)
-    flags = job_flags(inference=inference, gradient_checkpointing=gradient_checkpointing, lora=lora, dtype=dtype)
-    if path is STDIN and best is STDIN:
-        raise InputError("CONFIG and --best cannot both be standard input. Give one of them as a file.")
-    opened = open_config(path) if path else None
+    config, best, fix = options.config, options.best, options.fix
+    ignore = argument("--ignore", options.ignore, _parse_codes)
+    opened = None if isinstance(config, Mapping) else open_config(config)
     text = _editor(opened, fix=fix) if opened else DictEditor(config_in_dict(config))
     measured = read_recommendation(best, for_speeds=True).best if best else None
     before = Job(plain_copy(text.data), target_version(), opened.launch if opened else ANY_LAUNCH)
-    before, inferred = describe_job(before, model, flags, training=training, ranks=ranks, nodes=nodes)
+    before, inferred = describe_job(
+        before, options.model, options.job_flags, training=options.training, ranks=options.ranks, nodes=options.nodes
+    )
     observed = before.model.observed if before.model else None
     machine = Machine.here(
-        ram_bytes=node_ram,
+        ram_bytes=options.ram,
         on_gpu=observed.on_gpu if observed else None,
         nvme_path=measured.nvme_path if measured else None,
     )
     is_assumed = any(finding.code == INFERENCE_ASSUMED for finding in inferred)
-    gate = Gate(before, None if is_assumed else not before.flags.inference, may_have_frozen(before.model), fresh, stock)
+    gate = Gate(
+        before,
+        None if is_assumed else not before.flags.inference,
+        may_have_frozen(before.model),
+        options.fresh,
+        options.stock,
+    )
     if fix and (risk := gate.risk(before)):
         raise NvmebenchError(f"--stock {risk} The config is unchanged. Give --fresh if there is none to resume.")
     if fix:
@@ -427,6 +410,9 @@ def check_config(
         text.data if fix and not opened else None,
         _doubts(job, findings, ignored),
         ignored,
-        strict,
+        options.strict,
         job.requires_run,
     )
+
+
+check_config = with_keywords(check, CheckOptions, "config")

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from nvmebench.arguments import StrPath, optional, parse_path
+from nvmebench.commands.options import DoctorOptions
+from nvmebench.drive.workers.pool import WorkerPool, WorkerSpec
 from nvmebench.errors import NvmebenchError
 from nvmebench.findings import Finding, errors_in
 from nvmebench.host.checks import directory_findings, round_trip
@@ -12,8 +13,8 @@ from nvmebench.host.health import read_health
 from nvmebench.host.limits import limit_findings
 from nvmebench.host.scratch import scratch_folder
 from nvmebench.host.toolchain import installed_version, toolchain_findings
-from nvmebench.observer import SILENT, Observer
-from nvmebench.workers.pool import WorkerPool, WorkerSpec
+from nvmebench.observer import Observer
+from nvmebench.options import with_keywords
 from nvmebench.zero.checkpoints import release_finding
 
 
@@ -43,9 +44,9 @@ def _with_checkpoint_faults(toolchain: list[Finding]) -> list[Finding]:
     return [found, *rest] if is_contradicted else [found, of_release, *rest]
 
 
-def diagnose(directory: StrPath | None = None, observer: Observer = SILENT) -> list[Finding]:
+def doctor(options: DoctorOptions, observer: Observer) -> list[Finding]:
     """One finding for each check. Compiles DeepSpeed's operator if it is not cached; changes no system setting."""
-    directory = optional("DIR", directory, parse_path)
+    directory = options.directory
     if directory is not None:
         require_directory(directory)
     findings = _with_checkpoint_faults(toolchain_findings())
@@ -61,3 +62,6 @@ def diagnose(directory: StrPath | None = None, observer: Observer = SILENT) -> l
         except NvmebenchError as error:
             findings.append(Finding("error", "direct I/O", str(error), code="direct-io"))
     return findings
+
+
+diagnose = with_keywords(doctor, DoctorOptions, "directory")

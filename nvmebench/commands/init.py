@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from nvmebench.arguments import StrPath, argument, optional, parse_flag, parse_input, parse_name, parse_path
 from nvmebench.commands.apply.candidates import usable_env
-from nvmebench.commands.apply.writing import Request, write_result
+from nvmebench.commands.apply.writing import write_result
 from nvmebench.commands.check import EstimateSummary, summarize
+from nvmebench.commands.options import InitOptions, WritingOptions
 from nvmebench.commands.reasons import reason_for
 from nvmebench.commands.recommendation import Recommendation, read_drive_result
 from nvmebench.config.editor import DictEditor
@@ -20,8 +20,10 @@ from nvmebench.files import STDIN
 from nvmebench.findings import Finding, errors_in
 from nvmebench.host.gpu import least_gpu_memory_bytes
 from nvmebench.host.limits import spare_ram_bytes
+from nvmebench.observer import Observer
+from nvmebench.options import with_keywords
 from nvmebench.shell import launch_lines, run_line
-from nvmebench.units import format_size, parse_count, parse_size
+from nvmebench.units import format_size
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.checks.resources import capacity_findings
 from nvmebench.zero.estimate import GPU_SHARE, RAM_TOLERANCE, Estimate, Machine
@@ -43,8 +45,6 @@ from nvmebench.zero.keys import (
     SUB_GROUP,
     ZERO,
 )
-from nvmebench.zero.models.model import job_flags
-from nvmebench.zero.paths import parse_nvme_path
 from nvmebench.zero.reading import describe_job, read_job
 
 _GATHER_ON_SAVE = f"{ZERO}.stage3_gather_16bit_weights_on_model_save"
@@ -115,8 +115,7 @@ def _aio_of(recommended: Recommendation, job: Job, machine: Machine) -> tuple[An
     )
     if not machine.on_gpu and recommended.values.get("use_gds"):
         recommended = replace(recommended, values={**recommended.values, "use_gds": False})
-    request = Request((), None, keep_layout=False, force=False, version=job.version, fresh=True)
-    applied = write_result(DictEditor(job.config), job, recommended, request, "CONFIG")
+    applied = write_result(DictEditor(job.config), job, recommended, WritingOptions(fresh=True), "CONFIG")
     return applied.job.get("aio"), applied.findings
 
 
@@ -236,40 +235,24 @@ def _in_place_of(output: Path | None, job: Job, *, fresh: bool, stock: bool) -> 
     return job.changed(gate.mark_changes(job))
 
 
-def init_config(
-    model: StrPath,
-    nvme_path: StrPath | None = None,
-    *,
-    ranks: int | None = None,
-    nodes: int = 1,
-    ram: int | str | None = None,
-    gpu_memory: int | str | None = None,
-    best: StrPath | None = None,
-    plain: bool = False,
-    output: StrPath | None = None,
-    inference: bool = False,
-    gradient_checkpointing: bool = False,
-    lora: int | None = None,
-    dtype: str | None = None,
-    stock: bool = False,
-    fresh: bool = False,
-) -> InitResult:
+def init(options: InitOptions, observer: Observer) -> InitResult:
     """A ZeRO-3 config that offloads no further than it must. `ranks` and `ram` are those of each node."""
-    name, path = argument("--model", model, parse_name), optional("--nvme-path", nvme_path, parse_nvme_path)
-    ranks, nodes = optional("--ranks", ranks, parse_count), argument("--nodes", nodes, parse_count)
-    node_ram, gpu_ram = optional("--ram", ram, parse_size), optional("--gpu-memory", gpu_memory, parse_size)
-    best, output = optional("--best", best, parse_input), optional("--output", output, parse_path)
-    plain, stock = argument("--plain", plain, parse_flag), argument("--stock", stock, parse_flag)
-    flags = job_flags(inference=inference, gradient_checkpointing=gradient_checkpointing, lora=lora, dtype=dtype)
+    if options.model is None:
+        raise InputError("init needs to know the model. Give --model its folder, config.json or Hugging Face name.")
+    best, output, stock = options.best, options.output, options.stock
     recommended = read_drive_result(best) if best else None
     measured = recommended.best if recommended else None
-    path = path or (measured.nvme_path if measured else None)
-    job, inferred = describe_job(Job({}, target_version()), name, flags, ranks=ranks, nodes=nodes)
+    path = options.nvme_path or (measured.nvme_path if measured else None)
+    job, inferred = describe_job(
+        Job({}, target_version()), options.model, options.job_flags, ranks=options.ranks, nodes=options.nodes
+    )
     # Without a path it is placed all the same, so as to say why it needs one.
     machine = Machine.here(
-        ram_bytes=node_ram or spare_ram_bytes(), gpu_bytes=gpu_ram or least_gpu_memory_bytes(), nvme_path=path or os.sep
+        ram_bytes=options.ram or spare_ram_bytes(),
+        gpu_bytes=options.gpu_memory or least_gpu_memory_bytes(),
+        nvme_path=path or os.sep,
     )
-    job = _without_offload(job, plain=plain)
+    job = _without_offload(job, plain=options.plain)
     aio, on_aio = _aio_of(recommended, job, machine) if recommended else (None, [])
     job = job.changed({"aio": aio or None})
     placed = place(job, machine)
@@ -277,7 +260,7 @@ def init_config(
         raise _nothing_fits(*placed.tried[-1])
     gate, job = Gate.of(job, fresh=True, stock=stock), placed.estimate.job
     job = job.changed(gate.mark_changes(job))
-    job = _in_place_of(output, job, fresh=argument("--fresh", fresh, parse_flag), stock=stock)
+    job = _in_place_of(output, job, fresh=options.fresh, stock=stock)
     config, estimate = dict(job.config), Estimate(job, machine)
     if not job.swapping:
         config.pop("aio", None)
@@ -308,3 +291,6 @@ def init_config(
         launch=launch,
     )
     return replace(result, edit=save_text(output, result.text)) if output and output != Path("-") else result
+
+
+init_config = with_keywords(init, InitOptions, "model", "nvme_path")

@@ -1,39 +1,46 @@
-"""Opening a stored run of any kind."""
+"""The kinds of run, and opening a stored run of any of them."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import nvmebench.commands.checkpoint.experiment
-import nvmebench.commands.optimize.experiment
-import nvmebench.commands.profile.experiment
-import nvmebench.commands.recheck.experiment
-import nvmebench.commands.sweep.command
-import nvmebench.commands.tune.command
-
-# Importing an experiment is what makes its kind known.
-import nvmebench.commands.tune.importing
-import nvmebench.commands.verify.experiment
-import nvmebench.commands.verify.proof.experiment
-import nvmebench.commands.verify.with_command  # noqa: F401
 from nvmebench.arguments import StrPath, argument, parse_flag, parse_path
+from nvmebench.commands.checkpoint.command import CHECKPOINT
+from nvmebench.commands.optimize.command import OPTIMIZE
+from nvmebench.commands.profile.command import PROFILE
+from nvmebench.commands.recheck.command import RECHECK
+from nvmebench.commands.sweep.command import SWEEP
+from nvmebench.commands.tune.command import IMPORT, TUNE
+from nvmebench.commands.verify.comparison import VERIFY, VERIFY_COMMAND
+from nvmebench.commands.verify.proof import PROOF
+from nvmebench.drive.plan import AioPlan
+from nvmebench.errors import InputError
 from nvmebench.knobs import KNOBS
-from nvmebench.runs.conclusion import Conclusion
-from nvmebench.runs.experiment import open_stored
-from nvmebench.runs.folder import Run
+from nvmebench.runs.folder import find_run, kind_of, open_run
+from nvmebench.runs.run import Kind, Run
+from nvmebench.settings import Setting
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from nvmebench.runs.frames import ColumnsOf
+KINDS: dict[str, Kind[Any, Any]] = {
+    kind.name: kind
+    for kind in (SWEEP, TUNE, IMPORT, RECHECK, CHECKPOINT, PROFILE, OPTIMIZE, VERIFY, VERIFY_COMMAND, PROOF)
+}
 
 
-def conclude_stored(path: StrPath) -> Conclusion[Any, Any]:
-    experiment, run = open_stored(argument("RUN", path, parse_path))
-    return experiment.conclude(run)
+def open_stored(path: Path) -> Run[Any]:
+    folder = find_run(path)
+    if (name := kind_of(folder)) not in KINDS:
+        raise InputError(f"{folder} is a run of `{name}`, which this nvmebench does not know. Upgrade nvmebench.")
+    return open_run(KINDS[name], folder)
 
 
-def exported_samples(run: Run[Any], columns_of: "ColumnsOf") -> "pd.DataFrame":
+def exported_samples(run: Run[Any]) -> "pd.DataFrame":
     """Every kind of run has the columns of a sweep, so that the tables of different runs can be joined."""
     from nvmebench.runs.frames import samples_frame  # pandas is slow to import.
+
+    def columns_of(key: str) -> dict[str, object]:
+        return Setting.from_key(key).as_dict() if isinstance(run.plan, AioPlan) else {}
 
     return samples_frame(run, columns_of, candidate_columns=[knob.name for knob in KNOBS], note_columns=["gds_mode"])
 
@@ -45,7 +52,5 @@ def load_run(path: StrPath, *, per_rank: bool = False) -> "pd.DataFrame":
     """
     from nvmebench.runs.frames import ranks_frame  # pandas is slow to import.
 
-    experiment, run = open_stored(argument("RUN", path, parse_path))
-    if argument("per_rank", per_rank, parse_flag):
-        return ranks_frame(run)
-    return exported_samples(run, experiment.values_of)
+    run = open_stored(argument("RUN", path, parse_path))
+    return ranks_frame(run) if argument("per_rank", per_rank, parse_flag) else exported_samples(run)

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from nvmebench.commands.best import JobBest, read_best
 from nvmebench.config.document import parse_text
 from nvmebench.config.launchers.found import is_deepspeed_config, is_result
 from nvmebench.config.spans import is_strict_json
+from nvmebench.drive.best import Best
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import read_text
 from nvmebench.findings import Finding
-from nvmebench.runs.best import Best, JobBest, read_best
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import few_of
 from nvmebench.zero.aio import KNOWN_KEYS, meant_values

@@ -1,17 +1,19 @@
 """`report`: draw runs again from their stored samples."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from nvmebench.arguments import StrPath, argument, optional, parse_path, parse_paths, parse_words
-from nvmebench.commands.kinds import conclude_stored, exported_samples
+from nvmebench.commands.kinds import exported_samples, open_stored
+from nvmebench.commands.options import ReportOptions
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import replace_file
 from nvmebench.findings import Finding
+from nvmebench.observer import Observer
+from nvmebench.options import with_keywords
 from nvmebench.report.content import Content
 from nvmebench.report.figures import draw_sections
 from nvmebench.report.formats import render_csv, render_markdown, render_page, render_prometheus
@@ -19,7 +21,6 @@ from nvmebench.runs.folder import REPORT
 from nvmebench.runs.report import Report
 from nvmebench.runs.side_by_side import latest_metrics, run_labels, side_by_side
 
-FORMATS = ("html", "png", "svg", "md", "csv", "prom")
 COMPARISON_FOLDER = Path("nvmebench-comparison")
 # Those of best.json's fields that stand for a run among others.
 _SUMMARY_FIELDS = (
@@ -44,7 +45,7 @@ def _summary(report: Report) -> dict[str, Any]:
 
 
 def _frames(report: Report) -> dict[str, pd.DataFrame]:
-    return {"samples": exported_samples(report.run, report.columns_of), **report.frames(report.run)}
+    return {"samples": exported_samples(report.run), **report.frames(report.run)}
 
 
 def _files(reports: Sequence[Report], content: Content, kind: str) -> Iterator[tuple[str, bytes]]:
@@ -64,23 +65,23 @@ def _files(reports: Sequence[Report], content: Content, kind: str) -> Iterator[t
         yield from ((f"{name}.{kind}", panel.render(kind)) for name, panel in panels.items())
 
 
-def write_report(
-    runs: Sequence[StrPath], *, out: StrPath | None = None, formats: Collection[str] = ("html",)
-) -> ReportResult:
+def report(options: ReportOptions, observer: Observer) -> ReportResult:
     """One run is drawn into its own folder, and a comparison into ./nvmebench-comparison, unless `out` is given."""
-    runs, out, formats = argument("RUN", runs, parse_paths), optional("--out", out, parse_path), parse_words(formats)
-    if not runs or not formats or not set(formats) <= set(FORMATS):
-        raise InputError(f"Give at least one run, and formats from {', '.join(FORMATS)}; got {', '.join(formats)}.")
-    reports = [conclusion.experiment.report(conclusion) for conclusion in map(conclude_stored, runs)]
+    if not options.runs:
+        raise InputError("There is nothing to draw. Give at least one run.")
+    reports = [open_stored(path).conclude().report() for path in options.runs]
     content = reports[0].content() if len(reports) == 1 else side_by_side(reports)
-    folder = Path(out) if out else reports[0].run.folder if len(reports) == 1 else COMPARISON_FOLDER
+    folder = options.out or (reports[0].run.folder if len(reports) == 1 else COMPARISON_FOLDER)
     files = []
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for kind in dict.fromkeys(formats):
+        for kind in dict.fromkeys(options.formats):
             for name, data in _files(reports, content, kind):
                 replace_file(folder / name, data)
                 files.append(folder / name)
     except OSError as error:
         raise NvmebenchError(f"Cannot write to {folder}: {error.strerror}. Give --out a writable directory.") from error
     return ReportResult(content.headline, content.findings, files, list(map(_summary, reports)))
+
+
+write_report = with_keywords(report, ReportOptions, "runs")

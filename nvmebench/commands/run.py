@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from nvmebench.arguments import StrPath, optional, parse_path
-from nvmebench.errors import InputError, NvmebenchError
+from nvmebench.errors import NvmebenchError
 from nvmebench.runtime import environment
 from nvmebench.shell import added_to, cannot_start
 
@@ -15,8 +15,8 @@ def _variables_of(best: StrPath | None) -> dict[str, str]:
     path = optional("--best", best, parse_path)
     if path is None:
         return {}
+    from nvmebench.commands.best import JobBest
     from nvmebench.commands.recommendation import read_recommendation
-    from nvmebench.runs.best import JobBest
 
     result = read_recommendation(path).best
     variables = {name: added_to(name, value) for name, value in (result.env if result else {}).items()}
@@ -25,8 +25,6 @@ def _variables_of(best: StrPath | None) -> dict[str, str]:
 
 
 def become_job(command: Sequence[str], best: StrPath | None) -> NoReturn:
-    if not command or not command[0]:
-        raise InputError("There is no job to run. Give your launch line, as in `nvmebench run -- deepspeed train.py`.")
     if os.pathsep in environment.HOOK_FOLDER:
         raise NvmebenchError(
             f"PYTHONPATH cannot name {environment.HOOK_FOLDER}, because of its colon. Install nvmebench elsewhere."

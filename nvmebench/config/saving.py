@@ -1,59 +1,22 @@
 """Showing an edit as a diff, and putting it on disk: in one step, with a backup, and without losing another's edit."""
 
-import ctypes
+import difflib
 import fcntl
 import itertools
 import os
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
-from difflib import SequenceMatcher
 from pathlib import Path
-from typing import Any
 
 from nvmebench.errors import NvmebenchError
 from nvmebench.files import TextFile, read_text, remove_abandoned_temporaries, replace_file
 from nvmebench.signals import uninterrupted
 
-# difflib's time grows with the square of what it compares, so it gets only this many lines after each difference.
-_WINDOW_LINES = 200
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
-
-
-class _LocalMatcher(SequenceMatcher):  # type: ignore[type-arg]
-    def __init__(self, old: list[str], new: list[str]) -> None:
-        super().__init__()
-        self._old, self._new = old, new
-
-    def get_matching_blocks(self) -> list[Any]:
-        old, new, blocks = self._old, self._new, []
-        i = j = 0
-        while i < len(old) and j < len(new):
-            size = 0
-            while i + size < len(old) and j + size < len(new) and old[i + size] == new[j + size]:
-                size += 1
-            if size:
-                blocks.append((i, j, size))
-                i, j = i + size, j + size
-                continue
-            window = SequenceMatcher(None, old[i : i + _WINDOW_LINES], new[j : j + _WINDOW_LINES], autojunk=False)
-            match = window.get_matching_blocks()[0]
-            i, j = i + match.a, j + match.b
-        return [*blocks, (len(old), len(new), 0)]
-
-
-def _range(start: int, end: int) -> str:
-    return str(start + 1) if end - start == 1 else f"{start + (end > start)},{end - start}"
-
 
 def unified_diff(before: str, after: str, before_name: str, after_name: str) -> str:
-    old, new, lines = before.splitlines(), after.splitlines(), []
-    for hunk in _LocalMatcher(old, new).get_grouped_opcodes():
-        lines.append(f"@@ -{_range(hunk[0][1], hunk[-1][2])} +{_range(hunk[0][3], hunk[-1][4])} @@")
-        for tag, old_start, old_end, new_start, new_end in hunk:
-            lines += [(" " if tag == "equal" else "-") + line for line in old[old_start:old_end]]
-            if tag != "equal":
-                lines += [f"+{line}" for line in new[new_start:new_end]]
-    return "\n".join([f"--- {before_name}", f"+++ {after_name}", *lines]) if lines else ""
+    return "\n".join(
+        difflib.unified_diff(before.splitlines(), after.splitlines(), before_name, after_name, lineterm="")
+    )
 
 
 @dataclass(frozen=True)
@@ -64,22 +27,13 @@ class Edit:
     backup: Path | None = None
 
 
-def _exchange(a: Path, b: Path) -> bool:
-    """Swap two files in one step, which Python has no call for. False where that is not supported, as on NFS."""
-    swap = getattr(ctypes.CDLL(None), "renameat2", None)
-    return swap is not None and swap(_AT_FDCWD, os.fsencode(a), _AT_FDCWD, os.fsencode(b), _RENAME_EXCHANGE) == 0
-
-
 def _install_if_unchanged(new: Path, target: Path, expected: bytes) -> None:
-    """Other editors take no lock, so look at the very file that was displaced, and put it back if it is theirs."""
-    if target.read_bytes() == expected:
-        if not _exchange(new, target):
-            os.replace(new, target)
-            return
-        if new.read_bytes() == expected:
-            return
-        _exchange(new, target)
-    raise NvmebenchError(f"{target} was changed by something else meanwhile, and that change is kept. Run this again.")
+    """Other editors take no lock, so the file is compared at the last moment."""
+    if target.read_bytes() != expected:
+        raise NvmebenchError(
+            f"{target} was changed by something else meanwhile, and that change is kept. Run this again."
+        )
+    os.replace(new, target)
 
 
 def _back_up(target: Path, data: bytes) -> Path:

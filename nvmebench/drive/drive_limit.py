@@ -5,19 +5,92 @@ a pause: with credit, the first ones get well ahead of the pace at which the res
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from statistics import median
+from itertools import pairwise
+from statistics import linear_regression, median
 
-from nvmebench.drive.probe import MIN_PASSES, Probe, read_probe
-from nvmebench.drive.transfers.plan import TransferCosts
+from nvmebench.drive.best import DriveLimit
+from nvmebench.drive.plan import TransferCosts
 from nvmebench.findings import Finding
-from nvmebench.runs.best import DriveLimit
 from nvmebench.search.samples import Request, Sample, Stream, in_stages
 from nvmebench.search.session import Session
 from nvmebench.settings import Setting
 from nvmebench.units import KIB, MIB, format_size, format_speed
 from nvmebench.workload import Workload
+
+# The fewest passes that show anything.
+MIN_PASSES = 4
+# The share of a probe in which credit is looked for. The rest gives the steady pace.
+_START_SHARE = 0.35
+# Credit shows as a lead of so many seconds, gained at so many times the steady speed. A busy machine also gives
+# weak leads, so those count only if what follows is regular.
+_WEAK_LEAD, _STRONG_LEAD = (0.05, 1.2), (0.06, 2.5)
+# A limit keeps every later pass within a batch or so of a straight line, and a smooth one within a share of the lead.
+_MAX_WOBBLE_SECONDS, _SMOOTH_SHARE = 0.075, 0.25
+# A pass that is this much longer than most has waited. A limit's waits end at even intervals, give or take a pass.
+_WAIT_SECONDS, _MIN_WAITS, _JITTER_SECONDS = 0.02, 3, 0.01
+# Slowing down by this ratio is worth a longer probe. One that writes costs wear, so it takes a stronger sign.
+_SLOWING_RATIOS = {"read": 1.3, "write": 1.7}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Probe:
+    request: Request
+    seconds: float
+    passes_per_second: float
+    bytes_per_second: float
+    # How long it ran on credit, and how far ahead that put it; 0 if it had none.
+    burst_seconds: float
+    credit_seconds: float
+    # It may be too short to show credit, but it waited or slowed down.
+    is_suspect: bool
+
+    @property
+    def setting(self) -> Setting:
+        return Setting.from_key(self.request.key)
+
+
+def _are_even(wait_ends: Sequence[float], pass_seconds: float) -> bool:
+    intervals = [later - earlier for earlier, later in pairwise(wait_ends)]
+    return len(wait_ends) >= _MIN_WAITS and max(intervals) - min(intervals) <= _JITTER_SECONDS + 2 * pass_seconds
+
+
+def read_probe(sample: Sample) -> Probe:
+    ends = sample.series.pass_ends
+    times = [end - start for start, end in pairwise([0.0, *ends])]
+    early = sum(end <= _START_SHARE * ends[-1] for end in ends)
+
+    # Linux lets requests through in batches, so a line through all the ends is truer than the first and the last.
+    steady = ends[max(0, min(early, len(ends) - MIN_PASSES)) :]
+    pace, start = linear_regression(range(len(steady)), steady) if len(steady) > 1 else (0, 0)
+    pace = pace if pace > 0 else sample.seconds / len(ends)
+    wobble = max(abs(end - start - number * pace) for number, end in enumerate(steady))
+
+    leads = [number * pace - end for number, end in enumerate(ends[: max(1, early)], 1)]
+    lead = max(leads)
+    # Every batch comes near the same lead, so the first that does marks the end of the credit.
+    at, lead_there = next((end, own) for end, own in zip(ends, leads, strict=False) if own >= lead - pace)
+
+    def leads_by(seconds: float, ratio: float) -> bool:
+        return lead >= seconds and lead_there + at >= ratio * at
+
+    typical = median(times)
+    wait_ends = [end for end, time in zip(ends, times, strict=True) if time - typical >= _WAIT_SECONDS]
+    is_regular = wobble <= _SMOOTH_SHARE * lead or _are_even(wait_ends, typical)
+    has_credit = wobble <= _MAX_WOBBLE_SECONDS and (leads_by(*_STRONG_LEAD) or (is_regular and leads_by(*_WEAK_LEAD)))
+    quarter = max(1, len(times) // 4)
+    has_slowed = median(times[-quarter:]) >= _SLOWING_RATIOS[sample.request.op] * median(times[:quarter])
+    return Probe(
+        request=sample.request,
+        seconds=sample.seconds,
+        passes_per_second=1 / pace,
+        bytes_per_second=sample.moved_bytes / len(ends) / pace,
+        burst_seconds=at if has_credit else 0.0,
+        credit_seconds=lead if has_credit else 0.0,
+        is_suspect=bool(wait_ends) or has_slowed,
+    )
+
 
 PROBE_BYTES = 4 * MIB
 # No drive splits a request of the first size. The second stands for large blocks.
@@ -39,7 +112,7 @@ MAX_READ_PASSES = 10_000
 
 def _probes(samples: Sequence[Sample], stream: Stream) -> list[Probe]:
     taken = in_stages(samples, "calibrate")
-    return [read_probe(s) for s in taken if s.request.stream == stream and s.series.get("pass_ends") and not s.error]
+    return [read_probe(s) for s in taken if s.request.stream == stream and s.series.pass_ends and not s.error]
 
 
 def _last_long_probes(samples: Sequence[Sample]) -> list[Probe]:

@@ -13,6 +13,7 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
 from nvmebench.drive import huge_pages
+from nvmebench.drive.best import Best
 from nvmebench.drive.plan import AioPlan
 from nvmebench.knobs import AXES
 from nvmebench.report.figures import (
@@ -29,10 +30,9 @@ from nvmebench.report.figures import (
     strips_panel,
     timeline_panel,
 )
-from nvmebench.runs.best import Best
-from nvmebench.runs.folder import Run
 from nvmebench.runs.frames import ranks_frame
 from nvmebench.runs.report import pair_panels
+from nvmebench.runs.run import Run
 from nvmebench.search.comparison import Comparison
 from nvmebench.settings import Setting
 from nvmebench.units import GIB, counted, short_size

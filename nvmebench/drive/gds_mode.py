@@ -26,5 +26,5 @@ def mode_of_process(needs_fallback: bool, log: str, kernel_path: KernelPath) -> 
 
 def mode_of_run(samples: Iterable[Sample]) -> tuple[str, str] | None:
     """It is direct only if it was so in every sample."""
-    seen = {s.notes["gds_mode"]: s.notes.get("gds_evidence", "") for s in samples if "gds_mode" in s.notes}
+    seen = {sample.notes.gds_mode: sample.notes.gds_evidence or "" for sample in samples}
     return next(((mode, seen[mode]) for mode in (COMPATIBILITY, UNKNOWN, DIRECT) if mode in seen), None)

@@ -58,11 +58,11 @@ def read_pages(samples: Sequence[Sample], key: str) -> Comparison | None:
 def gains_from_pages(comparison: Comparison | None) -> bool:
     """And the buffers really got huge pages."""
     huge = (sample for sample in comparison.samples if sample.request.huge_pages) if comparison else ()
-    return bool(comparison and comparison.gain.improved and all(one.notes.get("huge_bytes") != "0" for one in huge))
+    return bool(comparison and comparison.gain.improved and all(one.notes.huge_bytes != 0 for one in huge))
 
 
 def deciding_trial(samples: Sequence[Sample]) -> Comparison | None:
-    """The one that came before the search, and chose its memory. Release 0.1.0 had none."""
+    """The one that came before the search, and chose its memory. The oldest stored runs have none."""
     later = (number for number, sample in enumerate(samples) if sample.request.stage not in ("calibrate", STAGE))
     before = in_stages(samples[: next(later, len(samples))], STAGE)
     return read_pages(before, before[0].request.key) if before else None

@@ -1,8 +1,9 @@
-"""What the parent asks of the ranks and of the process that runs ds_nvme_tune."""
+"""What the parent asks of the ranks, their replies, and what they tell each other while they time a transfer."""
 
+from nvmebench.drive.workers.messages import Message
+from nvmebench.measurements import RankSample
 from nvmebench.search.samples import Stream
 from nvmebench.settings import Setting
-from nvmebench.workers.messages import Message
 from nvmebench.workload import Workload
 
 
@@ -34,3 +35,39 @@ class Measure(Message):
 
 class RunProgram(Message):
     arguments: tuple[str, ...]
+
+
+# How often Linux lets throttled requests through.
+BATCH_SECONDS = 0.1
+
+
+class Timed(Message):
+    timing: RankSample
+    # From rank 0: the time from the first start to the last end.
+    span_seconds: float
+    timed_passes: int
+    lead_in_passes: int = 0
+    # In a stream, when each timed pass ended.
+    pass_ends: tuple[float, ...] = ()
+    blocked_seconds: float | None = None
+    # Under GPUDirect Storage: whether it really bypassed the CPU, and the evidence for that.
+    gds_mode: tuple[str, str] | None = None
+
+
+class Failed(Message):
+    error: str
+    wrong_data: bool = False
+
+
+class Span(Message):
+    """When one rank's part of a pass ran. Ranks under one kernel share a clock, named by its boot id."""
+
+    clock: str
+    start: float
+    end: float
+
+
+class Elapsed(Message):
+    """By rank 0's clock, so that all ranks end a stream after the same pass."""
+
+    seconds: float

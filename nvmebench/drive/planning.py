@@ -4,11 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-from nvmebench.drive.options import Definition
-from nvmebench.drive.plan import AioPlan
+from nvmebench.drive.plan import A, Limits, Strategy
 from nvmebench.drive.sizing import MIN_PASS_BYTES, SMALL_PASS_BYTES
-from nvmebench.drive.transfers.plan import Limits
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding
 from nvmebench.host.limits import DEFAULT_AIO_SLOTS, HANDLES_PER_RANK, aio_slots_fix, memlock_fix
@@ -131,21 +130,26 @@ def _require_write_budget(limits: Limits, workload: Workload, ranks: int) -> Non
 
 
 def make_plan(
+    plan_type: type[A],
     common: CommonFields,
-    definition: Definition,
     grid: Sequence[Setting],
     baseline: Setting,
     workload: Workload,
     places: Sequence[RankInfo],
-) -> AioPlan:
-    """Without its command, and for aio_handle on host memory."""
-    settings, left_out, align_bytes = _runnable(grid, baseline, places, definition.io_size)
+    /,
+    *,
+    io_bytes: int | None,
+    write_budget_bytes: int | None,
+    strategy: Strategy = "race",
+    **own_fields: Any,
+) -> A:
+    """The part of the grid that can run in these places, and the limits that they set."""
+    settings, left_out, align_bytes = _runnable(grid, baseline, places, io_bytes)
     workload, room = replace(workload, align_bytes=align_bytes), _room_for(places)
-    io_bytes = definition.io_size
     require_room(workload, places, io_bytes or MIN_PASS_BYTES, " Or lower --io-size." if io_bytes else "")
     largest = _largest_size(workload, room)
     findings = []
-    if largest < SMALL_PASS_BYTES and not definition.io_size:
+    if largest < SMALL_PASS_BYTES and not io_bytes:
         seen = f"Transfers are at most {format_size(largest)}, too small to show much, because {room.limit}."
         findings.append(
             Finding("warning", "transfer size", seen, room.fix(_AMPLE_MEMLOCK_BYTES), code="transfer-size-capped")
@@ -153,21 +157,20 @@ def make_plan(
     limits = Limits(
         largest_bytes=largest,
         drives=len({place.drive_id for place in places}),
-        io_bytes=definition.io_size,
-        write_budget_bytes=definition.write_budget,
-        least_visits=ROUNDS * len(settings) + _TRIALS_BESIDE_GRID if definition.strategy == "grid" else 0,
+        io_bytes=io_bytes,
+        write_budget_bytes=write_budget_bytes,
+        least_visits=ROUNDS * len(settings) + _TRIALS_BESIDE_GRID if strategy == "grid" else 0,
     )
     _require_write_budget(limits, workload, len(places))
-    return AioPlan(
+    return plan_type(
         **common,
-        command=(),
+        **own_fields,
         workload=workload,
         baseline=baseline.key,
         settings=tuple(setting.key for setting in settings),
         left_out=left_out,
         limits=limits,
-        strategy=definition.strategy or "race",
+        strategy=strategy,
         job_paths=True,
-        sustain=bool(definition.sustain),
         findings=tuple(findings),
     )

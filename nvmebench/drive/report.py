@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 
 from nvmebench.drive import huge_pages
+from nvmebench.drive.best import Best
 from nvmebench.drive.drive_limit import describe_limit
 from nvmebench.drive.figures import (
     SPEED,
@@ -20,14 +21,11 @@ from nvmebench.drive.figures import (
     ranks_section,
     time_section,
 )
-from nvmebench.drive.plan import AioPlan
-from nvmebench.drive.transfers.plan import TransferPlan
+from nvmebench.drive.plan import AioPlan, TransferPlan
 from nvmebench.knobs import AXES, KNOBS
 from nvmebench.report.content import MAX_LISTED, Cell, Fact, Listing, Table, number_cell
 from nvmebench.report.figures import Section
-from nvmebench.runs.best import Best
-from nvmebench.runs.conclusion import Conclusion
-from nvmebench.runs.folder import BEST, Run
+from nvmebench.runs.folder import BEST
 from nvmebench.runs.frames import ColumnsOf, no_columns, ranks_frame, samples_frame
 from nvmebench.runs.report import (
     DriveSpeed,
@@ -42,6 +40,7 @@ from nvmebench.runs.report import (
     subject,
     verdict_headline,
 )
+from nvmebench.runs.run import Conclusion, Run
 from nvmebench.search.candidates import CandidateSet
 from nvmebench.search.comparison import Comparison
 from nvmebench.search.ranking import Ranking
@@ -258,7 +257,7 @@ def _next_step(plan: AioPlan, best: Best, best_path: Path | None) -> str:
         return ""
     if best_path is None:
         return _aio_block(best)
-    config = Path(plan.flag("--config") or "ds_config.json")
+    config = Path(getattr(plan.options, "config", None) or "ds_config.json")
     launch = [run_line(best_path)] if best.env else []
     return "\n".join([command_line("nvmebench", "apply", best_path, config), *launch])
 
@@ -270,13 +269,13 @@ def _blocks(run: Run[AioPlan], best: Best) -> list[tuple[str, str]]:
 
 
 def _job(plan: AioPlan) -> str:
-    config, model = plan.flag("--config"), plan.flag("--model")
-    load = " with ".join(filter(None, [config, model])) or f"the {plan.workload.name} workload"
+    config, model = (getattr(plan.options, name, None) for name in ("config", "model"))
+    load = " with ".join(str(given) for given in (config, model) if given) or f"the {plan.workload.name} workload"
     return f"{load}, on {counted(plan.ranks, 'rank')}"
 
 
 def _drive_speeds(run: Run[AioPlan], best: Best) -> list[DriveSpeed]:
-    places = run.machine.places
+    places = run.places
     where = (few_of(place.host for place in places), few_of(place.path for place in places))
     speeds = {op: getattr(best, f"{op}_bytes_per_second") for op in ("read", "write")}
     return [
@@ -322,7 +321,6 @@ def report(conclusion: Conclusion[Any, Best]) -> Report:
         listing=lambda: settings_listing(plan, best, settings(), headings, _setting_cells, _setting_tags),
         facts=run_facts(run, workload_fact(plan)),
         further_sections=every_map if len(searched) else [],
-        columns_of=setting_columns,
         frames=lambda run: {"settings": settings().reset_index(), "ranks": ranks_frame(run)},
         aspects=transfer_aspects(conclusion, setting_name) | pages_aspect(best),
         chosen_name=setting_name(chosen_key(conclusion)),

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from nvmebench.errors import NvmebenchError
+from nvmebench.findings import Finding
 from nvmebench.host.drives import Drive, nvme_paths
 from nvmebench.host.sysfs import ROOT, read_value
 from nvmebench.units import MIB, format_size
@@ -141,3 +142,18 @@ def claim_drive(directory: Path, drive: Drive, run_id: str) -> Iterator[None]:
                 if other != run_id:
                     raise refuse_second_run(directory, int(pid))
         yield
+
+
+def busy_findings(seen: str | None, *, allowed: bool) -> list[Finding]:
+    if seen and not allowed:
+        raise DriveInUse(
+            f"{seen}. Measuring now would slow that work down and give wrong speeds. "
+            "Wait for it to end, or pass --allow-busy."
+        )
+    return [Finding("warning", "busy", f"{seen}.", "Measure again when it is idle.", code="busy")] if seen else []
+
+
+def load_findings(directory: Path, drive: Drive, *, allowed: bool) -> list[Finding]:
+    """A drive that is busy is refused, unless that is allowed."""
+    load = sustained_load(drive)
+    return busy_findings(load and f"The drive behind {directory} is busy: {load}", allowed=allowed)

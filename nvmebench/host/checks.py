@@ -3,13 +3,17 @@
 import mmap
 import os
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from nvmebench.findings import Finding
-from nvmebench.host.drives import Drive
+from nvmebench.errors import NvmebenchError
+from nvmebench.findings import Finding, errors_in
+from nvmebench.host.drives import Drive, describe_drive
 from nvmebench.host.gpu import gpu_findings
+from nvmebench.host.health import Health, read_health
 from nvmebench.host.limits import limit_findings
+from nvmebench.host.ranks import RankInfo, describe_rank
 from nvmebench.host.toolchain import toolchain_findings
 from nvmebench.units import format_size
 
@@ -109,3 +113,26 @@ def round_trip(scratch: Path) -> Finding:
         return Finding("error", "direct I/O", seen, fix, code="direct-io")
     seen = f"{format_size(len(data))} were written and read back with O_DIRECT."
     return Finding("ok", "direct I/O", seen, code="direct-io")
+
+
+def describe_place(
+    rank: int,
+    directory: Path,
+    of_machine: Sequence[Finding],
+    found: Sequence[Finding],
+    gpu: str | None = None,
+    health_of: Callable[[Drive], tuple[tuple[Health, ...], list[Finding]]] = read_health,
+) -> RankInfo:
+    """With the findings about the machine and the directory, what else was `found`, and the drive's health."""
+    drive = describe_drive(directory)
+    health, of_health = health_of(replace(drive, free_bytes=0))
+    findings = [*of_machine, *directory_findings(directory, drive), *found, *of_health]
+    return replace(describe_rank(rank, directory, drive, findings, gpu), health=health)
+
+
+def refuse_errors(findings: Sequence[Finding]) -> None:
+    problems = errors_in(findings)
+    if problems:
+        # Several symptoms of one missing package share a fix.
+        fixes = dict.fromkeys(problem.fix for problem in problems)
+        raise NvmebenchError(" ".join([*(problem.seen for problem in problems), *fixes]))

@@ -14,6 +14,8 @@ from nvmebench.host.drives import Drive
 from nvmebench.host.health import Health
 from nvmebench.host.toolchain import installed_version
 
+MAX_RANKS = 256
+
 
 @dataclass(frozen=True)
 class RankInfo:
@@ -33,6 +35,12 @@ class RankInfo:
     numa_node: int | None = None
     # When the run began. Empty if the log could not be read.
     health: tuple[Health, ...] = ()
+
+    @property
+    def warnings_about_speeds(self) -> list[Finding]:
+        """Those of its findings that bear on how far a run's figures can be trusted."""
+        keys = ("drive", "busy", "DeepSpeed", "GDS driver", "health")
+        return [finding for finding in self.findings if finding.severity == "warning" and finding.key in keys]
 
     @property
     def drive_id(self) -> tuple[str, tuple[str, ...]]:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import sysconfig
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
@@ -216,3 +216,13 @@ def toolchain_findings() -> list[Finding]:
             Finding("ok", "compiler", "DeepSpeed's operator is prebuilt; none is needed.", code="compiler"),
         ]
     return [_deepspeed_finding(), *_build_findings(), _lock_finding()]
+
+
+_COMPILERS = {"cc1plus", "clang++", "nvcc"}
+COMPILING = "DeepSpeed is compiling its operator: a few minutes, once for each environment, outside all budgets."
+
+
+def is_compiling(processes: Sequence[psutil.Process]) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return any(process.name() in _COMPILERS for process in processes)
+    return False

@@ -1,4 +1,4 @@
-"""Why a job gave no profile, in plain words."""
+"""Why a launch failed, in plain words."""
 
 import errno
 import re
@@ -7,20 +7,28 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nvmebench.jobs.launch_folder import Frame
-from nvmebench.jobs.messages import Message
-from nvmebench.jobs.steps import WARM_UP_STEPS
+from nvmebench.jobs.messages import WARM_UP_STEPS, Message
 from nvmebench.units import counted, format_duration
 
+_MAX_QUOTED_CHARACTERS = 600
 _RUNTIME = "/nvmebench/runtime/"
-_LIBRARY_PLACES = ("/site-packages/", "/dist-packages/", "/lib/python", _RUNTIME, "<")
+_LIBRARY_PLACES = ("/site-packages/", "/dist-packages/", "/lib/python", "/nvmebench/jobs/", _RUNTIME, "<")
 _LAUNCHER_PLACES = ("/deepspeed/launcher/", "/torch/distributed/run.py", "/accelerate/commands/")
 _CHECK = "`nvmebench check CONFIG --model MODEL` gives a value that works."
 OTHER_GROUP = (
     'If it says "Value too large for defined data type", the job changed a file of another group, which the kernel '
     "guard cannot copy. Run `newgrp` with that group first."
 )
+# By a part of the exception. These say nothing about the job's code or its config.
+_SHORTAGES = {
+    "No space left": "The disk is full. Free some space.",
+    "mlock": "It could not lock its buffers. Raise the memlock limit with `ulimit -l`.",
+    "is_pinned(buf)": "This DeepSpeed cannot pin its swap buffers without a GPU. Use a GPU, or upgrade DeepSpeed.",
+    "out of memory": "It ran out of memory. Use a smaller model or batch, or offload more.",
+}
 # By a part of the exception, or of the path and function that raised it.
 _REMEDIES = {
+    **_SHORTAGES,
     "Not enough swap in buffers": f"offload_param.buffer_count is too small. {_CHECK}",
     "Not enough buffers": f"offload_param.buffer_count is too small. {_CHECK}",
     "More elements": f"offload_param.buffer_size is too small. {_CHECK}",
@@ -107,19 +115,40 @@ def _clean_end(progress: Progress) -> str:
     )
 
 
+def _was_killed(progress: Progress, status: int) -> bool:
+    """The `deepspeed` launcher passes on a rank's -9 as 247, a shell as 137, and torchrun only as text."""
+    killed = {-signal.SIGKILL, 128 + signal.SIGKILL, 256 - signal.SIGKILL}
+    return status in killed or bool(progress.exception and "SIGKILL" in progress.exception.text)
+
+
+def own_crash(progress: Progress, status: int) -> str | None:
+    """The exception or the signal, in brief. None if the job ran out of something, or if nothing tells the cause."""
+    raised = progress.exception
+    if _was_killed(progress, status) or (raised and _matching(_SHORTAGES, raised.text + raised.source)):
+        return None
+    if raised and not _is_launcher(raised.frames):
+        is_short_of_buffers = _CHECK in _matching(_REMEDIES, raised.text)
+        return (
+            None
+            if is_short_of_buffers
+            else f"{raised.text.strip()[:_MAX_QUOTED_CHARACTERS]} at {_place(raised.frames[:1])}"
+        )
+    return _signal_cause(-status) if status < 0 else raised.text.strip()[:_MAX_QUOTED_CHARACTERS] if raised else None
+
+
 def ending(progress: Progress, status: int) -> str:
     """`status` is that of the command, negative for a signal."""
     raised = progress.exception
     if not status and not raised:
         return _clean_end(progress)
     if raised and not _is_launcher(raised.frames):
-        remedy = _matching(_REMEDIES, " ".join([raised.text, *(file for file, _, _ in raised.frames[:3])]))
+        remedy = _matching(
+            _REMEDIES, " ".join([raised.text, raised.source, *(file for file, _, _ in raised.frames[:3])])
+        )
         place = f" at {_place(raised.frames)}" if raised.frames else ""
         remedy = remedy or "Mend that, and run it again."
         return f"The job crashed {progress}{place}: {raised.text.strip().rstrip('.')}. {remedy}"
-    # The `deepspeed` launcher passes on a rank's -9 as 247, a shell as 137, and torchrun only as text.
-    killed = {-signal.SIGKILL, 128 + signal.SIGKILL, 256 - signal.SIGKILL}
-    if status in killed or (raised and "SIGKILL" in raised.text):
+    if _was_killed(progress, status):
         return f"The job ended {progress}. {_signal_cause(signal.SIGKILL)}"
     if status < 0:
         return f"The job ended {progress}. {_signal_cause(-status)}"

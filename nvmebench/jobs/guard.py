@@ -6,15 +6,15 @@ import re
 import uuid
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 
-from nvmebench.arguments import argument, optional, parse_flag
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding
-from nvmebench.host.activity import claim_drive, is_claimed
+from nvmebench.host.activity import claim_drive, is_claimed, load_findings
+from nvmebench.host.checks import describe_place, machine_findings
 from nvmebench.host.drives import describe_drive
 from nvmebench.host.launchers import is_launched
+from nvmebench.host.ranks import RankInfo
 from nvmebench.host.scratch import clear_leftovers
 from nvmebench.jobs import causes
 from nvmebench.jobs.keeper.starter import GuardKind, GuardUnavailable
@@ -22,8 +22,6 @@ from nvmebench.jobs.launch_folder import REMOTE_PROGRAMS, launch_folder
 from nvmebench.jobs.processes import JobProcesses
 from nvmebench.runtime.environment import HOOK_FOLDER
 from nvmebench.runtime.watcher.programs import unguarded_program
-from nvmebench.units import parse_duration
-from nvmebench.workers.context import load_findings
 
 _TASKS_ON_NODE = ("LOCAL_WORLD_SIZE", "SLURM_STEP_TASKS_PER_NODE", "OMPI_COMM_WORLD_LOCAL_SIZE")
 _NODE_RANK = re.compile(r"--(node|machine)[-_]rank[= ]\d+")
@@ -31,16 +29,6 @@ _ALWAYS = (
     "It swaps into a scratch folder under its nvme_path, saves and uploads no checkpoint, and reports to no tracker. "
     "Only the caches of models and compiled operators keep what it adds."
 )
-
-
-@dataclass(frozen=True)
-class GuardOptions:
-    timeout_seconds: float | None = None
-    unguarded: bool = False
-
-
-def guard_options(timeout: object, unguarded: object) -> GuardOptions:
-    return GuardOptions(optional("--timeout", timeout, parse_duration), argument("--unguarded", unguarded, parse_flag))
 
 
 def _obstacle(kind: GuardKind) -> str | None:
@@ -78,15 +66,19 @@ def _run_id(command: Sequence[str]) -> str:
 class Guard:
     """One serves all launches of a command. Making it refuses a command that it cannot guard."""
 
-    def __init__(self, command: Sequence[str], options: GuardOptions, *, allow_busy: bool) -> None:
+    def __init__(
+        self, command: Sequence[str], *, timeout_seconds: float | None, unguarded: bool, allow_busy: bool
+    ) -> None:
         if (program := os.path.basename(command[0])) in REMOTE_PROGRAMS:
             raise InputError(causes.remote(program))
         if not os.path.isfile(os.path.join(HOOK_FOLDER, "sitecustomize.py")):
             raise NvmebenchError(
                 f"{HOOK_FOLDER} lacks sitecustomize.py, which guards the job. Install nvmebench again."
             )
-        self._command, self._options, self._allow_busy = command, options, allow_busy
-        self.timeout_seconds, self.run_id = options.timeout_seconds, _run_id(command)
+        self._command, self._unguarded, self._allow_busy = command, unguarded, allow_busy
+        # What was found about each claimed drive's load.
+        self._loads: dict[tuple[str, ...], list[Finding]] = {}
+        self.timeout_seconds, self.run_id = timeout_seconds, _run_id(command)
         self.kind: GuardKind = "kernel"
         # Why the kernel guard is not used.
         self.obstacle = ""
@@ -95,7 +87,7 @@ class Guard:
             self.fall_back(obstacle)
 
     def fall_back(self, obstacle: str) -> None:
-        self.obstacle, self.kind = obstacle, "unguarded" if self._options.unguarded else "python"
+        self.obstacle, self.kind = obstacle, "unguarded" if self._unguarded else "python"
         if self.kind == "python":
             if program := unguarded_program(self._command):
                 raise InputError(causes.other_program(program, obstacle))
@@ -124,5 +116,14 @@ class Guard:
             else:
                 stack.enter_context(claim_drive(directory, drive, self.run_id))
                 clear_leftovers(directory, self.run_id)
-                findings += load_findings(directory, drive, allowed=self._allow_busy)
+                self._loads[drive.hardware] = load_findings(directory, drive, allowed=self._allow_busy)
+                findings += self._loads[drive.hardware]
         return findings
+
+    def places(self, directories: Iterable[Path]) -> list[RankInfo]:
+        """Describes directories on claimed drives, for a run to store. They all count as rank 0's."""
+        of_machine = machine_findings()
+        return [
+            describe_place(0, directory, of_machine, self._loads.get(describe_drive(directory).hardware, []))
+            for directory in dict.fromkeys(directories)
+        ]

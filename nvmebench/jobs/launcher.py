@@ -6,24 +6,23 @@ import math
 import os
 import time
 import uuid
-from abc import abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from nvmebench.change import Change
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.jobs.guard import Guard
+from nvmebench.jobs.launch_line import Redaction
 from nvmebench.jobs.limits import OutOfRam, Trial
-from nvmebench.jobs.losses import with_results
 from nvmebench.jobs.messages import nodes_of
-from nvmebench.jobs.redaction import Redaction
-from nvmebench.jobs.samples import PEAK_GPU, PEAK_RAM
-from nvmebench.jobs.steps import as_sample
+from nvmebench.jobs.samples import phases_of, step_seconds, with_results
 from nvmebench.jobs.watching import Watched, watch_job
+from nvmebench.measurements import Notes, Series
 from nvmebench.observer import Observer
-from nvmebench.search.budget import Budget, BudgetSpent
-from nvmebench.search.samples import Request, Sample, median_sample
+from nvmebench.search.budget import Budget, BudgetSpent, CostModel
+from nvmebench.search.samples import Request, Sample
 from nvmebench.search.session import Sampler
 from nvmebench.shell import added_to
 from nvmebench.zero.job import Job
@@ -31,7 +30,6 @@ from nvmebench.zero.kept_keys import kept_config
 from nvmebench.zero.keys import OPTIMIZER, PARAM
 from nvmebench.zero.models.profiled import ProfiledModel
 
-IDENTITY = "job"
 _QUOTED_LINES = 12
 _ONE_NODE = (
     "The job has ranks on other nodes, and only launches on one node can be compared. Give a launch line for one."
@@ -57,7 +55,7 @@ def forecast(first: Budget, launches: int, left: Budget) -> str:
 
 @dataclass(frozen=True)
 class Launched:
-    tuning: Change
+    change: Change
     watched: Watched
     # Without compiling.
     spent: Budget
@@ -70,38 +68,46 @@ class Launched:
         profile, config = self.watched.profile, self.watched.config
         return identity(config or profile.config, profile.model, len(profile.processes)) if profile else {}
 
-    def error(self) -> NvmebenchError:
-        """For a launch that the run cannot do without."""
+    def require_same_job(self, known: Mapping[str, str]) -> None:
+        """`known` is the job's identity in earlier launches, as far as there were any."""
+        if other := [name for name, digest in self.identity.items() if known.get(name, digest) != digest]:
+            raise InputError(
+                f"The job now has another {' and '.join(other)} than in this run's earlier launches, so they cannot be "
+                "compared. Undo that change, or start a new run."
+            )
+
+    def error(self, lead: str = "") -> NvmebenchError:
+        """For a failed launch that the run cannot do without."""
         failure = self.watched.failure
         assert failure
-        return type(failure)(f"The job's output ends with:\n{self.output}\n{failure}" if self.output else str(failure))
+        output = f"The job's output ends with:\n{self.output}\n" if self.output else ""
+        return type(failure)(f"{lead}{output}{failure}")
 
 
 @dataclass(frozen=True)
-class Command:
+class Launcher:
     words: Sequence[str]
-    steps: int
+    # The steps to time. Without any, the job runs to its end.
+    steps: int | None
     guard: Guard
     observer: Observer
     env: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
+    # A scratch folder that the job may write to for real.
+    shared_folder: Path | None = None
     # Differs after resuming, so that a pair that an interruption split is taken again.
     worker: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
 
-    @property
-    def redaction(self) -> Redaction:
-        return Redaction(self.words, self.env)
-
-    def launch(self, tuning: Change, left: Budget, ram_bytes: float = math.inf) -> Launched:
+    def launch(self, change: Change, left: Budget, ram_bytes: float = math.inf) -> Launched:
         """Raises BudgetSpent at the end of `left`. Any other failure is in the result."""
-        began, redaction = time.monotonic(), self.redaction
-        words = [*(("taskset", "--cpu-list", tuning.cpus) if tuning.cpus else ()), *self.words]
+        began, redaction = time.monotonic(), Redaction(self.words, self.env)
+        words = [*(("taskset", "--cpu-list", change.cpus) if change.cpus else ()), *self.words]
         trial = Trial(
-            seed=0,
-            changes=tuning.changes,
-            env={**self.env, **{name: added_to(name, value, self.env) for name, value in tuning.env.items()}},
+            changes=change.changes,
+            env={**self.env, **{name: added_to(name, value, self.env) for name, value in change.env.items()}},
             ram_bytes=ram_bytes,
             written_bytes=left.written_bytes,
             deadline=began + left.seconds,
+            shared_folder=self.shared_folder,
         )
         watched = watch_job(words, self.steps, self.guard, self.observer, trial)
         output = "\n".join(watched.output.splitlines()[-_QUOTED_LINES:])
@@ -109,11 +115,11 @@ class Command:
             raise watched.failure
         if watched.failure:
             watched.failure.args = (redaction.text(str(watched.failure)),)
-        elif not watched.profile or len(nodes_of(watched.profile.processes)) > 1:
+        elif self.steps and (not watched.profile or len(nodes_of(watched.profile.processes)) > 1):
             raise InputError(_ONE_NODE)
         assert watched.usage
         spent = Budget(time.monotonic() - began - watched.usage.compile_seconds, watched.usage.written_bytes)
-        return Launched(tuning, watched, spent, redaction.text(output))
+        return Launched(change, watched, spent, redaction.text(output))
 
     def sample(self, request: Request, launched: Launched) -> Sample:
         """The launch's median step. One that was stopped for its RAM has the peak that it had reached."""
@@ -124,56 +130,48 @@ class Command:
             spent_seconds=launched.spent.seconds,
             written_bytes=int(launched.spent.written_bytes),
             worker=self.worker,
-            notes={"tuning": json.dumps(asdict(launched.tuning)), IDENTITY: json.dumps(launched.identity)},
+            notes=Notes(job=launched.identity),
+            change=Change(launched.change.changes, launched.change.env, launched.change.cpus),
         )
         if isinstance(watched.failure, OutOfRam):
-            peak = {PEAK_RAM: (watched.usage.peak_ram_bytes,)}
-            return replace(sample, error=str(watched.failure), ruled_out=True, series=dict(peak))
+            peak = watched.usage.peak_ram_bytes
+            return replace(sample, error=str(watched.failure), ruled_out=True, peak_ram_bytes=peak)
         if watched.failure or not profile:
             return replace(sample, error=str(watched.failure))
-        steps = [as_sample(0, of_ranks) for of_ranks in zip(*profile.steps, strict=True)]
-        middle = median_sample(steps)
-        series = {
-            **middle.series,
-            "step_seconds": tuple(step.seconds for step in steps),
-            PEAK_RAM: (sum(process.peak_ram_bytes for process in profile.processes),),
-            PEAK_GPU: (max(process.peak_gpu_bytes or 0 for process in profile.processes),),
-        }
-        return with_results(
-            replace(sample, seconds=middle.seconds, steps=1, series=series), profile.losses, profile.outputs
+        steps = list(zip(*profile.steps, strict=True))
+        middle = sorted(steps, key=step_seconds)[(len(steps) - 1) // 2]
+        sample = replace(
+            sample,
+            seconds=step_seconds(middle),
+            steps=1,
+            rank_steps=middle,
+            peak_ram_bytes=sum(process.peak_ram_bytes for process in profile.processes),
+            peak_gpu_bytes=profile.peak_gpu_bytes,
+            parameters=sum(map(math.prod, profile.model.shapes.values())),
         )
+        io_share = sum(phase.wait_seconds for phase in phases_of(sample).values()) / sample.seconds
+        series = Series(step_seconds=tuple(map(step_seconds, steps)), io_shares=(io_share,))
+        return with_results(replace(sample, series=series), profile.losses, profile.outputs)
 
 
-class CommandSampler(Sampler):
-    """`tunings` are by candidate, and may grow as the search goes on."""
+@dataclass(frozen=True)
+class LaunchSampler(Sampler):
+    """Takes a run's samples by launching a job. `take` gets a request, and what is left of the budgets."""
 
-    def __init__(self, command: Command, tunings: Mapping[str, Change], write_budget_bytes: float) -> None:
-        self.command, self.tunings = command, tunings
-        self._left_bytes, self._is_launching, self._compiled = write_budget_bytes, False, False
+    take: Callable[[Request, Budget], Sample]
 
     def has_compiled(self) -> bool:
-        """A launch keeps to its own deadline."""
-        return self._is_launching or self._compiled
+        """Any launch may compile, so each keeps to a deadline of its own."""
+        return True
 
-    @abstractmethod
-    def launch(self, key: str, left: Budget) -> Launched: ...
+    def sample(self, request: Request, expected_seconds: float, left: Budget) -> Sample:
+        return self.take(request, left)
 
-    @abstractmethod
-    def known_identity(self, key: str) -> Mapping[str, str]:
-        """That of the job in earlier launches, as far as there were any."""
 
-    def sample(self, request: Request, expected_seconds: float, left_seconds: float) -> Sample:
-        self._is_launching = True
-        launched = self.launch(request.key, Budget(left_seconds, self._left_bytes))
-        self._is_launching, self._compiled = (
-            False,
-            bool(launched.watched.usage and launched.watched.usage.compile_seconds),
-        )
-        self._left_bytes -= launched.spent.written_bytes
-        known = self.known_identity(request.key)
-        if other := [name for name, digest in launched.identity.items() if known.get(name, digest) != digest]:
-            raise InputError(
-                f"The job now has another {' and '.join(other)} than in this run's earlier launches, so they cannot be "
-                "compared. Undo that change, or start a new run."
-            )
-        return self.command.sample(request, launched)
+@dataclass(frozen=True)
+class LaunchCosts(CostModel):
+    # What a launch writes, by the candidate's key. That may be the key of no candidate in particular.
+    bytes_written_by: Callable[[str], int]
+
+    def written_bytes(self, request: Request) -> int:
+        return self.bytes_written_by(request.key)

@@ -1,10 +1,11 @@
-"""A launch with other values than the job's own, and the limits at which it is stopped."""
+"""The conditions of a launch that is compared with others, and the limits at which it is stopped."""
 
 import math
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -29,7 +30,7 @@ def reserved_ram_bytes() -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    seed: int
+    seed: int = 0
     # By dotted key. None removes the key.
     changes: Mapping[str, Any] = field(default_factory=dict)
     # The whole environment.
@@ -39,6 +40,8 @@ class Trial:
     written_bytes: float = math.inf
     # On time.monotonic(). Compiling moves it back.
     deadline: float = math.inf
+    # A scratch folder that the job may write to for real, and that outlasts the launch.
+    shared_folder: Path | None = None
 
 
 class Usage:

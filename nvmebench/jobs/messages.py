@@ -6,29 +6,15 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
+from nvmebench.measurements import Step
+from nvmebench.zero.kept_keys import kept_config
+from nvmebench.zero.models.model import Observed
 from nvmebench.zero.models.profiled import ProfiledModel
 
-Phase = Literal["forward", "backward", "optimizer", "other"]
-Op = Literal["read", "write"]
-Content = Literal["parameters", "gradients", "optimizer state"]
+# The first step traces the model and creates the optimizer's files; the second is the first to prefetch.
+WARM_UP_STEPS = 2
 # Spans by name, in seconds since the step began: the phases, `wait`, and when a `read` or `write` was outstanding.
 Timeline = dict[str, tuple[tuple[float, float], ...]]
-
-
-@dataclass(frozen=True)
-class Transfer:
-    phase: Phase
-    op: Op
-    kind: Content
-    moved_bytes: int
-    wait_seconds: float
-
-
-@dataclass(frozen=True)
-class Step:
-    seconds: float
-    phase_seconds: dict[Phase, float]
-    transfers: tuple[Transfer, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +58,23 @@ class Profile:
     # For each rank.
     steps: tuple[tuple[Step, ...], ...]
 
+    @property
+    def peak_gpu_bytes(self) -> int:
+        return max(process.peak_gpu_bytes or 0 for process in self.processes)
+
+    @property
+    def observed(self) -> Observed:
+        processes, nodes = self.processes, nodes_of(self.processes)
+        return Observed(
+            config=kept_config(self.config),
+            ranks=len(nodes[0]),
+            nodes=len(nodes),
+            on_gpu=processes[0].gpu is not None,
+            peak_ram_bytes=sum(process.peak_ram_bytes for process in nodes[0]),
+            param_buffers_in_use=max(process.param_buffers_in_use for process in processes),
+            optimizer_buffers_in_use=max(process.optimizer_buffers_in_use for process in processes),
+        )
+
 
 @dataclass(frozen=True, kw_only=True)
 class Message:
@@ -89,6 +92,8 @@ class Message:
     count: int = 0
     # Where an exception was raised: file, line and function, innermost first.
     frames: tuple[tuple[str, int | None, str], ...] = ()
+    # The line that raised it, which is all that a bare `assert` tells.
+    source: str = ""
     # In a trial: what the job gave DeepSpeed.
     config: dict[str, Any] | None = None
     # Only rank 0 finishes with one.

@@ -1,4 +1,4 @@
-"""Running the user's command until its ranks have taken their steps, or it is clear that they will not."""
+"""Running a command until its ranks have taken their steps, or it is clear that they will not."""
 
 import json
 import os
@@ -6,33 +6,89 @@ import selectors
 import shutil
 import socket
 import struct
+import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import psutil
 
 from nvmebench.errors import InputError, NvmebenchError
+from nvmebench.files import nearest_existing
 from nvmebench.findings import Finding
 from nvmebench.host.activity import DriveInUse
+from nvmebench.host.drives import describe_drive
+from nvmebench.host.scratch import scratch_folder
+from nvmebench.host.toolchain import COMPILING, is_compiling
 from nvmebench.jobs import causes
 from nvmebench.jobs.causes import Progress
 from nvmebench.jobs.guard import Guard
 from nvmebench.jobs.keeper.starter import GuardUnavailable
-from nvmebench.jobs.launch_folder import launch_folder
+from nvmebench.jobs.launch_folder import LaunchFolder, launch_folder
+from nvmebench.jobs.launch_line import Redaction
 from nvmebench.jobs.limits import OutOfRam, Trial, Usage
-from nvmebench.jobs.messages import MESSAGE, Message, Profile
+from nvmebench.jobs.messages import MESSAGE, WARM_UP_STEPS, Message, Profile
 from nvmebench.jobs.processes import JobProcesses, has_ranks_elsewhere, usage
-from nvmebench.jobs.real_folders import RealFolders
-from nvmebench.jobs.redaction import Redaction
-from nvmebench.jobs.steps import WARM_UP_STEPS
 from nvmebench.observer import Observer
 from nvmebench.shell import cannot_start
-from nvmebench.units import GIB, MIB, format_size
-from nvmebench.workers.pool import COMPILING
-from nvmebench.workers.process import is_compiling
+from nvmebench.units import GIB, MIB, counted, few_of, format_size
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+class RealFolders:
+    """What it makes lasts until `stack` closes."""
+
+    def __init__(self, stack: ExitStack, guard: Guard, folder: LaunchFolder, job: JobProcesses) -> None:
+        self._stack, self._guard, self._folder, self._job = stack, guard, folder, job
+        self._scratch: dict[str, Path] = {}
+        self._caches: dict[str, bool] = {}
+        # The drive behind each of the job's swap folders, and what was found when it was claimed.
+        self.drives: dict[str, str] = {}
+        self.findings: list[Finding] = []
+
+    def scratch_for(self, asked: Message) -> str:
+        """DeepSpeed would make a missing folder, on the file system of its nearest parent."""
+        if asked.text not in self._scratch:
+            directory = nearest_existing(Path(asked.text))
+            if not directory.is_dir():
+                raise InputError(f"The job's nvme_path is {asked.given}, and {directory} is a file. Give it a folder.")
+            self.findings += self._guard.claim(self._stack, [directory])
+            scratch = self._stack.enter_context(scratch_folder(directory, self._guard.run_id))
+            self._folder.remove_with_job(scratch)
+            self._job.share(scratch)
+            self._scratch[asked.text], self.drives[asked.given] = scratch, str(describe_drive(directory))
+        return str(self._scratch[asked.text])
+
+    def is_cache_shared(self, asked: Message) -> bool:
+        if asked.text not in self._caches:
+            self._caches[asked.text] = self._share_cache(Path(asked.text), asked.given, asked.count)
+        return self._caches[asked.text]
+
+    def _share_cache(self, cache: Path, nearest_in_job: str, entries_in_job: int) -> bool:
+        """Not one that holds the job itself, or one in which the real folder would hide what the job has put there."""
+        others = (os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir(), self._folder.path)
+        holds_job = any(Path(other).resolve().is_relative_to(cache) for other in others)
+        # A folder that we made for another cache is real, but the job's view may not show it yet.
+        if holds_job or not nearest_existing(cache).is_relative_to(nearest_in_job):
+            return False
+        try:
+            for missing in reversed([folder for folder in (cache, *cache.parents) if not folder.exists()]):
+                missing.mkdir()
+                self._stack.callback(_remove_if_empty, missing)
+            if entries_in_job > len(os.listdir(cache)):
+                return False
+        except OSError:
+            return False
+        self._job.share(cache)
+        return True
+
 
 # An unguarded process needs seconds to import DeepSpeed, so it is found in time. Steps are disturbed less often.
 _STARTING_LOOK_SECONDS, _STEPPING_LOOK_SECONDS = 0.2, 2.0
@@ -68,6 +124,28 @@ class Watched:
     output: str = ""
     failure: NvmebenchError | None = None
     config_may_be_the_cause: bool = False
+    # What the job's own code raised, or the signal that ended it, unless it ran out of something that it needs.
+    crash: str | None = None
+
+    def notes(self) -> list[Finding]:
+        """What a reader of the job's figures should know about how they came about."""
+        profile, notes = self.profile, {}
+        assert profile
+        if self.skipped_saves:
+            notes["saves-skipped"] = f"Saving was skipped, and is not in the times: {few_of(self.skipped_saves)}."
+        if profile.overflow_steps:
+            notes["overflows-skipped"] = (
+                f"{counted(profile.overflow_steps, 'step')} in which fp16 overflowed did not count."
+            )
+        if profile.evaluation_passes:
+            passes = counted(profile.evaluation_passes, "forward call")
+            notes["evaluation-timed"] = f"The timed steps include {passes} without gradients, as in an evaluation."
+        if profile.engines > 1:
+            notes["several-engines"] = (
+                f"The job has {profile.engines} engines. Times, bytes and RAM cover all; the model and config are "
+                "one's."
+            )
+        return [Finding("note", "job", seen, code=code) for code, seen in notes.items()]
 
 
 class _OverlayFault(Exception):
@@ -97,14 +175,17 @@ class _Activity:
 
 
 class _Watcher:
-    def __init__(self, stack: ExitStack, steps: int, guard: Guard, observer: Observer, trial: Trial | None) -> None:
+    def __init__(
+        self, stack: ExitStack, steps: int | None, guard: Guard, observer: Observer, trial: Trial | None
+    ) -> None:
         self._stack, self._guard, self._observer = stack, guard, observer
-        self._progress, self._activity = Progress(steps), _Activity()
+        self._progress, self._activity = Progress(steps or 0), _Activity()
         self._looked_at = time.monotonic()
         # By a message's text and the step: the processes that were alive each time that the job sent it.
         self._rounds: dict[tuple[str, int], list[set[int]]] = {}
         self._started: set[int] = set()
         self._finished: set[int] = set()
+        self._has_run_to_its_end = False
         of_trial = trial and {"seed": trial.seed, "changes": trial.changes}
         settings = {"warm_up_steps": WARM_UP_STEPS, "steps": steps, "trial": of_trial, "guard": guard.kind}
         self._folder = stack.enter_context(launch_folder(settings))
@@ -149,7 +230,7 @@ class _Watcher:
             case "finished":
                 self._finished.add(message.pid)
                 watched.profile = watched.profile or message.profile
-            case "step" if message.count > steps_before:
+            case "step" if message.count > steps_before and self._progress.wanted_steps:
                 self._observer.step(message.count, WARM_UP_STEPS + self._progress.wanted_steps)
             case "skipped" if message.text not in watched.skipped_saves:
                 watched.skipped_saves.append(message.text)
@@ -205,7 +286,8 @@ class _Watcher:
     @property
     def _is_done(self) -> bool:
         """A rank of an earlier start, which the job's script has given up, is not waited for."""
-        return bool(self._finished) and not any(map(psutil.pid_exists, self._started - self._finished))
+        has_finished = bool(self._finished) and not any(map(psutil.pid_exists, self._started - self._finished))
+        return has_finished or self._has_run_to_its_end
 
     def _count_compiling(self, alive: Sequence[psutil.Process]) -> None:
         before, self._looked_at, used = self._looked_at, time.monotonic(), self.watched.usage
@@ -226,6 +308,7 @@ class _Watcher:
         if self._guard.kind == "kernel" and (fault := causes.overlay_fault(self._progress)):
             return _OverlayFault(fault)
         self.watched.config_may_be_the_cause = causes.may_be_the_config(self._progress, status)
+        self.watched.crash = causes.own_crash(self._progress, status)
         said, kept = causes.ending(self._progress, status), self._progress.latest.get("kept")
         if path := kept.text if kept else refused_path:
             return NvmebenchError(f"{said} {causes.kept_from(path)}")
@@ -245,7 +328,9 @@ class _Watcher:
             raise InputError(causes.remote(program))
         if program := job.unguarded(alive):
             raise InputError(causes.unguarded(program))
-        if status or (status is not None and not alive):  # A script may leave its ranks in the background.
+        if status == 0 and not self._progress.wanted_steps:
+            self._has_run_to_its_end = True
+        elif status or (status is not None and not alive):  # A script may leave its ranks in the background.
             raise self._explain_end(status, refused_path)
         if seconds := self._activity.hung_seconds(alive, self._guard.timeout_seconds):
             stacks, names = job.stacks(alive), []
@@ -267,7 +352,7 @@ class _Watcher:
                 next_look = time.monotonic() + (_STEPPING_LOOK_SECONDS if self._started else _STARTING_LOOK_SECONDS)
 
 
-def _watch(command: Sequence[str], steps: int, guard: Guard, observer: Observer, trial: Trial | None) -> Watched:
+def _watch(command: Sequence[str], steps: int | None, guard: Guard, observer: Observer, trial: Trial | None) -> Watched:
     with ExitStack() as stack:
         watcher = _Watcher(stack, steps, guard, observer, trial)
         watched = watcher.watched
@@ -278,6 +363,8 @@ def _watch(command: Sequence[str], steps: int, guard: Guard, observer: Observer,
                 raise _OverlayFault(str(error)) from None
             except OSError as error:
                 raise cannot_start(command, error, "profile") from None
+            if trial and trial.shared_folder:
+                watcher.job.share(trial.shared_folder)
             watcher.follow()
         except NvmebenchError as error:
             if not trial or isinstance(error, DriveInUse):
@@ -297,11 +384,12 @@ def _watch(command: Sequence[str], steps: int, guard: Guard, observer: Observer,
 
 
 def watch_job(
-    command: Sequence[str], steps: int, guard: Guard, observer: Observer, trial: Trial | None = None
+    command: Sequence[str], steps: int | None, guard: Guard, observer: Observer, trial: Trial | None = None
 ) -> Watched:
     """However it ends, the job's processes and all that they wrote are gone afterwards.
 
-    A trial's failure is returned, with what was seen until then.
+    Without `steps`, the job runs to its end and its saves are real. A trial's failure is returned, with what was seen
+    until then.
     """
     try:
         return _watch(command, steps, guard, observer, trial)

@@ -1,1 +1,1 @@
-"""The stored run, and the one `execute` that opens, resumes, journals and publishes any experiment."""
+"""A run: its folder and journal, carrying it out within its budgets, resuming it, and the migrations of its files."""

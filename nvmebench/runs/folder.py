@@ -7,40 +7,50 @@ import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Generic
+from typing import Any, get_type_hints
 
 from nvmebench import stored
 from nvmebench.errors import InputError
 from nvmebench.files import nearest_existing
 from nvmebench.findings import Finding
+from nvmebench.host.ranks import RankInfo
 from nvmebench.runs.best import Result
 from nvmebench.runs.journal import PENDING, read_journal
-from nvmebench.runs.plan import Machine, P, Plan
-from nvmebench.search.samples import Sample
-from nvmebench.shell import command_line
+from nvmebench.runs.migrations import upgrade_plan
+from nvmebench.runs.plan import P, Plan
+from nvmebench.runs.run import Kind, Run
 
 PLAN, MACHINE, SAMPLES, BEST, REPORT = "plan.json", "machine.json", "samples.jsonl", "best.json", "report.html"
 DEFAULT_PARENT = Path("nvmebench-runs")
 
 
 @dataclass(frozen=True)
-class Run(Generic[P]):
-    """The plan, the machine and the samples of one run. Everything else is derived from them."""
-
-    folder: Path
-    plan: P
-    machine: Machine
-    samples: Sequence[Sample]
+class _MachineFile:
+    places: tuple[RankInfo, ...] = ()
 
 
-def resume_advice(folder: Path, plan: Plan, flags: Sequence[str] = ()) -> str:
-    if not plan.resumable:
-        return ""
-    name = plan.kind.partition(" -- ")[0]
-    launcher = f" under the same {plan.launched_by} command" if plan.launched_by else ""
-    line = command_line("nvmebench", *name.split(), "--resume", folder, *flags, *plan.resume_words)
-    return f"Continue{launcher} with: {line}"
+def save_places(folder: Path, places: Sequence[RankInfo]) -> None:
+    stored.save(_MachineFile(tuple(places)), folder / MACHINE)
+
+
+def read_plan(folder: Path, plan_type: type[P]) -> P:
+    return stored.load(plan_type, folder / PLAN, partial(upgrade_plan, model=get_type_hints(plan_type)["options"]))
+
+
+def kind_of(folder: Path) -> str:
+    return read_plan(folder, Plan).kind
+
+
+def open_run(kind: Kind[P, Any], folder: Path) -> Run[P]:
+    plan, machine = read_plan(folder, kind.plan_type), stored.load(_MachineFile, folder / MACHINE)
+    samples = read_journal(folder / SAMPLES)
+    for number, sample in enumerate(samples, 1):
+        if not kind.could_have_taken(plan, sample):
+            where = f"{folder / SAMPLES}, line {number},"
+            raise InputError(f"{where} is damaged: it is no sample of this run. Restore it, or measure again.")
+    return Run(kind, folder, plan, machine.places, samples)
 
 
 def refuse_used_folder(out: Path | None) -> None:
@@ -50,7 +60,7 @@ def refuse_used_folder(out: Path | None) -> None:
         message = f"{out} already exists and is not an empty folder. Give --out a new name."
         with contextlib.suppress(InputError):
             if not (out / REPORT).exists():
-                advice = resume_advice(out, stored.load(Plan, out / PLAN))
+                advice = read_plan(out, Plan).resume_advice(out)
                 message = f"{message}\nThe run in it is unfinished. {advice}".strip()
         raise InputError(message)
 
@@ -66,22 +76,24 @@ def _new_default_folder() -> Path:
     return folder
 
 
-def create_run(out: Path | None, plan: P, machine: Machine, *, anywhere: bool = False) -> Run[P]:
+def create_run(
+    kind: Kind[P, Any], out: Path | None, plan: P, places: Sequence[RankInfo], *, anywhere: bool = False
+) -> Run[P]:
     """With `anywhere`, a temporary folder will do if the default one cannot be made."""
     refuse_used_folder(out)
     try:
         folder = out or _new_default_folder()
         folder.mkdir(parents=True, exist_ok=True)
         (folder / SAMPLES).touch()
-        stored.save(machine, folder / MACHINE)
+        save_places(folder, places)
         stored.save(plan, folder / PLAN)
     except OSError as error:
         if anywhere and out is None:
-            return create_run(Path(tempfile.mkdtemp(prefix="nvmebench-run-")), plan, machine)
+            return create_run(kind, Path(tempfile.mkdtemp(prefix="nvmebench-run-")), plan, places)
         raise InputError(
             f"Cannot write the run folder {out or DEFAULT_PARENT}: {error.strerror}. Give --out a writable place."
         ) from error
-    return Run(folder, plan, machine, [])
+    return Run(kind, folder, plan, places, [])
 
 
 def discard_run(folder: Path) -> None:
@@ -107,15 +119,6 @@ def find_run(path: Path) -> Path:
     return folder
 
 
-def kind_of(folder: Path) -> str:
-    return stored.load(Plan, folder / PLAN).kind
-
-
-def open_run(folder: Path, plan_type: type[P]) -> Run[P]:
-    plan, machine = stored.load(plan_type, folder / PLAN), stored.load(Machine, folder / MACHINE)
-    return Run(folder, plan, machine, read_journal(folder / SAMPLES))
-
-
 def is_default_folder(folder: Path) -> bool:
     return folder.absolute().parent == DEFAULT_PARENT.absolute()
 
@@ -137,8 +140,7 @@ def copy_best(best: Result) -> Finding | None:
 
 
 def refuse_unwritable(out: Path | None) -> None:
-    """The run folder is made only after the job has run, and only on rank 0's node."""
-    refuse_used_folder(out)
+    """For a command that makes its folder only after it has launched the job."""
     nearest = nearest_existing(out) if out else None
     if nearest and not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
         raise InputError(

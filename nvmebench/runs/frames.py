@@ -5,7 +5,7 @@ from typing import Any
 
 import pandas as pd
 
-from nvmebench.runs.folder import Run
+from nvmebench.runs.run import Run
 from nvmebench.search.samples import IMPORT_STAGE
 
 # Gives a candidate's own columns, from its key.
@@ -33,7 +33,14 @@ def samples_frame(
         request = sample.request
         values = columns_of(request.key)
         own_columns |= values
-        row = {**vars(request), **values, **sample.notes, "sample": number, "at_seconds": clock, "setting": request.key}
+        row = {
+            **vars(sample.notes),
+            **vars(request),
+            **values,
+            "sample": number,
+            "at_seconds": clock,
+            "setting": request.key,
+        }
         if not sample.error:
             row |= vars(sample)
             row["bytes_per_second"] = sample.bytes_per_second or None
@@ -53,7 +60,7 @@ def ranks_frame(run: Run[Any]) -> pd.DataFrame:
     rows = []
     for number, sample in enumerate(run.samples):
         request = sample.request
-        for rank, place in zip(sample.ranks, run.machine.places, strict=False):
+        for rank, place in zip(sample.ranks, run.places, strict=False):
             where = (number, request.stage, request.key, request.op, place.rank, place.host, place.path)
             rows.append((*where, rank.seconds, rank.cpu_seconds, sample.moved_bytes / len(sample.ranks) / rank.seconds))
     return pd.DataFrame(rows, columns=[*_RANK_COLUMNS, "bytes_per_second"])

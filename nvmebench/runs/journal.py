@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from nvmebench.errors import InputError
 from nvmebench.runs.migrations import upgrade_sample
@@ -15,6 +16,7 @@ from nvmebench.signals import uninterrupted
 from nvmebench.stored import from_document, parse_json, to_document
 
 PENDING = "pending.txt"
+_ONLY_OF_LAUNCHES = ("peak_ram_bytes", "peak_gpu_bytes", "parameters", "rank_steps", "checkpoint")
 _MAX_COUNT = 2**62
 _MIN_SECONDS, _MAX_SECONDS = 1e-9, 1e9
 
@@ -34,6 +36,10 @@ def _plausible(sample: Sample) -> bool:
     )
 
 
+def _fields_in(line: dict[str, Any]) -> dict[str, Any]:
+    return {**upgrade_sample(line), "change": json.loads(line.get("notes", {}).get("tuning", "null"))}
+
+
 def read_journal(path: Path) -> list[Sample]:
     """A last line without its newline was torn by a crash and is dropped. Any earlier damage is refused."""
     try:
@@ -43,11 +49,21 @@ def read_journal(path: Path) -> list[Sample]:
     samples = []
     for number, line in enumerate(lines, 1):
         where = f"{path}, line {number},"
-        sample = from_document(Sample, upgrade_sample(parse_json(line.decode(errors="replace"), where)), where)
+        sample = from_document(Sample, parse_json(line.decode(errors="replace"), where), where, _fields_in)
         if not _plausible(sample):
             raise InputError(f"{where} is damaged: it has an impossible time or size. Restore it, or measure again.")
         samples.append(sample)
     return samples
+
+
+def _line_of(sample: Sample) -> dict[str, Any]:
+    """Without the measurements that this kind of sample does not have. Its change is JSON text in `notes.tuning`."""
+    document = to_document(sample)
+    if change := document.pop("change"):
+        document["notes"]["tuning"] = json.dumps(change)
+    for name in ("series", "notes"):
+        document[name] = {key: value for key, value in document[name].items() if value or value == 0}
+    return {name: value for name, value in document.items() if value or name not in _ONLY_OF_LAUNCHES}
 
 
 class Journal:
@@ -84,6 +100,6 @@ class Journal:
         if self.failure is None:
             try:
                 with self._path.open("ab") as stream:
-                    stream.write(json.dumps(to_document(sample), separators=(",", ":")).encode() + b"\n")
+                    stream.write(json.dumps(_line_of(sample), separators=(",", ":")).encode() + b"\n")
             except OSError as error:
                 self.failure = error

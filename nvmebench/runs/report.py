@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +15,12 @@ import pandas as pd
 
 from nvmebench.findings import Finding
 from nvmebench.report.content import Content, Fact, Listing, Metric, Table
-from nvmebench.report.figures import DOTS, Panel, Section, draw_sections, rows_panel, shorten, strips_panel
+from nvmebench.report.figures import DOTS, Panel, Section, draw_sections, shorten, strips_panel
 from nvmebench.runs.best import Interval, Result
-from nvmebench.runs.conclusion import Conclusion
-from nvmebench.runs.folder import Run
-from nvmebench.runs.frames import ColumnsOf, no_columns, ranks_frame, samples_frame
+from nvmebench.runs.frames import ranks_frame, samples_frame
 from nvmebench.runs.plan import Plan
-from nvmebench.search.samples import SEARCH_STAGES, SIDES
+from nvmebench.runs.run import Conclusion, Run
+from nvmebench.search.samples import SIDES
 from nvmebench.shell import command_line
 from nvmebench.units import few_of, format_duration
 
@@ -70,9 +68,8 @@ class Report:
     listing: Callable[[], Listing | None] = lambda: None
     facts: list[Fact]
 
-    # Only in other files: further figures, a candidate's columns in samples.csv, and the other CSV files by name.
+    # Only in other files: further figures, and the CSV files other than samples.csv, by name.
     further_sections: Sequence[Callable[[], Section]] = ()
-    columns_of: ColumnsOf = no_columns
     frames: Callable[[Run[Any]], dict[str, pd.DataFrame]] = lambda run: {"ranks": ranks_frame(run)}
     # If there are any, they replace the metric for the run's verdict.
     verdict_metrics: Sequence[Metric] = ()
@@ -157,7 +154,7 @@ def side_labels(best: Result) -> tuple[str, str]:
 
 def subject(run: Run[Any], job: str, hosts: str | None = None, drives: str | None = None) -> list[Fact]:
     """`job` is the job in a few words. Hosts and drives are by default those where the ranks ran."""
-    places = run.machine.places
+    places = run.places
     texts = {
         "Host": few_of(place.host for place in places) if hosts is None else hosts,
         "Drive": few_of(f"{place.path} ({place.drive.brief})" for place in places) if drives is None else drives,
@@ -169,7 +166,7 @@ def subject(run: Run[Any], job: str, hosts: str | None = None, drives: str | Non
 
 def run_facts(run: Run[Any], *own: Fact) -> list[Fact]:
     """The machine and the command, with the facts of this kind of run near the top."""
-    plan, places = run.plan, run.machine.places
+    plan, places = run.plan, run.places
     facts = [Fact("Started", plan.created), *own, Fact("Ranks", str(plan.ranks))]
     for place in places:
         facts += [
@@ -180,13 +177,13 @@ def run_facts(run: Run[Any], *own: Fact) -> list[Fact]:
         ]
     if nodes := [f"rank {place.rank}: {place.numa_node}" for place in places if place.numa_node is not None]:
         facts.append(Fact("NUMA nodes", ", ".join(nodes)))
-    name = f"Command (under {plan.launched_by})" if plan.launched_by else "Command"
+    name = f"Command (under {plan.launcher})" if plan.launcher else "Command"
     return [*dict.fromkeys(facts), Fact(name, command_line("nvmebench", *plan.command), is_code=True)]
 
 
 def run_aspects(conclusion: Conclusion[Any, Any], name_of: NameOf) -> dict[str, object]:
     run, best = conclusion.run, conclusion.best
-    versions = (place.versions.get("deepspeed") for place in run.machine.places)
+    versions = (place.versions.get("deepspeed") for place in run.places)
     return {
         "number of ranks": best.ranks,
         "baseline": name_of(run.plan.baseline),
@@ -238,48 +235,3 @@ def confirmation_section(
     short_labels = [shorten(label, _LABEL_CHARACTERS) for label in labels or side_labels(best)]
     panels = pair_panels(samples, "confirm", title, short_labels, quantity)
     return Section(title, f"Fresh samples, taken in alternating pairs. {DOTS}", panels)
-
-
-def _candidates_section(conclusion: Conclusion[Any, Any], samples: pd.DataFrame) -> Section:
-    searched = samples[samples.stage.isin(SEARCH_STAGES)]
-    groups = {
-        f"{place}: {shorten(one.key, _LABEL_CHARACTERS)}": searched[searched.setting == one.key]
-        for place, one in enumerate(conclusion.ranking.measured()[:_MAX_ROWS], 1)
-    }
-    panels = [rows_panel("candidates", "The search's samples, best first", groups, STEP_TIME)] if groups else []
-    return Section("Candidates", DOTS, panels, folded=True)
-
-
-def _steps_table(conclusion: Conclusion[Any, Any], samples: pd.DataFrame) -> Table:
-    confirmation = conclusion.confirmation
-    if confirmation:
-        keys = {role: confirmation.keys[side] for role, side in zip(side_labels(conclusion.best), SIDES, strict=True)}
-        caption = f"Medians of {confirmation.pairs} fresh, interleaved pairs."
-    else:
-        keys, caption = {"leader": chosen_key(conclusion)}, "Medians of the samples so far."
-    rows = [(role, key, median_step(conclusion, samples, key)) for role, key in keys.items()]
-    return Table(("", "Candidate", "Step"), rows, caption)
-
-
-def report(conclusion: Conclusion[Any, Any], columns_of: ColumnsOf = no_columns) -> Report:
-    """For a kind of run that times steps, and has no report of its own. Candidates are named by their keys."""
-    run, best, chosen = conclusion.run, conclusion.best, chosen_key(conclusion)
-    samples = step_samples(run)
-    return Report(
-        run=run,
-        best=best,
-        headline=verdict_headline(conclusion, str),
-        tone=best.verdict,
-        table=_steps_table(conclusion, samples),
-        subject=subject(run, run.plan.kind),
-        sections=[
-            partial(confirmation_section, best, samples, STEP_TIME),
-            partial(_candidates_section, conclusion, samples),
-        ],
-        facts=run_facts(run),
-        columns_of=columns_of,
-        aspects=run_aspects(conclusion, str),
-        chosen_name=chosen,
-        chosen_figures={"Step": median_step(conclusion, samples, chosen)},
-        samples_by_role=samples_by_role(conclusion, samples),
-    )

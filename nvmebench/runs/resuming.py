@@ -3,18 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from nvmebench.errors import InputError
 from nvmebench.host.ranks import RankInfo
-from nvmebench.runs.folder import Run
-from nvmebench.runs.options import RunOptions
-from nvmebench.runs.plan import P, Plan
+from nvmebench.options import BudgetedOptions, ResumableOptions
+from nvmebench.runs.folder import find_run, kind_of, open_run
+from nvmebench.runs.plan import P
+from nvmebench.runs.run import Kind, Run
 from nvmebench.search.budget import Budget
-from nvmebench.shell import flags_given
-from nvmebench.units import format_size, short_size
+from nvmebench.units import format_size
 
-T = TypeVar("T")
 _ONLY_LARGER = "Give at least as much"
 # These report the device number as their id, and that changes with the device's name.
 _ID_IS_DEVICE_NUMBER = ("xfs", "f2fs")
@@ -32,45 +31,48 @@ def refuse_change(
         )
 
 
-def unless_default(value: T, default: T) -> T | None:
-    """For an argument that cannot be left out: on resuming, its default counts as not given."""
-    return None if value == default else value
-
-
-def exact_size(size_bytes: int) -> str:
+def _exact_size(size_bytes: int) -> str:
     return f"{format_size(size_bytes)} ({size_bytes} bytes)"
 
 
-def check_same_options(run: Run[Any], options: RunOptions) -> None:
-    folder, plan = run.folder, run.plan
-    refuse_change(folder, "run folder", folder.resolve(), options.out.resolve() if options.out else None)
-    refuse_change(folder, "number of ranks", plan.ranks, options.ranks)
-
-
-def with_budgets(run: Run[P], options: RunOptions, default: Budget) -> Run[P]:
+def _with_budgets(run: Run[P], options: BudgetedOptions) -> Run[P]:
     """A resumed run may get larger budgets, which are again for the whole run."""
-    plan, seconds, written = run.plan, options.time_budget_seconds, options.write_budget_bytes
+    plan, seconds, written = run.plan, options.time_budget, options.write_budget
+    default = run.kind.default_budget(plan)
     before = Budget(plan.time_budget_seconds or default.seconds, plan.write_budget_bytes or default.written_bytes)
     if seconds and seconds < before.seconds:
         refuse_change(run.folder, "time budget", plan.time_budget_seconds, seconds, "{:g} s".format, _ONLY_LARGER)
     if written and written < before.written_bytes:
-        refuse_change(run.folder, "write budget", plan.write_budget_bytes, written, exact_size, _ONLY_LARGER)
+        refuse_change(run.folder, "write budget", plan.write_budget_bytes, written, _exact_size, _ONLY_LARGER)
     if seconds:
         measuring_seconds = plan.measuring_seconds and plan.measuring_seconds + seconds - before.seconds
         plan = replace(plan, time_budget_seconds=seconds, measuring_seconds=measuring_seconds)
     return replace(run, plan=replace(plan, write_budget_bytes=written or plan.write_budget_bytes))
 
 
-def doubled_budgets(plan: Plan, default: Budget) -> list[str]:
+def open_to_resume(kind: Kind[P, Any], path: Path, options: ResumableOptions) -> Run[P]:
+    """An option at its default counts as left out."""
+    folder = find_run(path)
+    refuse_change(folder, "command", kind_of(folder), kind.name)
+    run = open_run(kind, folder)
+    refuse_change(folder, "run folder", folder.resolve(), options.out.resolve() if options.out else None)
+    before, flags = {**dict(run.plan.options), **run.plan.settled}, options.flags()
+    for name, value in options.given().items():
+        if flags[name].role == "fixed":
+            refuse_change(folder, flags[name].name, before[name], value, flags[name].spell)
+    return _with_budgets(run, options) if isinstance(options, BudgetedOptions) else run
+
+
+def doubled_budgets(run: Run[Any]) -> list[str]:
     """The flags for resuming a run that has spent one."""
-    seconds, written = plan.time_budget_seconds, plan.write_budget_bytes
+    seconds, written = run.plan.time_budget_seconds, run.plan.write_budget_bytes
     if not seconds and not written:
-        written = int(default.written_bytes)
-    values = {"--time-budget": seconds and f"{2 * seconds:g}s", "--write-budget": written and short_size(2 * written)}
-    return flags_given(values)
+        written = int(run.kind.default_budget(run.plan).written_bytes)
+    doubled = BudgetedOptions(time_budget=seconds and 2 * seconds, write_budget=written and 2 * written)
+    return doubled.words() if isinstance(run.plan.options, BudgetedOptions) else []
 
 
-def drive_identity(place: RankInfo) -> str:
+def _drive_identity(place: RankInfo) -> str:
     """Without device names, which change from boot to boot.
 
     Where there are no serial numbers, the host tells apart machines that were cloned from one image.
@@ -82,11 +84,11 @@ def drive_identity(place: RankInfo) -> str:
 
 
 def check_same_machine(run: Run[Any], places: Sequence[RankInfo]) -> None:
-    refuse_change(run.folder, "number of ranks or directories", len(run.machine.places), len(places))
-    for before, now in zip(run.machine.places, places, strict=True):
-        # Release 0.1.0 knew only one member of a btrfs on several.
+    refuse_change(run.folder, "number of ranks or directories", len(run.places), len(places))
+    for before, now in zip(run.places, places, strict=True):
+        # A stored run may know only one member of a btrfs on several disks.
         known = {disk.serial for disk in before.drive.disks}
         if now.drive.fs_type == "btrfs" and known & {disk.serial for disk in now.drive.disks}:
             now = replace(now, drive=replace(now.drive, disks=before.drive.disks))
-        refuse_change(run.folder, "drive", drive_identity(before), drive_identity(now))
+        refuse_change(run.folder, "drive", _drive_identity(before), _drive_identity(now))
         refuse_change(run.folder, "DeepSpeed version", before.versions.get("deepspeed"), now.versions.get("deepspeed"))

@@ -227,7 +227,7 @@ def _metrics(report: Report) -> Iterator[Metric]:
     for speed in report.drive_speeds:
         of_speed = metric_labels(run.plan, speed.host, speed.path, op=speed.op)
         yield Metric("speed_bytes_per_second", of_speed, speed.bytes_per_second)
-    for place in run.machine.places:
+    for place in run.places:
         for health in place.health:
             of_disk = metric_labels(run.plan, place.host, place.path, disk=health.disk)
             yield Metric("disk_used_ratio", of_disk, health.percent_used / 100)

@@ -12,10 +12,15 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
-from . import repairs
+from . import repairs, synthetic
 
 # Each matrix is a sub-group of its own, and large enough to swap even in 16 bits.
 _WIDTH, _LAYERS, _STEPS = 768, 4, 2
+_SHAPES = {
+    f"{layer}.{name}": shape
+    for layer in range(_LAYERS)
+    for name, shape in (("weight", (_WIDTH, _WIDTH)), ("bias", (_WIDTH,)))
+}
 
 
 def _start(folder: str, placement: dict[str, str], seed: int, *, pipelined: bool) -> Any:
@@ -33,24 +38,15 @@ def _start(folder: str, placement: dict[str, str], seed: int, *, pipelined: bool
         "zero_optimization": {"stage": 3, "sub_group_size": _WIDTH**2, "reduce_bucket_size": 2 * _WIDTH**2, **zero},
     }
     torch.manual_seed(seed)
-    model = torch.nn.Sequential(*(torch.nn.Linear(_WIDTH, _WIDTH) for _ in range(_LAYERS)))
-    model[0].requires_grad_(False)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [{"params": [each for each in trained if each.dim() == dimensions]} for dimensions in (2, 1)]
-    return deepspeed.initialize(model=model, model_parameters=groups, config=config)[0]
+    model = synthetic.Stack(_SHAPES, ("0.weight", "0.bias"), recomputes=False)
+    return deepspeed.initialize(model=model, model_parameters=synthetic.groups_as_in_trainers(model), config=config)[0]
 
 
 def _train(engine: Any) -> dict[str, torch.Tensor]:
     """Returns the weights afterwards."""
     for _ in range(_STEPS):
-        inputs = torch.randn(2, _WIDTH, generator=torch.Generator().manual_seed(engine.global_steps))
-        engine.backward(engine(inputs.to(engine.device, next(engine.parameters()).dtype)).float().square().mean())
-        engine.step()
-    weights = {}
-    for name, parameter in engine.module.named_parameters():
-        with deepspeed.zero.GatheredParameters(parameter):
-            weights[name] = parameter.detach().cpu().clone()
-    return weights
+        synthetic.train_step(engine, synthetic.fixed_batch(2, _WIDTH))
+    return synthetic.live_weights(engine)
 
 
 def _require_equal(what: str, found: dict[str, torch.Tensor], true: dict[str, torch.Tensor]) -> None:
@@ -62,17 +58,14 @@ def _require_equal(what: str, found: dict[str, torch.Tensor], true: dict[str, to
 def main() -> None:
     folder, placement = sys.argv[1], json.loads(sys.argv[2])
     repairs.needs_proof = False
-    os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK=os.environ.get("LOCAL_RANK", "0"))
-    os.environ.pop("LOCAL_SIZE", None)  # With this, DeepSpeed's CPU backend would look for the real job's other ranks.
-    accelerator = get_accelerator()
-    backend = "gloo" if accelerator.device_name() == "cpu" else accelerator.communication_backend_name()
-    torch.distributed.init_process_group(backend, store=torch.distributed.HashStore(), rank=0, world_size=1)
+    synthetic.start_as_only_rank()
 
     unbroken = _start(folder, placement, 0, pipelined=True)
     saved = _train(unbroken)
     unbroken.save_checkpoint(folder)
     final = _train(unbroken)
-    if any(torch.equal(saved[name], final[name]) for name in saved if name.endswith("weight") and name[0] != "0"):
+    trained_matrices = [name for name in saved if saved[name].dim() == 2][1:]
+    if any(torch.equal(saved[name], final[name]) for name in trained_matrices):
         sys.exit("The tiny job does not learn, so its checkpoint would prove nothing.")
     _require_equal("Gathering the model", unbroken._zero3_consolidated_16bit_state_dict(), final)
     _require_equal("zero_to_fp32", get_fp32_state_dict_from_zero_checkpoint(folder), saved)

@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 
-from nvmebench.search.budget import NOTHING, Budget, BudgetSpent
+from nvmebench.search.budget import NOTHING, TYPICAL, Budget, BudgetSpent
 from nvmebench.search.comparison import compared_keys, read_comparison, whole_pairs
-from nvmebench.search.costs import TYPICAL
 from nvmebench.search.samples import SIDES, Request, SampleSize, Side, disqualified_keys
 from nvmebench.search.session import Session, TooManyFailures
 from nvmebench.search.stats import EARLY_CONFIDENCE, is_decided_and_precise, next_look

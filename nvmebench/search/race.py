@@ -4,9 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import combinations
 
-from nvmebench.search.budget import NOTHING, Budget, spent_on
+from nvmebench.search.budget import NOTHING, TYPICAL, Budget, spent_on
 from nvmebench.search.candidates import Candidate
-from nvmebench.search.costs import TYPICAL
 from nvmebench.search.ranking import Ranker, Ranking
 from nvmebench.search.samples import SampleSize
 from nvmebench.search.session import Session

@@ -4,6 +4,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from nvmebench.change import Change
+from nvmebench.measurements import CheckpointTest, Notes, RankSample, Series, Step
+
 Side = Literal["baseline", "challenger"]
 SIDES: tuple[Side, ...] = ("baseline", "challenger")
 # Samples that another program took, each in a process of its own and in no known order.
@@ -33,7 +36,7 @@ class Stream:
 @dataclass(frozen=True)
 class Request:
     stage: str
-    # The candidate. Only its experiment knows what the key stands for.
+    # The candidate. Only its command knows what the key stands for.
     key: str
     # The part of the work that is timed, such as `read`, `write` or `step`.
     op: str
@@ -53,16 +56,9 @@ class Request:
 
 
 @dataclass(frozen=True)
-class RankSample:
-    seconds: float
-    cpu_seconds: float
-    # What the drive's own counters saw during the timed part, for all ranks on that drive.
-    device_read_bytes: int | None = None
-    device_written_bytes: int | None = None
-
-
-@dataclass(frozen=True)
 class Sample:
+    """One trial of one candidate: a timed transfer, or a launch of a job."""
+
     request: Request
     # The timed part: its wall time, and CPU time and bytes summed over the ranks.
     seconds: float = 0.0
@@ -77,17 +73,25 @@ class Sample:
     ranks: tuple[RankSample, ...] = ()
     # For saves that continue in the background: how long the caller had to wait.
     blocked_seconds: float | None = None
-    notes: dict[str, str] = field(default_factory=dict)
+    notes: Notes = field(default_factory=Notes)
     # The error is that data came back wrong, which disqualifies the candidate for good.
     wrong_data: bool = False
     # The steps that `seconds` covers, where work is counted in steps instead of bytes.
     steps: int = 0
     # The share by which the way of timing alone may be off, also if every sample gives the same figure.
     resolution: float = 0.0
-    # Further raw values by name, such as each step's loss.
-    series: dict[str, tuple[float, ...]] = field(default_factory=dict)
+    series: Series = field(default_factory=Series)
     # The error is that the candidate broke a limit, so that trying it again would be of no use.
     ruled_out: bool = False
+    # The rest is for launches of a job. A setting of a drive needs no `change`, since its key spells it out.
+    change: Change | None = None
+    # For all ranks together, for the GPU with the most, and the number in the model.
+    peak_ram_bytes: int = 0
+    peak_gpu_bytes: int = 0
+    parameters: int = 0
+    # The step that `seconds` is for, on each rank.
+    rank_steps: tuple[Step, ...] = ()
+    checkpoint: CheckpointTest | None = None
 
     @property
     def work(self) -> int:

@@ -1,15 +1,14 @@
 """The state of one search: its samples so far, the candidates that failed, and what is left of the budgets."""
 
 import random
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from nvmebench.errors import NvmebenchError
 from nvmebench.findings import Finding
 from nvmebench.observer import SILENT, Observer
-from nvmebench.search.budget import NOTHING, Budget, BudgetSpent, spent_on
-from nvmebench.search.costs import CostEstimator, CostModel
+from nvmebench.search.budget import NOTHING, Budget, BudgetSpent, CostEstimator, CostModel, spent_on
 from nvmebench.search.samples import IMPORT_STAGE, Request, Sample, failed_keys, in_stages
 
 MAX_FAILURES_IN_A_ROW = 3
@@ -24,12 +23,8 @@ class DeadEnd(NvmebenchError):
     """The search has nothing left to try, so resuming it would not help."""
 
 
-class Sampler(ABC):
-    def start(self) -> None:  # noqa: B027
-        """Begin whatever has to come before the first sample, without waiting for it."""
-
-    def wait_until_ready(self) -> None:  # noqa: B027
-        """The time until this returns counts as start-up, and is charged to no sample."""
+class Sampler(Protocol):
+    """`drive` has the one that times transfers, and `jobs` the one that launches a job."""
 
     def has_compiled(self) -> bool:
         """In the sample that is being taken. No budget is charged for that time."""
@@ -39,9 +34,8 @@ class Sampler(ABC):
         """What must be written, as things stand, before this request can be measured."""
         return 0
 
-    @abstractmethod
-    def sample(self, request: Request, expected_seconds: float, left_seconds: float) -> Sample:
-        """Measure, or raise BudgetSpent after `left_seconds`. A candidate that fails gives a sample with an error."""
+    def sample(self, request: Request, expected_seconds: float, left: Budget) -> Sample:
+        """Measure, or raise BudgetSpent at the end of `left`. A candidate that fails gives a sample with an error."""
 
 
 def failure_finding(sample: Sample) -> Finding:
@@ -141,7 +135,7 @@ class Session:
         cost = self.costs.of_request(request)
         if written := int(cost.written_bytes) + self._sampler.setup_bytes(request):
             self._before_writing(self._unrecorded_bytes + written)
-        sample = self._sampler.sample(request, cost.seconds, self.left.seconds)
+        sample = self._sampler.sample(request, cost.seconds, self.left)
         sample, self._unrecorded_bytes = replace(sample, written_bytes=sample.written_bytes + self._unrecorded_bytes), 0
         self._record(sample)
         self.samples.append(sample)

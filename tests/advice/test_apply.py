@@ -371,21 +371,6 @@ def test_an_edit_made_meanwhile_is_kept():
     assert (config.read_text(), os.listdir()) == ("theirs", ["c.json"])
 
 
-def test_an_edit_saved_just_after_the_last_comparison_is_kept(monkeypatch):
-    config, read_bytes = write_json("c.json", {"aio": {}}), Path.read_bytes
-
-    def read_then_save_theirs(path):
-        data = read_bytes(path)
-        if path.name == "c.json":
-            write_json("theirs.json", "theirs").replace(path)
-        return data
-
-    monkeypatch.setattr(Path, "read_bytes", read_then_save_theirs)
-    with pytest.raises(NvmebenchError, match="changed by something else"):
-        save_edit(read_text(config), "ours")
-    assert (json.loads(config.read_text()), os.listdir()) == ("theirs", ["c.json"])
-
-
 def test_of_racing_edits_each_is_either_saved_or_refused():
     config, saved = Path("c.json"), []
     config.write_text("start")

@@ -1,10 +1,10 @@
 from dataclasses import replace
 
-from nvmebench.commands.kinds import conclude_stored
-from nvmebench.search.samples import RankSample
+from nvmebench.measurements import RankSample
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import MIB
 from tests.support import drives
+from tests.support.released import conclude_stored
 from tests.support.runs import place, store_run
 
 

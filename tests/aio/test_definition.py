@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nvmebench.commands.options import Definition, SweepOptions
+from nvmebench.commands.sweep.definition import expand_grid, over, parse_definition, read_preset, with_definition
 from nvmebench.config.document import parse_text
-from nvmebench.drive.definition import expand_grid, parse_definition, read_preset, resolve_definition
-from nvmebench.drive.options import Definition, SweepOptions
 from nvmebench.errors import InputError
 from nvmebench.knobs import AXES
 from nvmebench.settings import DEFAULTS, Setting
@@ -18,7 +18,7 @@ from nvmebench.units import KIB, MIB
 
 def from_spec(text, name="spec.yaml", encoding="utf-8", **flags):
     Path(name).write_text(text, encoding=encoding)
-    return resolve_definition(SweepOptions(spec=Path(name), **flags))
+    return with_definition(SweepOptions(spec=Path(name), **flags))
 
 
 def test_the_default_grid_holds_ds_nvme_tunes_and_deepspeeds_defaults():
@@ -37,7 +37,7 @@ def test_flags_win_over_the_spec_which_wins_over_the_preset():
     definition = from_spec("block_size: 64K, 2 MiB\nqueue_depth: 2", preset="quick", queue_depth=[16])
     assert (definition.block_size, definition.queue_depth, definition.parallelism) == (
         (64 * KIB, 2 * MIB),
-        [16],
+        (16,),
         (1, 4, 8),
     )
 
@@ -69,7 +69,7 @@ def test_a_bad_spec_names_its_fault(text, cause):
 def test_an_enormous_grid_is_refused_before_it_is_built():
     many = range(1, 1001)
     with pytest.raises(InputError, match="1,000,000,000 settings"):
-        expand_grid(Definition(many, many, many, [False], [True]))
+        expand_grid(Definition(block_size=many, queue_depth=many, parallelism=many))
 
 
 _VALUES = st.recursive(
@@ -82,4 +82,4 @@ _KEYS = st.sampled_from([*AXES, "io_size", "sequential_requests", "strategy", "t
 def test_any_spec_gives_a_grid_or_a_clear_error(text):
     with contextlib.suppress(InputError):
         definition = parse_definition(parse_text(text, Path("spec.yaml")).data, "spec.yaml")
-        assert expand_grid(definition.over(Definition([MIB], [8], [1], [False], [True])))
+        assert expand_grid(over(definition, Definition(block_size=MIB, queue_depth=8, parallelism=1)))

@@ -259,7 +259,8 @@ def test_descriptors_from_1024_up_work_in_the_parent(drive):
 import os, resource, nvmebench
 resource.setrlimit(resource.RLIMIT_NOFILE, (4096, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
 held = [os.open(os.devnull, os.O_RDONLY) for _ in range(1100)]
-options = nvmebench.SweepOptions("256K", 4, 2, False, True, "4M", write_budget="100M", directories="drive",
+options = nvmebench.SweepOptions(block_size="256K", queue_depth=4, parallelism=2, single_submit=False,
+                                 overlap_events=True, io_size="4M", write_budget="100M", directories="drive",
                                  allow_busy=True)
 run = nvmebench.run_sweep(options).conclusion.run
 print([sample.error for sample in run.samples if sample.error], run.samples[-1].request.pairs >= 5)"""

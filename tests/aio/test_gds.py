@@ -89,7 +89,7 @@ from dataclasses import replace
 from nvmebench.drive.child.engine import make_engine
 from nvmebench.drive.messages import AioOptions
 from nvmebench.settings import DEFAULTS
-from nvmebench.workers.child import cuda
+from nvmebench.drive.workers.child import cuda
 from nvmebench.workload import Traffic, Workload, generic_workload
 
 parts = Traffic("parameters", 2, 1), Traffic("states", 0, 3, per_wait=3, overlapped=True), Traffic("gradients", 1, 1)

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-from nvmebench.commands.kinds import conclude_stored
 from nvmebench.drive.drive_limit import read_limit
 from nvmebench.observer import Observer
 from nvmebench.search.samples import SEARCH_STAGES, in_stages
@@ -13,6 +12,7 @@ from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import GIB, KIB, MIB, parse_duration, parse_size
 from tests.support import drives
 from tests.support.drives import search
+from tests.support.released import conclude_stored
 from tests.support.runs import store_run
 
 

@@ -4,7 +4,8 @@ from itertools import accumulate
 
 import pytest
 
-from nvmebench.drive.probe import read_probe
+from nvmebench.drive.drive_limit import read_probe
+from nvmebench.measurements import Series
 from nvmebench.search.samples import Request, Sample
 
 # A cgroup's limits, with passes of 4 MiB, and of 32 MiB for the last.
@@ -23,7 +24,7 @@ BUSY = [
 def probe(text, pass_mib=4):
     ends = tuple(accumulate(int(word) / 1000 for word in text.split()))
     request = Request("calibrate", "1M-d32-p4-block-overlap", "read")
-    return read_probe(Sample(request, ends[-1], moved_bytes=len(ends) * pass_mib << 20, series={"pass_ends": ends}))
+    return read_probe(Sample(request, ends[-1], moved_bytes=len(ends) * pass_mib << 20, series=Series(pass_ends=ends)))
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 
 import nvmebench
-from nvmebench.commands.kinds import conclude_stored
-from nvmebench.commands.recheck.judging import judge, speed_ratios
-from nvmebench.commands.recheck.measuring import take_processes
-from nvmebench.commands.recheck.speeds import DriveSpeeds
+from nvmebench.commands.recheck.command import take_processes
+from nvmebench.commands.recheck.speeds import DriveSpeeds, judge, speed_ratios
+from nvmebench.drive.plan import TransferCosts
 from nvmebench.findings import Finding
 from nvmebench.host.activity import claim_drive
 from nvmebench.host.drives import Disk, describe_drive
@@ -24,7 +23,7 @@ from nvmebench.search.session import Session
 from nvmebench.settings import DEFAULTS
 from nvmebench.units import GIB, MIB
 from tests.support import cli, drives
-from tests.support.released import copy_run, edit_json
+from tests.support.released import conclude_stored, copy_run, edit_json
 from tests.support.runs import HEALTH, place, store_recheck, store_run
 
 
@@ -37,7 +36,7 @@ def sweep_at(bytes_per_second, path="/mnt/nvme", folder="sweep", places=None, ga
 
 def rechecked(run, *shares, folder="now", **options):
     conclusion = conclude_stored(store_recheck(Path(folder), run, shares, **options))
-    return conclusion.best, conclusion.experiment.report(conclusion)
+    return conclusion.best, conclusion.report()
 
 
 @pytest.mark.parametrize(
@@ -88,9 +87,9 @@ def test_a_recheck_as_the_reference_narrows_the_interval():
     ("options", "reason"),
     [
         ({"places": [place(findings=(Finding("warning", "busy", "It is busy.", code="busy"),))]}, "It is busy."),
-        ({"notes": {"busy_cpus": "0.90"}}, "kept the CPUs of node 90% busy"),
+        ({"seen": {"busy_cpu_share": [0.9]}}, "kept the CPUs of node 90% busy"),
         ({"places": [place(huge_pages_obstacle="transparent huge pages are off in this kernel")]}, "are off"),
-        ({"notes": {"huge_bytes": "0"}}, "too few of them free"),
+        ({"seen": {"huge_bytes": [0]}}, "too few of them free"),
         ({"processes": 3}, "Only 3 of the 5"),
     ],
 )
@@ -114,10 +113,10 @@ def test_each_host_has_its_verdict_and_those_behind_the_rest_are_named():
 
 def test_a_busy_host_does_not_lag_and_a_reference_without_huge_pages_excuses_no_loss():
     run = sweep_at(2 * GIB, gain=2, huge_pages=True, io_bytes=32 * MIB)
-    best, _ = rechecked(run, 1, 0.5, 1, notes={"busy_cpus": "0 0.9 0"}, folder="busy")
+    best, _ = rechecked(run, 1, 0.5, 1, seen={"busy_cpu_share": [0, 0.9, 0]}, folder="busy")
     assert (best.verdict, best.lagging_hosts) == ("inconclusive", ())
-    rechecked(run, 0.6, notes={"huge_bytes": "0"}, folder="first")
-    assert rechecked(Path("first"), 0.5, notes={"huge_bytes": "0"})[0].verdict == "slower"
+    rechecked(run, 0.6, seen={"huge_bytes": [0]}, folder="first")
+    assert rechecked(Path("first"), 0.5, seen={"huge_bytes": [0]})[0].verdict == "slower"
 
 
 def test_a_sweep_of_several_limited_drives_cannot_clear_one():
@@ -131,9 +130,10 @@ def test_a_sweep_of_several_limited_drives_cannot_clear_one():
 
 def measured(drive, workload, size_bytes):
     store_recheck(Path("now"), sweep_at(2 * GIB, workload=workload, io_bytes=size_bytes), [1], processes=0)
-    experiment = conclude_stored(Path("now")).experiment
-    session = Session(drive, experiment.cost_model(), experiment.default_budget(), 0)
-    take_processes(session, experiment.cost_model(), experiment.plan, lambda: False)
+    run = conclude_stored(Path("now")).run
+    costs = TransferCosts(run.plan.workload, run.plan.ranks)
+    session = Session(drive, costs, run.kind.default_budget(run.plan), 0)
+    take_processes(session, costs, run.plan, lambda: False)
     return session
 
 

@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 
 from nvmebench.drive import sizing
+from nvmebench.measurements import Notes
 from nvmebench.search import race
 from nvmebench.search.samples import in_stages
 from nvmebench.settings import Setting
@@ -85,7 +86,7 @@ def test_a_gds_sweep_goes_on_in_any_of_its_own_stages(stage):
             return super().speed(setting, op, size) * (2 if setting.use_gds else 1)
 
         def sample(self, request, *limits):
-            return replace(super().sample(request, *limits), notes={"gds_mode": "direct"})
+            return replace(super().sample(request, *limits), notes=Notes(gds_mode="direct"))
 
     def run(recorded=()):
         return search(FastGds(0, noise=0.03), settings=drives.GRID[:64:4] + [one.on_libaio for one in ON_GDS],

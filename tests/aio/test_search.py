@@ -6,13 +6,13 @@ from statistics import median
 
 import pytest
 
-from nvmebench.commands.kinds import conclude_stored
 from nvmebench.drive import sustained
 from nvmebench.search.budget import BudgetSpent
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import GIB, KIB, MIB
 from tests.support import drives
 from tests.support.drives import search
+from tests.support.released import conclude_stored
 
 
 def stage(outcome, name):

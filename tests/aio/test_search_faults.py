@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 
 import nvmebench
-from nvmebench.commands.kinds import conclude_stored
 from nvmebench.errors import NvmebenchError
 from nvmebench.search.samples import Sample
 from nvmebench.settings import DEFAULTS, Setting
@@ -13,7 +12,7 @@ from nvmebench.units import GIB, MIB
 from tests.support import drives
 from tests.support.drives import GRID, search
 from tests.support.jobs import write_json, zero3
-from tests.support.released import copy_run, edit_json
+from tests.support.released import conclude_stored, copy_run, edit_json
 from tests.support.runs import store_run
 
 REFERENCE = Setting(MIB, 32, 4)

@@ -12,8 +12,8 @@ pytestmark = pytest.mark.slow  # It imports torch.
 
 @pytest.mark.parametrize(("per_batch", "pass_seconds"), [(3, 0.002), (3, 0.015), (10, 0.004), (1, 0.1)])
 def test_the_speed_is_the_limit_wherever_in_a_batch_the_stream_begins(monkeypatch, per_batch, pass_seconds):
-    from nvmebench.drive.transfers import child
-    from nvmebench.workers.child.group import Group
+    from nvmebench.drive.child import timing as child
+    from nvmebench.drive.workers.child.group import Group
 
     for milliseconds in range(0, 100, 3):
         clock, numbers = SimpleNamespace(now=milliseconds / 1000), itertools.count()

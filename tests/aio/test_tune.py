@@ -8,10 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nvmebench.commands.sweep.definition import expand_grid, spanning
 from nvmebench.commands.tune.command import DEFAULT_GRID, TuneOptions, run_tune
 from nvmebench.commands.tune.ds_nvme_tune import whole_grids
-from nvmebench.drive.definition import expand_grid
-from nvmebench.drive.options import Definition
 from nvmebench.runs.journal import Journal
 from tests.support import cli
 from tests.support.jobs import write_json
@@ -63,7 +62,7 @@ def test_after_kill_9_the_advised_resume_measures_only_what_is_missing(drive):
     process.communicate()
     before = cli.samples_in(Path("run"))
     advice = cli.run("tune", drive, *SMALL, expect=2).stderr.partition("Continue with: nvmebench ")[2]
-    assert "different number of loops" in cli.run(*advice.split(), "--loops", 2, expect=2).stderr
+    assert "different --loops" in cli.run(*advice.split(), "--loops", 2, expect=2).stderr
 
     best = cli.run_json(*advice.split(), "--allow-busy")
     imported = [sample for sample in cli.samples_in(Path("run")) if sample["request"]["stage"] == "import"]
@@ -76,7 +75,7 @@ def test_after_kill_9_the_advised_resume_measures_only_what_is_missing(drive):
 
 @given(st.sets(st.sampled_from(expand_grid(DEFAULT_GRID)), min_size=1))
 def test_any_rest_of_a_grid_is_split_into_whole_grids_that_hold_each_setting_once(rest):
-    grids = [expand_grid(Definition.spanning(part)) for part in whole_grids(sorted(rest))]
+    grids = [expand_grid(spanning(part)) for part in whole_grids(sorted(rest))]
     assert sorted(setting for grid in grids for setting in grid) == sorted(rest)
 
 

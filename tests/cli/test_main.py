@@ -30,11 +30,12 @@ def test_a_traceback_is_shown_only_with_debug():
 
 
 SIGNALLED_IN_EXEC = """
-from nvmebench.cli.common import nvmebench_command
 from nvmebench.cli.commands import cli
+from nvmebench.cli.parsing import command_of
+from nvmebench.options import Options
 from nvmebench.cli.main import main
 
-cli.add_command(nvmebench_command("stop")(lambda output: exec("import signal; signal.raise_signal(signal.{})")))
+command_of(cli, "stop", Options)(lambda options, output: exec("import signal; signal.raise_signal(signal.{})"))
 main()
 """
 

@@ -10,8 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import nvmebench
 from nvmebench import observer
-from nvmebench.commands.kinds import conclude_stored
-from nvmebench.runs.best import DriveLimit
+from nvmebench.drive.best import DriveLimit
 from nvmebench.stored import to_document
 from tests.support import cli
 from tests.support.interface import (
@@ -23,7 +22,7 @@ from tests.support.interface import (
     released,
 )
 from tests.support.jobs import write_json, zero3
-from tests.support.released import copy_run, edit_json, move_to, read_json
+from tests.support.released import conclude_stored, copy_run, edit_json, move_to, read_json
 
 HEALTH = {"percent_used": 20, "written_bytes": 10**14, "temperature_celsius": 41, "throttle_count": 3}
 HEALTH |= {"hot_minutes": 5, "media_errors": 2, "critical_warning": 0}

@@ -6,13 +6,12 @@ from pathlib import Path
 import pytest
 
 import nvmebench
-from nvmebench.commands.kinds import conclude_stored
 from nvmebench.host.toolchain import child_environment
 from nvmebench.stored import to_document
 from tests.support import cli
 from tests.support.interface import RELEASED, best_shape, differences, documented_part, missing_fields, released
 from tests.support.jobs import needs_memlock, write_json, zero3
-from tests.support.released import NAMES, copy_job, copy_run, move_to, read_json
+from tests.support.released import NAMES, conclude_stored, copy_job, copy_run, move_to, read_json
 
 KINDS = {name: read_json(RELEASED / name / "plan.json")["kind"] for name in NAMES}
 

@@ -12,9 +12,9 @@ from nvmebench.change import Change
 from nvmebench.commands.optimize.stand_in import make_stand_in
 from nvmebench.host.gpu import visible_gpus
 from nvmebench.host.toolchain import child_environment
-from nvmebench.jobs.guard import Guard, GuardOptions
-from nvmebench.jobs.launcher import Command
-from nvmebench.jobs.losses import LOSSES, losses_agree
+from nvmebench.jobs.guard import Guard
+from nvmebench.jobs.launcher import Launcher
+from nvmebench.jobs.samples import losses_agree
 from nvmebench.observer import SILENT
 from nvmebench.search.budget import Budget, BudgetSpent
 from nvmebench.search.samples import Request
@@ -30,7 +30,7 @@ PLAIN = Path(__file__).parents[1] / "profile/jobs/plain.py"
 
 
 def one_step_of(words, env):
-    return Command(words, 1, Guard(words, GuardOptions(), allow_busy=True), SILENT, env)
+    return Launcher(words, 1, Guard(words, timeout_seconds=None, unguarded=False, allow_busy=True), SILENT, env)
 
 
 def test_a_config_that_does_not_start_is_repaired_tuned_across_an_interruption_and_then_trains(drive):
@@ -51,7 +51,7 @@ def test_a_config_that_does_not_start_is_repaired_tuned_across_an_interruption_a
 
     best = cli.run_json("optimize", "--resume", "run", "--allow-busy", *job, env=child_environment())
     assert cli.samples_in(Path("run"))[:2] == taken[:2] and best["launches"] <= 16
-    assert best["verdict"] in ("improved", "leaner") and best["losses_agree"]
+    assert best["changes"] and best["losses_agree"]  # The repairs are advised, whichever config was faster.
     assert best["gain"]["ratio"] == pytest.approx(cli.gain_of(cli.samples_in(Path("run")), "confirm"))
     assert (best["before"]["written_bytes_per_step"], best["after"]["written_bytes_per_step"]) == (
         pytest.approx(18 * 6 * MIB, rel=0.02),
@@ -80,7 +80,7 @@ def test_a_launch_is_stopped_at_its_limits_and_says_if_it_loads_a_checkpoint(dri
     command, plenty = one_step_of([sys.executable, str(PLAIN), "c.json"], child_environment()), Budget(600, GIB)
     greedy = Change({"zero_optimization.offload_param.buffer_size": 5 * 10**7})
     stopped = command.sample(Request("launch", "greedy", "step"), command.launch(greedy, plenty, ram_bytes=600 * MIB))
-    assert stopped.ruled_out and "more than 600 MiB" in stopped.error and LOSSES not in stopped.series
+    assert stopped.ruled_out and "more than 600 MiB" in stopped.error and not stopped.series.losses
     with pytest.raises(BudgetSpent, match="--time-budget"):
         command.launch(Change(), Budget(0.5, GIB))
     Path("each_step.py").write_text("step == 1 and engine.load_checkpoint('broken')")

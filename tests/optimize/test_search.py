@@ -1,4 +1,4 @@
-"""What `optimize` launches and concludes, on a job whose truth is known; and what `apply` makes of it."""
+"""What `optimize` launches and concludes, on launches replayed from real ones; and what `apply` makes of it."""
 
 import json
 import math
@@ -12,17 +12,17 @@ from pathlib import Path
 import pytest
 
 from nvmebench import InputError, NvmebenchError, apply_settings, load_run, optimize_job, tuned_config, write_report
-from nvmebench.commands.optimize import observing, planning
+from nvmebench.commands.optimize import command, first_launch
 from nvmebench.host.drives import Disk, Drive
 from nvmebench.host.limits import cpus_beside
-from nvmebench.jobs import launcher as launches
+from nvmebench.jobs import launcher
 from nvmebench.observer import Observer
 from nvmebench.units import GIB, MIB, format_size
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import OPTIMIZER, PARAM, ZERO
-from nvmebench.zero.memory import gpu_bytes
+from tests.support import recorded_job
 from tests.support.jobs import needs_memlock, write_json
-from tests.support.simulated_job import SimulatedJob
+from tests.support.recorded_job import RecordedJob, gpu_bytes
 
 pytestmark = [pytest.mark.slow, needs_memlock]
 LIMIT = int(2.6 * GIB)
@@ -36,12 +36,17 @@ def config(tmp_path):
 
 
 @pytest.fixture
-def optimize(monkeypatch):
-    monkeypatch.setattr(observing, "huge_pages_obstacle", lambda: None)
-    monkeypatch.setattr(planning, "spare_ram_bytes", lambda: 64 * GIB)
+def optimize(monkeypatch, pytestconfig):
+    """On a machine that offers what the one of the recordings did."""
+    monkeypatch.setattr(recorded_job, "may_record", pytestconfig.getoption("--record-launches"))
+    monkeypatch.delenv("GLIBC_TUNABLES", raising=False)
+    monkeypatch.setattr(first_launch, "usable_cores", lambda: recorded_job.CORES)
+    monkeypatch.setattr(first_launch, "cpus_beside", lambda drive, allowed: [])
+    monkeypatch.setattr(first_launch, "huge_pages_obstacle", lambda: None)
+    monkeypatch.setattr(command, "spare_ram_bytes", lambda: 64 * GIB)
 
     def run(job, **options):
-        monkeypatch.setattr(launches, "watch_job", job)
+        monkeypatch.setattr(launcher, "watch_job", job)
         write_json("c.json", job.config)
         aio = write_json("aio.json", {"aio": {"queue_depth": 8}})
         return optimize_job(command=["python", "train.py", "--deepspeed=c.json"], best=aio, allow_busy=True, **options)
@@ -57,14 +62,14 @@ def layout_of(job):
 
 
 def test_within_a_limit_it_is_faster_and_apply_guards_the_layout(optimize, config):
-    job = SimulatedJob(config)
+    job = RecordedJob(config)
     result = optimize(job, ram=LIMIT, out="run")
     best, own = result.best, Job(config, None)
-    before, after = job.truth({}, {}), job.truth(best.changes, best.env)
+    before, after = job.recorded({}, {}), job.recorded(best.changes, best.env)
     assert (best.kind, best.verdict, best.losses_agree) == ("optimize", "improved", True)
-    assert best.gain.ratio == pytest.approx(before[0] / after[0], rel=0.08)
-    assert best.peak_ram_bytes == after[4] <= LIMIT < before[4] == best.before.peak_ram_bytes
-    assert best.after.written_bytes_per_day == pytest.approx(after[3] / best.step_seconds * 86400)
+    assert best.gain.ratio == pytest.approx(before.seconds / after.seconds, rel=0.08)
+    assert best.peak_ram_bytes == after.peak_ram_bytes <= LIMIT < before.peak_ram_bytes == best.before.peak_ram_bytes
+    assert best.after.written_bytes_per_day == pytest.approx(after.written_bytes_per_step / best.step_seconds * 86400)
     assert best.launches == len(job.launched) == len(load_run("run")) <= 16
     assert best.pairs == 3  # It is applied for its RAM in any case.
     assert all(peak <= LIMIT or launched.config == config for launched, _, peak in job.launched)
@@ -86,7 +91,7 @@ def test_within_a_limit_it_is_faster_and_apply_guards_the_layout(optimize, confi
 
 
 def test_a_job_that_fits_without_nvme_leaves_it_and_a_resuming_one_is_given_nothing_unconfirmed(optimize, config):
-    best, own = optimize(SimulatedJob(config), out="run").best, Job(config, None)
+    best, own = optimize(RecordedJob(config), out="run").best, Job(config, None)
     assert best.verdict == "improved" and not own.changed(best.changes).swapping
     assert best.after.written_bytes_per_step == 0
     text = json.dumps(config | {"gradient_clipping": "auto"}, indent=4).replace("1000000", '"auto"')
@@ -94,7 +99,7 @@ def test_a_job_that_fits_without_nvme_leaves_it_and_a_resuming_one_is_given_noth
     with pytest.raises(NvmebenchError, match="optimize --keep-layout"):
         apply_settings("run", "c.json")
     assert Path("c.json").read_text() == text
-    assert optimize(SimulatedJob(config), keep_layout=True, out="kept").best.verdict == "improved"
+    assert optimize(RecordedJob(config), keep_layout=True, out="kept").best.verdict == "improved"
     Path("kept.json").write_text(text)
     apply_settings("kept", "kept.json")
     now = Job(json.loads(Path("kept.json").read_text()), None)
@@ -119,10 +124,10 @@ def test_a_job_that_fits_without_nvme_leaves_it_and_a_resuming_one_is_given_noth
 
 
 def test_an_optimized_config_is_left_as_it_is(optimize, config, monkeypatch):
-    first = optimize(SimulatedJob(config), ram=LIMIT).best
+    first = optimize(RecordedJob(config), ram=LIMIT).best
     monkeypatch.setenv("GLIBC_TUNABLES", first.env["GLIBC_TUNABLES"])
-    monkeypatch.setattr(observing, "huge_pages_obstacle", lambda: "already set")
-    again = optimize(SimulatedJob(Job(config, None).changed(first.changes).config), ram=LIMIT).best
+    monkeypatch.setattr(first_launch, "huge_pages_obstacle", lambda: "already set")
+    again = optimize(RecordedJob(Job(config, None).changed(first.changes).config), ram=LIMIT).best
     assert (again.verdict, again.changes, again.env) == ("no-gain", {}, {})
     assert again.gain or again.launches == 1
     assert not apply_settings("best.json", "c.json").edit.written
@@ -130,23 +135,21 @@ def test_an_optimized_config_is_left_as_it_is(optimize, config, monkeypatch):
 
 def test_the_same_speed_in_less_ram_is_leaner(optimize, config):
     config[ZERO]["offload_param"]["device"] = config[ZERO]["offload_optimizer"]["device"] = "cpu"
-    job = SimulatedJob(
-        config, slowdown=lambda job, env: 1, more_ram=lambda job, env: 20 * min(10**8, job.sub_group_elements)
-    )
+    job = RecordedJob(config, seconds=lambda job, env: 1)
     best = optimize(job).best
     assert best.verdict == "leaner" and best.peak_ram_bytes <= 0.8 * best.before.peak_ram_bytes
 
 
 def test_a_peak_that_varies_near_the_limit_is_warned_of(optimize, config):
-    steady = optimize(SimulatedJob(config), ram=LIMIT).best
+    steady = optimize(RecordedJob(config), ram=LIMIT).best
     assert "ram-varies" not in {finding.code for finding in steady.findings}
-    job = SimulatedJob(config)
+    job = RecordedJob(config)
     job.more_ram = lambda *_: -GIB if len(job.launched) == steady.launches - 1 else 0
     assert "ram-varies" in {finding.code for finding in optimize(job, ram=LIMIT).best.findings}
 
 
 def test_a_job_that_loads_a_checkpoint_keeps_its_layout_in_every_launch(optimize, config):
-    job = SimulatedJob(config, loads_checkpoint=True)
+    job = RecordedJob(config, loads_checkpoint=True)
     assert optimize(job).best.verdict == "improved"
     assert {layout_of(launched) for launched, _, _ in job.launched} == {layout_of(Job(config, None))}
 
@@ -154,7 +157,7 @@ def test_a_job_that_loads_a_checkpoint_keeps_its_layout_in_every_launch(optimize
 @pytest.mark.parametrize("stock", [False, True])
 def test_a_job_that_it_moves_to_nvme_is_launched_and_applied_with_the_mark(optimize, config, tmp_path, stock):
     config[ZERO] |= {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}}
-    job = SimulatedJob(config)
+    job = RecordedJob(config)
     result = optimize(job, ram=LIMIT, nvme_path=tmp_path, stock=stock)
     on_nvme = [launched for launched, _, _ in job.launched if launched.swapping]
     assert on_nvme and {launched.get(f"{OPTIMIZER}.requires_nvmebench_run") for launched in on_nvme} == {
@@ -168,8 +171,8 @@ def test_a_job_that_it_moves_to_nvme_is_launched_and_applied_with_the_mark(optim
 
 @pytest.mark.parametrize("fault", ["crashes", "loss", "more_ram"])
 def test_what_crashes_computes_otherwise_or_outgrows_its_prediction_is_not_chosen(optimize, config, fault):
-    bad, good = {"crashes": (True, False), "loss": (2.5, 2.0), "more_ram": (GIB, 0)}[fault]
-    job = SimulatedJob(config, **{fault: lambda job, env: bad if "hugetlb" in env.get("GLIBC_TUNABLES", "") else good})
+    bad, good = {"crashes": (True, False), "loss": (2.5, None), "more_ram": (GIB, 0)}[fault]
+    job = RecordedJob(config, **{fault: lambda job, env: bad if "hugetlb" in env.get("GLIBC_TUNABLES", "") else good})
     best = optimize(job, ram=LIMIT).best
     assert best.verdict in ("improved", "leaner") and best.losses_agree and best.peak_ram_bytes <= LIMIT
     assert "hugetlb" not in best.env.get("GLIBC_TUNABLES", "")
@@ -178,8 +181,8 @@ def test_what_crashes_computes_otherwise_or_outgrows_its_prediction_is_not_chose
 
 def test_a_challenger_that_fails_in_its_pairs_leaves_the_next_only_the_launches_that_remain(optimize, config):
     config[ZERO]["offload_param"]["device"] = config[ZERO]["offload_optimizer"]["device"] = "cpu"
-    steady = optimize(SimulatedJob(config)).best
-    job = SimulatedJob(config)
+    steady = optimize(RecordedJob(config)).best
+    job = RecordedJob(config)
     job.more_ram = lambda *_: 100 * GIB if len(job.launched) == steady.launches - 2 + steady.pairs % 2 else 0
     best = optimize(job).best
     assert best.after.key != steady.after.key and best.gain
@@ -198,7 +201,7 @@ def test_losses_that_cannot_be_compared_end_the_run_with_no_recommendation(
     optimize, config, losses, cause, most_launches
 ):
     losses = iter(losses)
-    result = optimize(SimulatedJob(config, loss=lambda job, env: next(losses)))
+    result = optimize(RecordedJob(config, loss=lambda job, env: next(losses)))
     best = result.best
     assert (best.verdict, best.losses_agree, best.changes, best.env) == ("inconclusive", None, {}, {})
     assert best.launches <= most_launches and repr(result).startswith("No recommendation")
@@ -207,18 +210,18 @@ def test_losses_that_cannot_be_compared_end_the_run_with_no_recommendation(
 
 
 def test_a_candidate_whose_losses_are_nan_is_not_chosen(optimize, config):
-    best = optimize(SimulatedJob(config, loss=lambda job, env: 2.0 if job.swaps(OPTIMIZER) else math.nan)).best
+    best = optimize(RecordedJob(config, loss=lambda job, env: None if job.swaps(OPTIMIZER) else math.nan)).best
     assert Job(config, None).changed(best.changes).swaps(OPTIMIZER)
 
 
 def test_a_job_that_runs_fits_the_limits_that_the_user_did_not_set(optimize, config, monkeypatch):
     def job():
-        return SimulatedJob(
-            config, slowdown=lambda job, env: 1 if job.config == config and "GLIBC_TUNABLES" not in env else 9
+        return RecordedJob(
+            config, seconds=lambda job, env: 1 if job.config == config and "GLIBC_TUNABLES" not in env else 9
         )
 
-    peak = job().truth({}, {})[4]
-    monkeypatch.setattr(planning, "spare_ram_bytes", lambda: planning.reserved_ram_bytes() + peak)
+    peak = job().recorded({}, {}).peak_ram_bytes
+    monkeypatch.setattr(command, "spare_ram_bytes", lambda: command.reserved_ram_bytes() + peak)
     assert optimize(job()).best.verdict == "no-gain"
     assert repr(optimize(job(), ram=int(0.9 * peak))).startswith("Apply the changes to fit your limits")
 
@@ -227,22 +230,22 @@ def test_a_config_that_outgrows_the_ram_is_repaired_onto_the_drive_that_was_give
     optimize, config, monkeypatch, tmp_path
 ):
     config[ZERO] |= {"offload_param": {"device": "cpu"}, "offload_optimizer": {"device": "cpu"}}
-    monkeypatch.setattr(planning, "spare_ram_bytes", lambda: planning.reserved_ram_bytes() + LIMIT)
+    monkeypatch.setattr(command, "spare_ram_bytes", lambda: command.reserved_ram_bytes() + LIMIT)
     best = optimize(
-        SimulatedJob(config, crashes=lambda job, env: job.sub_group_elements > 10**8), nvme_path=tmp_path
+        RecordedJob(config, crashes=lambda job, env: job.sub_group_elements > 10**8), nvme_path=tmp_path
     ).best
     assert Job(config, None).changed(best.changes).swaps(OPTIMIZER)
     assert best.peak_ram_bytes <= LIMIT
 
 
 def test_a_gpu_peak_that_varies_does_not_make_the_users_own_config_unfit(optimize, config):
-    simulated = SimulatedJob(
-        config, on_gpu=True, slowdown=lambda job, env: 1 if job.config == config and "GLIBC_TUNABLES" not in env else 9
+    recorded = RecordedJob(
+        config, on_gpu=True, seconds=lambda job, env: 1 if job.config == config and "GLIBC_TUNABLES" not in env else 9
     )
 
     def job(*arguments):
-        watched = simulated(*arguments)
-        if len(simulated.launched) > 1 and not arguments[-1].changes:
+        watched = recorded(*arguments)
+        if len(recorded.launched) > 1 and not arguments[-1].changes:
             (process,) = watched.profile.processes
             watched.profile = replace(watched.profile, processes=(replace(process, peak_gpu_bytes=99 * GIB),))
         return watched
@@ -254,10 +257,7 @@ def test_a_gpu_peak_that_varies_does_not_make_the_users_own_config_unfit(optimiz
 
 def test_at_equal_speed_no_wear_and_a_safe_resume_win_although_they_take_more_ram(optimize, config):
     config[ZERO] |= {"sub_group_size": 10**6, "offload_param": {"device": "cpu"}}
-    job, plain = SimulatedJob(config), SimulatedJob(config, slowdown=lambda job, env: 1)
-    job.slowdown = lambda each, env: 1 / plain.truth(Job(config, None).changes_to(each), env)[0]
-    job.noise.lognormvariate = lambda *_: 1
-    result = optimize(job)
+    result = optimize(RecordedJob(config, seconds=lambda job, env: 1, noise=lambda: 1))
     before, after = result.best.before, result.best.after
     assert result.best.verdict == "leaner" and after.written_bytes_per_day == 0 < before.written_bytes_per_day
     assert after.peak_ram_bytes > before.peak_ram_bytes
@@ -265,21 +265,21 @@ def test_at_equal_speed_no_wear_and_a_safe_resume_win_although_they_take_more_ra
 
 
 def test_the_table_shows_the_steps_whose_quotient_is_the_headlines_gain(optimize, config):
-    job = SimulatedJob(config)
+    job = RecordedJob(config)
     draws = iter([1, 1.3, 0.8, 1.1, 0.7] * 9)
-    job.noise.lognormvariate = lambda *_: next(draws)
+    job.noise = lambda: next(draws)
     result = optimize(job)
-    row = result.conclusion.experiment.report(result.conclusion).table.rows[0]
+    row = result.conclusion.report().table.rows[0]
     before, after = (float(cell.removesuffix(" s")) for cell in row[1:])
     assert before / after == pytest.approx(result.best.gain.ratio, rel=0.003)
 
 
 def test_a_run_that_spent_its_budget_says_so_early_and_resumes_with_a_larger_one_and_the_same_job(optimize, config):
-    job, observer, said = SimulatedJob(config), Observer(), []
+    job, observer, said = RecordedJob(config), Observer(), []
     observer.say = said.append
     with pytest.raises(NvmebenchError, match="optimize --resume run --write-budget 50G -- COMMAND"):
         optimize(job, ram=LIMIT, write_budget="25G", out="run", observer=observer)
-    first = format_size(15 * 5 * job.truth({}, {})[3])
+    first = format_size(15 * job.recorded({}, {}).written_bytes)
     assert any("15 more launches: about" in line and first in line and "allow 2 of them" in line for line in said)
     with pytest.raises(InputError, match="at least as much"):
         optimize(job, resume="run", write_budget="20G")
@@ -293,23 +293,22 @@ def test_a_run_that_spent_its_budget_says_so_early_and_resumes_with_a_larger_one
 def test_inference_keeps_what_fits_in_ram_and_needs_no_fresh(optimize, config):
     del config["optimizer"], config[ZERO]["offload_optimizer"]
     config[ZERO]["offload_param"] |= {"buffer_count": 30, "buffer_size": 2 * 10**7}
-    best = optimize(SimulatedJob(config, inference=True), ram=950 * MIB).best
+    best = optimize(RecordedJob(config, inference=True), ram=950 * MIB).best
     assert best.verdict == "improved" and 0 < best.after.read_bytes_per_step < best.before.read_bytes_per_step
     assert not any("persistence" in key for key in best.changes) and best.losses_agree
     assert apply_settings("best.json", "c.json").edit.written
 
 
 def test_on_a_gpu_no_launch_takes_more_of_it_than_the_job_did_unless_allowed(optimize, config):
-    job = SimulatedJob(config, on_gpu=True)
+    job = RecordedJob(config, on_gpu=True)
     optimize(job)
-    most = gpu_bytes(job.layout({})) + GIB
-    assert all(gpu_bytes(SimulatedJob(each.config).layout({})) + GIB <= 1.02 * most for each, _, _ in job.launched)
-    roomy = optimize(SimulatedJob(config, on_gpu=True), gpu_memory="40G").best
+    assert all(gpu_bytes(each) <= 1.02 * gpu_bytes(Job(config, None)) for each, _, _ in job.launched)
+    roomy = optimize(RecordedJob(config, on_gpu=True), gpu_memory="40G").best
     assert not Job(config, None).changed(roomy.changes).offloads(OPTIMIZER)
 
 
 def test_if_nothing_fits_it_says_so_after_one_launch(optimize, config):
-    job = SimulatedJob(config)
+    job = RecordedJob(config)
     with pytest.raises(
         NvmebenchError, match=r"within 500 MiB of RAM\. The leanest is predicted to need .* raise --ram"
     ):
@@ -318,7 +317,7 @@ def test_if_nothing_fits_it_says_so_after_one_launch(optimize, config):
 
 
 def test_a_write_budget_holds_and_a_dry_run_launches_nothing(optimize, config):
-    job = SimulatedJob(config)
+    job = RecordedJob(config)
     assert optimize(job, dry_run=True).best is None and not job.launched
     assert sorted(os.listdir()) == ["aio.json", "c.json"]
     best = optimize(job, ram=LIMIT, write_budget="70G").best

@@ -10,7 +10,7 @@ import pytest
 from nvmebench import InputError, NvmebenchError, profile_job
 from nvmebench.commands.profile.report import without
 from nvmebench.jobs import watching
-from nvmebench.jobs.redaction import Redaction
+from nvmebench.jobs.launch_line import Redaction
 from nvmebench.zero.kept_keys import kept_config
 from tests.support.jobs import zero3
 

@@ -10,11 +10,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from nvmebench import write_report
 from nvmebench.cli.commands import cli as command
-from nvmebench.commands.kinds import conclude_stored
 from nvmebench.findings import Finding
 from nvmebench.settings import Setting
 from nvmebench.units import GIB, KIB, MIB
 from tests.support import drives
+from tests.support.released import conclude_stored
 from tests.support.runs import HEALTH, place, store_recheck, store_run
 
 BUSY = Finding("warning", "busy", "The drive is busy.", code="busy")
@@ -28,7 +28,7 @@ def sweep(name, top=2 * GIB, gain=1, kind=drives.Drive, grid=FEW, **changes):
 
 def content_of(run):
     conclusion = conclude_stored(run)
-    return conclusion.experiment.report(conclusion).content()
+    return conclusion.report().content()
 
 
 def test_huge_pages_lead_where_they_are_the_gain_and_equal_settings_are_folded_away():

@@ -14,14 +14,14 @@ from playwright.sync_api import sync_playwright
 
 from nvmebench import load_run, write_report
 from nvmebench.cli.commands import cli as command
-from nvmebench.commands.kinds import conclude_stored
-from nvmebench.commands.report import FORMATS
+from nvmebench.commands.options import REPORT_FORMATS as FORMATS
+from nvmebench.measurements import RankSample
 from nvmebench.report.figures import styled
 from nvmebench.runs.side_by_side import side_by_side
-from nvmebench.search.samples import RankSample
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import MIB
 from tests.support import cli, drives
+from tests.support.released import conclude_stored
 from tests.support.runs import place, store_run
 
 KEPT = sorted(path.parent for path in (Path(__file__).parents[2] / "reports").glob("*/plan.json"))
@@ -109,7 +109,7 @@ def test_a_figure_that_raises_does_not_lose_the_printed_result(monkeypatch, brok
 
 def test_figures_are_left_out_when_the_time_budget_has_run_out(run):
     conclusion = conclude_stored(run)
-    content = conclusion.experiment.report(conclusion).content(deadline=0)
+    content = conclusion.report().content(deadline=0)
     assert (content.sections, content.findings[-1].key) == ([], "time budget")
     assert content.headline.startswith("Use ")
 
@@ -141,7 +141,7 @@ def test_a_comparison_says_where_runs_differ(run, tmp_path):
 @pytest.mark.slow
 def test_no_label_is_clipped_or_lies_on_another(nasty):
     assert KEPT
-    reports = [conclusion.experiment.report(conclusion) for conclusion in map(conclude_stored, (*KEPT, nasty))]
+    reports = [conclusion.report() for conclusion in map(conclude_stored, (*KEPT, nasty))]
     contents = [*(report.content() for report in reports), side_by_side(reports)]
     for panel in (panel for content in contents for section in content.sections for panel in section.panels):
         drawn, canvas = [], FigureCanvasAgg(panel.figure)

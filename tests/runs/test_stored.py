@@ -9,12 +9,11 @@ from hypothesis import strategies as st
 
 import nvmebench
 from nvmebench.cli.commands import cli as command
-from nvmebench.commands.kinds import conclude_stored
 from nvmebench.errors import InputError
 from nvmebench.runs.journal import read_journal
 from tests.support import cli
 from tests.support.jobs import write_json, zero3
-from tests.support.released import copy_run, edit_json
+from tests.support.released import conclude_stored, copy_run, edit_json
 
 FIXTURE = Path(__file__).parents[1] / "fixtures/schema1"
 JOURNAL = (FIXTURE / "samples.jsonl").read_bytes()

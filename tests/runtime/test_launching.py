@@ -74,7 +74,11 @@ def test_the_job_ignores_the_same_signals_as_without_run(trap):
 
 @pytest.mark.parametrize(
     ("words", "cause"),
-    [([], "no job to run"), (["--", "absent"], "Cannot start absent"), (["--best", "gone.json", "--", "true"], "gone")],
+    [
+        ([], "Give your launch line"),
+        (["--", "absent"], "Cannot start absent"),
+        (["--best", "gone.json", "--", "true"], "gone"),
+    ],
 )
 def test_what_cannot_be_started_is_named(words, cause):
     assert cause in cli.run("run", *words, expect=2).stderr

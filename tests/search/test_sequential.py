@@ -2,10 +2,9 @@ import random
 
 import pytest
 
-from nvmebench.search.budget import UNLIMITED_BYTES, UNLIMITED_SECONDS, Budget
+from nvmebench.search.budget import UNLIMITED_BYTES, UNLIMITED_SECONDS, Budget, CostModel
 from nvmebench.search.comparison import read_comparison
 from nvmebench.search.confirm import Pairing, compare
-from nvmebench.search.costs import CostModel
 from nvmebench.search.samples import Sample, SampleSize
 from nvmebench.search.session import Sampler, Session
 

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 import nvmebench
-from nvmebench.commands.kinds import conclude_stored
-from nvmebench.commands.verify.proof.job import control_config, proof_config, proof_model
+from nvmebench.commands.verify.proof_job import control_config, proof_config, proof_model
 from nvmebench.host.gpu import visible_gpus
 from nvmebench.host.toolchain import OLDEST_DEEPSPEED
 from nvmebench.zero.aio import target_version
@@ -17,6 +16,7 @@ from nvmebench.zero.keys import OPTIMIZER, PARAM
 from nvmebench.zero.models.model import JobFlags
 from tests.support import cli
 from tests.support.jobs import free_port, needs_memlock, write_json, zero3
+from tests.support.released import conclude_stored
 
 PIPELINED = {"pipeline_read": True, "pipeline_write": True}
 SCHEDULE = {"type": "WarmupDecayLR", "params": {"total_num_steps": "auto", "warmup_max_lr": "auto"}}
@@ -57,15 +57,15 @@ def test_it_shows_the_lost_state_against_a_control_and_goes_on_after_an_interrup
     # The same samples, had the config required `run`, and had the control failed too.
     conclusion = conclude_stored("run")
     marked = replace(conclusion.run.plan, requires_run=True)
-    best = type(conclusion.experiment)(marked).conclude(replace(conclusion.run, plan=marked)).best
+    best = replace(conclusion.run, plan=marked).conclude().best
     assert (best.verdict, best.requires_run, best.checkpoint.config["load_checkpoint"].correct) == (
         "passed",
         True,
         False,
     )
     of_config, of_control, _ = conclusion.run.samples
-    both_fail = replace(conclusion.run, samples=[of_config, replace(of_control, series=of_config.series)])
-    best = conclusion.experiment.conclude(both_fail).best
+    both_fail = replace(conclusion.run, samples=[of_config, replace(of_control, checkpoint=of_config.checkpoint)])
+    best = both_fail.conclude().best
     assert (best.verdict, best.checkpoint.resume_exact, best.checkpoint.export_correct) == ("unconfirmed", None, None)
     assert {finding.code for finding in best.findings} == {"checkpoint-control-failed"}
 
@@ -99,9 +99,9 @@ def test_a_deepspeed_that_cannot_pin_memory_without_a_gpu_is_named_as_the_cause(
 def test_a_job_with_its_optimizer_in_ram_passes(drive):
     config = write_json("c.json", zero3(drive, param=None, optimizer={"device": "cpu"}))
     result = nvmebench.verify_checkpoint(config, dtype="fp32", allow_busy=True)
-    assert (result.verdict, result.findings) == ("passed", [])
-    assert result.checkpoint.resume_exact and result.checkpoint.export_correct
-    assert result.checkpoint.losses == result.checkpoint.resumed_losses
+    assert (result.best.verdict, result.best.findings) == ("passed", ())
+    assert result.best.checkpoint.resume_exact and result.best.checkpoint.export_correct
+    assert result.best.checkpoint.losses == result.best.checkpoint.resumed_losses
     assert sorted(os.listdir()) == ["c.json", "drive", "nvmebench-runs"]
     assert "Passed: " in cli.run("verify", "--checkpoint", "--resume", result.folder, "--allow-busy").stdout
 

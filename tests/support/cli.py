@@ -91,7 +91,7 @@ def wait_for_samples(folder, count):
     wait_until(lambda: len(samples_in(folder)) >= count)
 
 
-def workers_of(process, name="nvmebench.workers.child.main"):
+def workers_of(process, name="nvmebench.drive.workers.child.main"):
     """In the order in which they were started."""
     found = []
     for child in psutil.Process(process.pid).children(recursive=True):

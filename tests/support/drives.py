@@ -5,9 +5,9 @@ import math
 import random
 from dataclasses import dataclass
 
-from nvmebench.drive.preparation import SearchSpec
-from nvmebench.drive.search import search_settings
-from nvmebench.drive.transfers.plan import Limits, TransferCosts
+from nvmebench.drive.plan import Limits, TransferCosts
+from nvmebench.drive.stages import SearchSpec, search_settings
+from nvmebench.measurements import Series
 from nvmebench.observer import SILENT
 from nvmebench.search.budget import Budget
 from nvmebench.search.comparison import read_comparison
@@ -84,7 +84,7 @@ class Drive(Sampler):
             ends.append(ends[-1] + self.pass_seconds(request, speed))
         return ends
 
-    def sample(self, request, expected_seconds, left_seconds):
+    def sample(self, request, expected_seconds, left):
         setting, stream, each = Setting.from_key(request.key), request.stream, request.size_bytes * self.ranks
         speed = self.speed(setting, request.op, request.size_bytes) * self.condition(request.op)
         speed *= (self.huge_pages_gain if request.huge_pages else 1) / self.random.lognormvariate(0, self.noise)
@@ -104,7 +104,7 @@ class Drive(Sampler):
         self.files = {request.size_bytes}
         self.seconds += spent
         self.written += written
-        series = {"pass_ends": tuple(ends)} if stream and not lead_in else {}
+        series = Series(pass_ends=tuple(ends) if stream and not lead_in else ())
         cpu_seconds = moved * 1e-10 * setting.intra_op_parallelism
         return Sample(request, seconds, cpu_seconds, moved, spent, written, series=series)
 

@@ -5,8 +5,8 @@ import signal
 import time
 from pathlib import Path
 
-from nvmebench.workers.child.startup import connect_to_parent
-from nvmebench.workers.messages import LostRank
+from nvmebench.drive.workers.child.startup import connect_to_parent
+from nvmebench.drive.workers.messages import LostRank
 
 if __name__ == "__main__":
     parent, reported = connect_to_parent(), Path("rank 2 has reported")

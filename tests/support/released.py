@@ -6,6 +6,7 @@ import socket
 from dataclasses import asdict
 from pathlib import Path
 
+from nvmebench.commands.kinds import open_stored
 from nvmebench.host.drives import describe_drive
 from nvmebench.host.toolchain import installed_version
 from tests.support.interface import RELEASED
@@ -52,3 +53,7 @@ def move_to(run, directory):
     edit_json(run / "machine.json", relocate)
     _move_paths(run / "plan.json", directory)
     return run
+
+
+def conclude_stored(run):
+    return open_stored(Path(run)).conclude()

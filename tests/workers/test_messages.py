@@ -6,10 +6,9 @@ from multiprocessing import Pipe
 import pytest
 from pydantic import ValidationError
 
-from nvmebench.commands.verify.messages import Stepped
-from nvmebench.drive.messages import Measure
+from nvmebench.drive.messages import Elapsed, Measure
+from nvmebench.drive.workers.messages import Call, Channel, ChannelClosed, Crashed, Replies, decode, encode
 from nvmebench.settings import Setting
-from nvmebench.workers.messages import Call, Channel, ChannelClosed, Crashed, Replies, decode, encode
 
 
 def test_a_message_arrives_as_its_own_type_also_inside_another():
@@ -22,11 +21,11 @@ def test_a_message_arrives_as_its_own_type_also_inside_another():
         theirs.receive()
 
 
-def test_a_diverged_loss_and_a_path_that_is_not_utf_8_arrive_as_they_are():
+def test_a_nan_and_a_path_that_is_not_utf_8_arrive_as_they_are():
     path = os.fsdecode(b"caf\xe9")
-    sent = Replies(replies=(Stepped(seconds=1, io_seconds=0, loss=math.nan), Crashed(error=path)))
-    stepped, crashed = decode(encode(sent)).replies
-    assert math.isnan(stepped.loss)
+    sent = Replies(replies=(Elapsed(seconds=math.nan), Crashed(error=path)))
+    elapsed, crashed = decode(encode(sent)).replies
+    assert math.isnan(elapsed.seconds)
     assert crashed.error == path
 
 

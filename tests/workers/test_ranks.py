@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 import nvmebench
+from nvmebench.drive.workers import pool
 from nvmebench.observer import SILENT
-from nvmebench.workers import pool
 from tests.support import cli
 from tests.support.cli import LONGER, TINY, samples_in, wait_for_samples, workers_of
 from tests.support.jobs import free_port, torchrun

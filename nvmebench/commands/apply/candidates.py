@@ -7,14 +7,15 @@ from typing import Any
 
 from nvmebench.arguments import StrPath
 from nvmebench.change import Change
+from nvmebench.commands.best import JobBest
 from nvmebench.commands.recommendation import Recommendation
 from nvmebench.config.document import AT_RUN_TIME
 from nvmebench.config.keys import key_path
 from nvmebench.config.placeholders import Placeholder
+from nvmebench.drive.best import Best
 from nvmebench.errors import InputError
 from nvmebench.findings import Finding
 from nvmebench.host.gpu import job_gpus
-from nvmebench.runs.best import Best, JobBest
 from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.shell import command_line
 from nvmebench.units import format_size

@@ -3,13 +3,14 @@
 import json
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from nvmebench.arguments import StrPath, argument, optional, parse_flag, parse_input, parse_path
-from nvmebench.commands.apply.writing import Applied, Request, write_result
+from nvmebench.commands.apply.writing import Applied, write_result
+from nvmebench.commands.best import JobBest
+from nvmebench.commands.options import ApplyOptions, TunedConfigOptions, WritingOptions
 from nvmebench.commands.recommendation import read_recommendation, recommendation_in
 from nvmebench.config.document import AT_RUN_TIME
 from nvmebench.config.editor import DictEditor, Editor, plain_copy
@@ -22,9 +23,11 @@ from nvmebench.errors import InputError
 from nvmebench.files import STDIN
 from nvmebench.findings import Finding
 from nvmebench.in_scripts import is_enabled
-from nvmebench.runs.best import JobBest
+from nvmebench.observer import Observer
+from nvmebench.options import with_keywords
 from nvmebench.settings import Setting
 from nvmebench.shell import command_line, launch_lines, run_line
+from nvmebench.zero.aio import target_version
 from nvmebench.zero.checkpoints import checkpoint_findings
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import READ_KEYS
@@ -102,8 +105,10 @@ def _findings_and_launch(applied: Applied, best: Path | None) -> tuple[list[Find
     return [*first, *others], exports
 
 
-def _job_of(opened: Config, request: Request) -> Job:
-    return Job(opened.data, request.version, Launch(element_bytes=opened.launch.element_bytes))
+def _job_of(opened: Config, options: WritingOptions) -> Job:
+    return Job(
+        opened.data, target_version(options.deepspeed_version), Launch(element_bytes=opened.launch.element_bytes)
+    )
 
 
 def _editor_for(opened: Config, *, config_alone: bool) -> DictEditor:
@@ -114,26 +119,9 @@ def _editor_for(opened: Config, *, config_alone: bool) -> DictEditor:
     return DictEditor(content.data) if config_alone else Editor(content.document, content.prefix)
 
 
-def apply_settings(
-    best: StrPath,
-    config: StrPath,
-    *,
-    dry_run: bool = False,
-    output: StrPath | None = None,
-    offload: Collection[str] = (),
-    nvme_path: StrPath | None = None,
-    keep_layout: bool = False,
-    force: bool = False,
-    deepspeed_version: str | None = None,
-    fresh: bool = False,
-    stock: bool = False,
-) -> ApplyResult:
+def apply(options: ApplyOptions, observer: Observer) -> ApplyResult:
     """Edit `config` in place, keeping a backup, or write the edited text to `output`."""
-    if isinstance(config, Mapping):
-        raise InputError("apply_settings edits files. For a dict, call `nvmebench.tuned_config(config, best)`.")
-    best, config = argument("BEST", best, parse_input), argument("CONFIG", config, parse_input)
-    output, dry_run = optional("--output", output, parse_path), argument("--dry-run", dry_run, parse_flag)
-    request = Request.parse(offload, nvme_path, keep_layout, force, deepspeed_version, fresh, stock)
+    best, config, output, dry_run = options.best, options.config, options.output, options.dry_run
     if best is STDIN and config is STDIN:
         raise InputError("BEST and CONFIG cannot both be standard input. Give one of them as a file.")
     recommended, opened = read_recommendation(best), open_config(config)
@@ -145,7 +133,7 @@ def apply_settings(
         steps = opened.content.steps(_NEW_FILE if output == _STDOUT else str(output))
     editor = _editor_for(opened, config_alone=bool(opened.is_script and output and output.suffix == ".json"))
     name = "CONFIG" if config is STDIN else config
-    applied = write_result(editor, _job_of(opened, request), recommended, request, name)
+    applied = write_result(editor, _job_of(opened, options), recommended, options, name)
     job, is_new = applied.job, not isinstance(editor, Editor)
     if isinstance(editor, Editor):
         text, notes = opened.with_edit(editor), opened.notes(editor.data)
@@ -165,30 +153,21 @@ def apply_settings(
     return ApplyResult(job.aio, edit, findings, exports, steps, shown, job.requires_run, launch)
 
 
-def tuned_config(
-    config: Mapping[str, Any] | StrPath,
-    best: StrPath | Mapping[str, Any],
-    *,
-    offload: Collection[str] = (),
-    nvme_path: StrPath | None = None,
-    keep_layout: bool = False,
-    force: bool = False,
-    deepspeed_version: str | None = None,
-    fresh: bool = False,
-    stock: bool = False,
-) -> dict[str, Any]:
+def _tuned_config(options: TunedConfigOptions, observer: Observer) -> dict[str, Any]:
     """A new dict: `config` with the result `best` in it, under the same guards as `apply`.
 
     Either may be a dict or a file. No file is written. What `apply` would warn of is raised as a `UserWarning`.
     """
-    request = Request.parse(offload, nvme_path, keep_layout, force, deepspeed_version, fresh, stock)
-    path = None if isinstance(config, Mapping) else argument("CONFIG", config, parse_path)
+    config, best = options.config, options.best
+    path = None if isinstance(config, Mapping) else config
     opened = open_config(path) if path else None
-    before = _job_of(opened, request) if opened else Job(config_in_dict(config), request.version)
-    best_path = None if isinstance(best, Mapping) else argument("BEST", best, parse_path)
+    before = (
+        _job_of(opened, options) if opened else Job(config_in_dict(config), target_version(options.deepspeed_version))
+    )
+    best_path = None if isinstance(best, Mapping) else best
     recommended = read_recommendation(best_path) if best_path else recommendation_in(plain_copy(best), "BEST")
     editor = _editor_for(opened, config_alone=True) if opened else DictEditor(before.config)
-    applied = write_result(editor, before, recommended, request, path or "CONFIG")
+    applied = write_result(editor, before, recommended, options, path or "CONFIG")
     if path:
         _refuse_unknown_values(applied.job, path)
     # A process that has the repairs has nothing to be told of checkpoints.
@@ -203,5 +182,9 @@ def tuned_config(
         findings.append(Finding("warning", "env", seen, fix, code="needs-environment"))
     for finding in findings:
         if finding.severity == "warning":
-            warnings.warn(f"nvmebench: {finding.key}: {finding}", stacklevel=2)
+            warnings.warn(f"nvmebench: {finding.key}: {finding}", stacklevel=3)
     return editor.data
+
+
+apply_settings = with_keywords(apply, ApplyOptions, "best", "config")
+tuned_config = with_keywords(_tuned_config, TunedConfigOptions, "config", "best")

@@ -8,22 +8,21 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from packaging.version import Version
-
-from nvmebench.arguments import StrPath, argument, optional, parse_flag, parse_name, parse_path, parse_words
+from nvmebench.arguments import StrPath
 from nvmebench.change import Change, Changes
 from nvmebench.commands.apply.candidates import Candidates, from_optimize, from_sweep
+from nvmebench.commands.best import JobBest
+from nvmebench.commands.options import WritingOptions
 from nvmebench.commands.recommendation import Recommendation
 from nvmebench.config.document import AT_RUN_TIME
 from nvmebench.config.editor import DictEditor
 from nvmebench.config.keys import key_path, make_changes
 from nvmebench.config.placeholders import AssignedLater
+from nvmebench.drive.best import UNLIKE_A_JOB, Best
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding
 from nvmebench.host.drives import describe_drive
-from nvmebench.runs.best import UNLIKE_A_JOB, Best, JobBest
 from nvmebench.units import format_size
-from nvmebench.zero.aio import target_version
 from nvmebench.zero.checks import job_findings
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job, is_unresolved
@@ -36,44 +35,6 @@ _BREAKS_KEEP_LAYOUT = "has another swap threshold or parallelism."
 
 
 @dataclass(frozen=True)
-class Request:
-    offload: tuple[str, ...]
-    nvme_path: Path | None
-    keep_layout: bool
-    force: bool
-    version: Version | None
-    fresh: bool
-    stock: bool = False
-
-    @staticmethod
-    def parse(
-        offload: Collection[str],
-        nvme_path: StrPath | None,
-        keep_layout: bool,
-        force: bool,
-        version: str | None,
-        fresh: bool,
-        stock: bool,
-    ) -> "Request":
-        request = Request(
-            argument("--offload", offload, parse_words),
-            optional("--nvme-path", nvme_path, parse_path),
-            argument("--keep-layout", keep_layout, parse_flag),
-            argument("--force", force, parse_flag),
-            target_version(optional("--deepspeed-version", version, parse_name)),
-            argument("--fresh", fresh, parse_flag),
-            argument("--stock", stock, parse_flag),
-        )
-        if request.fresh and request.keep_layout:
-            raise InputError("--keep-layout is for resuming a checkpoint, and --fresh says there is none. Give one.")
-        if request.force and request.keep_layout:
-            raise InputError("--force writes BEST's values and --keep-layout may write others. Give one of them.")
-        if unknown := set(request.offload) - set(_PARTS):
-            raise InputError(f"--offload does not know {min(unknown)!r}. Give optimizer, param or optimizer,param.")
-        return request
-
-
-@dataclass(frozen=True)
 class Applied:
     # With the edited config.
     job: Job
@@ -83,11 +44,11 @@ class Applied:
     findings: list[Finding]
 
 
-def _gate(before: Job, best: Best | None, request: Request) -> Gate:
+def _gate(before: Job, best: Best | None, options: WritingOptions) -> Gate:
     if isinstance(best, JobBest):
-        return Gate(before, best.trains, best.has_frozen, request.fresh, request.stock or best.stock)
-    trains = before.shows_training or "optimizer" in request.offload or None
-    return Gate(before, trains, True, request.fresh, request.stock)
+        return Gate(before, best.trains, best.has_frozen, options.fresh, options.stock or best.stock)
+    trains = before.shows_training or "optimizer" in options.offload or None
+    return Gate(before, trains, True, options.fresh, options.stock)
 
 
 def _pass_gate(gate: Gate, after: Job, *, force: bool) -> list[Finding]:
@@ -122,15 +83,15 @@ def _check_offload(job: Job) -> list[Finding]:
     return []
 
 
-def _refuse_placeholders(job: Job, candidates: Candidates, request: Request) -> None:
+def _refuse_placeholders(job: Job, candidates: Candidates, options: WritingOptions) -> None:
     """What a placeholder stands for is unknown here, so overwriting it could make the job worse."""
     keys = list(candidates.placeholders)
-    for block in (_PARTS[part] for part in request.offload):
+    for block in (_PARTS[part] for part in options.offload):
         keys += [key for key in job.placeholders(block) if key in (block, f"{block}.device")]
     found = ", ".join(f"{key} is {job.get(key)}" for key in keys)
     if any(isinstance(job.get(key), AssignedLater) for key in keys):
         raise InputError(f"{found}, at run time, which would undo an edit. The config is unchanged. {AT_RUN_TIME}")
-    if found and not request.force:
+    if found and not options.force:
         caution = ""
         if job.may_swap(OPTIMIZER):
             caution = " Another block size or parallelism can spoil a resume from an existing checkpoint."
@@ -140,12 +101,12 @@ def _refuse_placeholders(job: Job, candidates: Candidates, request: Request) -> 
         )
 
 
-def _risk(gate: Gate, after: Job, request: Request) -> str | None:
+def _risk(gate: Gate, after: Job, options: WritingOptions) -> str | None:
     """Why the job may not become `after`, as the rest of a sentence about the change."""
-    if request.force:
+    if options.force:
         return None
     layouts = {(job.aio.swap_threshold_bytes, job.aio.intra_op_parallelism) for job in (gate.before, after)}
-    return gate.risk(after) or (_BREAKS_KEEP_LAYOUT if request.keep_layout and len(layouts) > 1 else None)
+    return gate.risk(after) or (_BREAKS_KEEP_LAYOUT if options.keep_layout and len(layouts) > 1 else None)
 
 
 def _choose(candidates: Candidates, risk_of: Callable[[Change], str | None]) -> tuple[Change, list[Finding]]:
@@ -223,35 +184,35 @@ def _findings_afterwards(job: Job, editor: DictEditor, best: Best | None) -> Ite
 
 
 def write_result(
-    editor: DictEditor, before: Job, recommended: Recommendation, request: Request, config: StrPath
+    editor: DictEditor, before: Job, recommended: Recommendation, options: WritingOptions, config: StrPath
 ) -> Applied:
     """`before` is the job as it runs today, and `config` is how a command would be given its config."""
     job, best, objection = replace(before, config=editor.data), recommended.best, recommended.objection
-    gate, offload = _gate(before, best, request), _offload_changes(request.offload)
-    if objection and not request.force:
+    gate, offload = _gate(before, best, options), _offload_changes(options.offload)
+    if objection and not options.force:
         raise NvmebenchError(f"BEST recommends nothing, so the config is unchanged. {objection}")
     offloaded = job.changed(offload)
 
     def risk_of(change: Change) -> str | None:
-        return _risk(gate, offloaded.changed(change.changes), request)
+        return _risk(gate, offloaded.changed(change.changes), options)
 
     if not isinstance(best, JobBest):
-        candidates = from_sweep(recommended, job, before.aio, config, lambda c: not risk_of(c), force=request.force)
+        candidates = from_sweep(recommended, job, before.aio, config, lambda c: not risk_of(c), force=options.force)
     elif offload:
         raise InputError("BEST comes from `optimize`, which has chosen what to offload. Leave out --offload.")
     else:
         candidates = from_optimize(best, job)
-    _refuse_placeholders(job, candidates, request)
+    _refuse_placeholders(job, candidates, options)
     findings = _check_offload(job) if offload else []
-    if not isinstance(best, JobBest) and not request.force:
+    if not isinstance(best, JobBest) and not options.force:
         # No other `aio` values can make up for what --offload or --stock puts at risk.
         _pass_gate(gate, offloaded.changed({"aio": before.get("aio")}), force=False)
     change, about_choice = _choose(candidates, risk_of)
     _refuse_unrunnable(offloaded.changed(change.changes), change)
     make_changes(editor, offload | change.changes)
     findings += [*about_choice, *([objection] if objection else [])]
-    findings += _set_paths(editor, replace(before, config=editor.data), request.nvme_path, best)
+    findings += _set_paths(editor, replace(before, config=editor.data), options.nvme_path, best)
     after = replace(before, config=editor.data)
-    findings += _pass_gate(gate, after, force=request.force)
+    findings += _pass_gate(gate, after, force=options.force)
     make_changes(editor, gate.mark_changes(after))
     return Applied(after, change, gate, [*findings, *_findings_afterwards(after, editor, best)])

@@ -13,15 +13,15 @@ import torch.distributed as dist
 from torch.distributed.checkpoint.api import CheckpointException
 
 from nvmebench.commands.checkpoint import methods
-from nvmebench.commands.checkpoint.messages import CheckpointOptions, SharedFolder, TimeMethod
-from nvmebench.drive.transfers.child import DataError, StepFailed, TimedSteps
+from nvmebench.commands.checkpoint.methods import ServiceOptions, SharedFolder, TimeMethod
+from nvmebench.drive.child.timing import DataError, StepFailed, TimedSteps
+from nvmebench.drive.workers.child import cuda
+from nvmebench.drive.workers.child.operator import load_aio
+from nvmebench.drive.workers.child.service import Service
+from nvmebench.drive.workers.messages import Message, expect
 from nvmebench.host.toolchain import installed_version
 from nvmebench.settings import Setting
 from nvmebench.units import round_up
-from nvmebench.workers.child import cuda
-from nvmebench.workers.child.operator import load_aio
-from nvmebench.workers.child.service import Service
-from nvmebench.workers.messages import Message, expect
 
 
 def _files(path: Path) -> list[Path]:
@@ -126,7 +126,7 @@ class _Ceiling:
             raise DataError("the tensors differ from what was saved")
 
 
-class CheckpointService(Service[CheckpointOptions]):
+class CheckpointService(Service[ServiceOptions]):
     def prepare(self) -> None:
         self._saved: str | None = None
         self._methods: dict[str, _Snippet | _Ceiling] = {}

@@ -6,6 +6,7 @@ from typing import Literal
 
 from packaging.version import Version
 
+from nvmebench.drive.workers.messages import Message
 from nvmebench.errors import InputError
 from nvmebench.settings import Setting
 from nvmebench.units import counted
@@ -144,3 +145,22 @@ def snippet(method: Method, aio: Setting, deepspeed: Version | None) -> str:
         parts = {"imports": "import functools\nimport torch\n", "helper": _CPU_GROUP, "call": "return dcp.async_save"}
         parts["end"] = ", process_group=cpu_group())  # Durable after .result()"
     return _DCP.format(threads=method.threads, per_rank=method.file_per_rank, **parts)
+
+
+class ServiceOptions(Message):
+    layers: int
+    width: int
+    methods: tuple[str, ...]
+    aio: Setting
+    ranks_per_host: int
+
+
+class SharedFolder(Message):
+    """From rank 0 to the others."""
+
+    path: str
+
+
+class TimeMethod(Message):
+    key: str
+    op: str

@@ -7,8 +7,9 @@ from statistics import median
 import pandas as pd
 from packaging.version import InvalidVersion, Version
 
+from nvmebench.commands.checkpoint.command import CheckpointPlan
 from nvmebench.commands.checkpoint.methods import CEILING, method_of, snippet
-from nvmebench.commands.checkpoint.plan import CheckpointPlan
+from nvmebench.drive.best import Best
 from nvmebench.drive.figures import SPEED, ranks_section, time_section
 from nvmebench.drive.report import (
     chosen_speeds,
@@ -21,9 +22,6 @@ from nvmebench.drive.report import (
 )
 from nvmebench.report.content import Table
 from nvmebench.report.figures import DOTS, Section, rows_panel
-from nvmebench.runs.best import Best
-from nvmebench.runs.conclusion import Conclusion
-from nvmebench.runs.folder import Run
 from nvmebench.runs.frames import ranks_frame
 from nvmebench.runs.report import (
     Report,
@@ -34,6 +32,7 @@ from nvmebench.runs.report import (
     subject,
     verdict_headline,
 )
+from nvmebench.runs.run import Conclusion, Run
 from nvmebench.search.samples import Sample, in_stages
 from nvmebench.units import counted, format_size, format_speed
 
@@ -78,7 +77,7 @@ def _table(conclusion: Conclusion[CheckpointPlan, Best]) -> Table:
 
 def _measured_deepspeed(run: Run[CheckpointPlan]) -> Version | None:
     with suppress(LookupError, InvalidVersion):
-        return Version(run.machine.places[0].versions["deepspeed"])
+        return Version(run.places[0].versions["deepspeed"])
     return None
 
 

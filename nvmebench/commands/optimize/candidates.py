@@ -98,7 +98,7 @@ class Candidates:
         self._launched_job, self._share = replace(self.own, model=model), model.parameters / whole.parameters
         # A model that stands in for the user's script does not show what that script freezes.
         watched = replace(model, observed=None) if plan.stand_in else model
-        self.gate = Gate.of(replace(self.own, model=watched), stock=plan.stock)
+        self.gate = Gate.of(replace(self.own, model=watched), stock=plan.options.stock)
         self._known: dict[str, Candidate] = {}
         self.baseline = self.of(seen.repairs)
 
@@ -117,7 +117,7 @@ class Candidates:
 
     def spoils_checkpoints(self, candidate: Candidate) -> bool:
         """Whether it would train on NVMe under DeepSpeed alone."""
-        is_repaired = self.gate.requires_run(candidate.job) or (self.seen.is_repaired and not self.plan.stock)
+        is_repaired = self.gate.requires_run(candidate.job) or (self.seen.is_repaired and not self.plan.options.stock)
         return candidate.job.trains and bool(candidate.job.swapping) and not is_repaired
 
     def reasons_for(self, candidate: Candidate) -> dict[str, str]:

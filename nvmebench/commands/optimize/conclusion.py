@@ -1,20 +1,21 @@
 """The verdict of a run of `optimize`, from its plan and its launches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, replace
 
 from nvmebench.change import Change
+from nvmebench.commands.best import KeptLayout
 from nvmebench.commands.optimize.candidates import Candidates
-from nvmebench.commands.optimize.plan import BASELINE, JobFigures, OptimizeResult
+from nvmebench.commands.optimize.plan import BASELINE, JobFigures, OptimizePlan, OptimizeResult
 from nvmebench.commands.optimize.proposal import is_unbeatable
 from nvmebench.commands.optimize.standings import Standings
 from nvmebench.findings import Finding
-from nvmebench.jobs.samples import PEAK_GPU, PEAK_RAM, phases_in
-from nvmebench.runs.best import KeptLayout, Verdict
-from nvmebench.runs.conclusion import Decision
+from nvmebench.jobs.samples import phases_of
+from nvmebench.runs.best import Verdict
+from nvmebench.runs.run import Conclusion, Run, decide
 from nvmebench.runtime.repairs import without_mark
 from nvmebench.search.comparison import Comparison
-from nvmebench.search.samples import Sample, median_sample
+from nvmebench.search.samples import median_sample
 from nvmebench.search.stats import WORTHWHILE_RATIO, Gain
 from nvmebench.units import SECONDS_PER_DAY, format_size
 from nvmebench.zero.checkpoints import checkpoint_findings
@@ -24,7 +25,7 @@ from nvmebench.zero.checks.resources import persistence_findings
 def _figures(standings: Standings, key: str, confirmation: Comparison | None) -> JobFigures:
     launches = [one for one in (confirmation.samples if confirmation else ()) if one.request.key == key]
     middle = median_sample(launches or standings.launches[key])
-    phases = phases_in(middle)
+    phases = phases_of(middle)
     written = sum(phase.written_bytes for phase in phases.values())
     return JobFigures(
         key=key,
@@ -32,7 +33,7 @@ def _figures(standings: Standings, key: str, confirmation: Comparison | None) ->
         step_seconds=middle.seconds,
         mean_step_seconds=confirmation.step_seconds()[key] if confirmation and launches else middle.seconds,
         peak_ram_bytes=standings.peak(key),
-        peak_gpu_bytes=standings.peak(key, PEAK_GPU) or None,
+        peak_gpu_bytes=standings.gpu_peak(key) or None,
         read_bytes_per_step=sum(phase.read_bytes for phase in phases.values()),
         written_bytes_per_step=written,
         written_bytes_per_day=written / middle.seconds * SECONDS_PER_DAY,
@@ -97,7 +98,7 @@ def _advice(standings: Standings, chosen: str, after: JobFigures) -> Iterator[Fi
 
 def _varying_peak(standings: Standings, key: str) -> Iterator[Finding]:
     peaks, limit = (
-        [sample.series[PEAK_RAM][0] for sample in standings.launches[key]],
+        [sample.peak_ram_bytes for sample in standings.launches[key]],
         standings.candidates.plan.ram_bytes,
     )
     if max(peaks) <= limit < 2 * max(peaks) - min(peaks):
@@ -130,7 +131,11 @@ def _findings(standings: Standings, chosen: str, challenger: str | None, gain: G
         yield from checkpoint_findings(replace(candidate.job, config=without_mark(dict(candidate.job.config))))
 
 
-def conclude(candidates: Candidates, samples: Sequence[Sample], decision: Decision) -> OptimizeResult:
+def conclude(run: Run[OptimizePlan]) -> Conclusion[OptimizePlan, OptimizeResult]:
+    decision, samples = decide(run), run.samples
+    if not any(sample.request.key == BASELINE and not sample.error for sample in samples):
+        return decision.with_best(OptimizeResult(**vars(decision.best), aio=None, changes={}))
+    candidates = Candidates(run.plan)
     plan, standings, confirmation = candidates.plan, Standings(candidates, samples), decision.confirmation
     gain = confirmation.gain if confirmation else None
     challenger = confirmation.keys["challenger"] if confirmation else standings.leader(standings.usable)
@@ -142,13 +147,11 @@ def conclude(candidates: Candidates, samples: Sequence[Sample], decision: Decisi
     )
     tuning = Change() if standings.obstacle else candidate.change
     # A candidate that fails is part of the search, and no cause for alarm.
-    common = [
-        replace(one, severity="note") if one.code == "setting-failed" else one for one in decision.result.findings
-    ]
+    common = [replace(one, severity="note") if one.code == "setting-failed" else one for one in decision.best.findings]
     findings = (*common, *_findings(standings, key, challenger, gain), *_advice(standings, key, figures))
     keys = {**tuning.changes, **(alternative.changes if alternative else {})}
-    return OptimizeResult(
-        **{**vars(decision.result), "verdict": verdict, "key": key, "findings": findings},
+    best = OptimizeResult(
+        **{**vars(decision.best), "verdict": verdict, "key": key, "findings": findings},
         aio=candidate.job.aio,
         read_bytes_per_second=plan.drive.read_bytes_per_second,
         write_bytes_per_second=plan.drive.write_bytes_per_second,
@@ -159,7 +162,7 @@ def conclude(candidates: Candidates, samples: Sequence[Sample], decision: Decisi
         peak_ram_bytes=figures.peak_ram_bytes,
         trains=candidate.job.trains,
         has_frozen=candidates.gate.has_frozen,
-        stock=plan.stock,
+        stock=plan.options.stock,
         requires_run=candidates.gate.requires_run(candidate.job),
         own_values={name: candidates.own.get(name) for name in keys},
         keeping_layout=alternative,
@@ -170,3 +173,4 @@ def conclude(candidates: Candidates, samples: Sequence[Sample], decision: Decisi
         launches=plan.earlier_launches + len(samples),
         ram_limit_bytes=plan.ram_bytes,
     )
+    return decision.with_best(best)

@@ -1,17 +1,16 @@
 """The drive's speeds and `aio` values that the search starts from."""
 
-import json
 import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 from nvmebench.commands.optimize.plan import DriveSpeeds
+from nvmebench.commands.options import SweepOptions
 from nvmebench.commands.recommendation import Recommendation
-from nvmebench.commands.sweep.command import run_sweep
-from nvmebench.drive.options import SweepOptions
+from nvmebench.commands.sweep.command import sweep
 from nvmebench.errors import NvmebenchError
 from nvmebench.findings import Finding
-from nvmebench.observer import Observer
+from nvmebench.observer import SILENT, Observer
 from nvmebench.search.budget import Budget
 from nvmebench.settings import Setting
 from nvmebench.units import GIB
@@ -45,10 +44,8 @@ def short_sweep(
         )
     observer.progress("Sweeping the drive", 0, None)
     with tempfile.TemporaryDirectory(prefix="nvmebench-") as folder:
-        Path(folder, "config.json").write_text(json.dumps({"aio": own.on_libaio.as_dict(), "train_batch_size": 1}))
         options = SweepOptions(
             directories=[directory],
-            config=Path(folder, "config.json"),
             ranks=ranks,
             time_budget=budget.seconds,
             write_budget=int(budget.written_bytes),
@@ -56,7 +53,7 @@ def short_sweep(
             out=Path(folder, "run"),
         )
         try:
-            result = run_sweep(options)
+            result = sweep(options, SILENT, baseline=own)
         except NvmebenchError as error:
             seen = f"The short sweep gave no result: {str(error).splitlines()[0]}"
             return DriveSpeeds(), int(budget.written_bytes), [Finding("note", "aio", seen, fix, code="no-sweep")]

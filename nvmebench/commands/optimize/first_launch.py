@@ -1,13 +1,23 @@
-"""Launching the user's config as it is, and repairing it if it does not start."""
+"""Launching the user's config as it is, repairing it if it does not start, and adding what that shows to the plan."""
 
+import os
+import platform
+from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 from nvmebench.change import Change
 from nvmebench.commands.optimize.candidates import as_launched, scaled_to
-from nvmebench.commands.profile.planning import observed_in
+from nvmebench.commands.optimize.plan import (
+    OptimizePlan,
+    Seen,
+)
+from nvmebench.commands.optimize.stand_in import as_profiled
 from nvmebench.errors import InputError, NvmebenchError
-from nvmebench.findings import errors_in
-from nvmebench.jobs.launcher import Command, Launched
+from nvmebench.findings import Finding, errors_in
+from nvmebench.host.drives import describe_drive
+from nvmebench.host.limits import HUGE_PAGES_VARIABLE, cpus_beside, huge_pages_obstacle, usable_cores
+from nvmebench.jobs.launcher import Launched, Launcher
 from nvmebench.jobs.limits import OutOfRam
 from nvmebench.search.budget import NOTHING, Budget
 from nvmebench.zero.aio import target_version
@@ -17,7 +27,8 @@ from nvmebench.zero.estimate import Estimate, Machine
 from nvmebench.zero.fitting import buffer_changes, cautious, fit
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job
-from nvmebench.zero.keys import TUNED_BLOCKS
+from nvmebench.zero.kept_keys import kept_config
+from nvmebench.zero.keys import OPTIMIZER, PARAM, TUNED_BLOCKS
 from nvmebench.zero.models.model import Model
 
 
@@ -37,21 +48,21 @@ def _cannot_run(job: Job, fitted: Job) -> bool:
 class FirstLaunch:
     """`share` is the part of the model that is launched."""
 
-    def __init__(self, command: Command, budget: Budget, machine: Machine, share: float, *, stock: bool) -> None:
-        self._command, self._budget, self._machine = command, budget, machine
+    def __init__(self, launcher: Launcher, budget: Budget, machine: Machine, share: float, *, stock: bool) -> None:
+        self._launcher, self._budget, self._machine = launcher, budget, machine
         self._share, self._stock = share, stock
         self.launches, self.spent = 0, NOTHING
         self.loads_checkpoint = False
 
     def _launch(self, label: str, own: Job | None, job: Job | None) -> Launched:
         self.launches += 1
-        self._command.observer.progress(f"Launch {self.launches}, {label}", 0, None)
+        self._launcher.observer.progress(f"Launch {self.launches}, {label}", 0, None)
         change = Change(own.changes_to(job) if own and job else {})
         scaled = as_launched(scaled_to(self._share, own, change), Gate(own, stock=self._stock)) if own else change
-        launched = self._command.launch(scaled, self._budget - self.spent)
+        launched = self._launcher.launch(scaled, self._budget - self.spent)
         self.spent += launched.spent
         self.loads_checkpoint |= launched.watched.loads_checkpoint
-        return Launched(change, launched.watched, launched.spent, launched.output)
+        return replace(launched, change=change)
 
     def _fitted(self, job: Job, *, ran_out_of_ram: bool) -> Job:
         """With the buffers that its model needs, and within the machine's RAM."""
@@ -65,7 +76,7 @@ class FirstLaunch:
     def _repaired(self, failed: Launched, model: Model | None, ranks: int, keep_layout: bool) -> Launched:
         assert failed.watched.config
         own = Job(failed.watched.config, target_version())
-        self._command.observer.say(f"  {failed.watched.failure}")
+        self._launcher.observer.say(f"  {failed.watched.failure}")
         job = _repaired_without_model(own, self._machine)
         if model is None:
             if own.changes_to(job) and not (mended := self._launch("your config, repaired", own, job)).watched.failure:
@@ -78,11 +89,11 @@ class FirstLaunch:
                     "With --model, the config can be repaired from the model's shapes."
                 )
             own = Job(watched.config or own.config, own.version)
-            model = watched.profile.model.as_model(observed_in(watched.profile))
+            model = watched.profile.model.as_model(watched.profile.observed)
             job, ranks = _repaired_without_model(own, self._machine), len(watched.profile.processes)
         own = replace(own, model=model, ranks=ranks)
         job = self._fitted(replace(own, config=job.config), ran_out_of_ram=isinstance(failed.watched.failure, OutOfRam))
-        if own.changes_to(job) == failed.tuning.changes:
+        if own.changes_to(job) == failed.change.changes:
             raise failed.error()
         return self._launch_repaired(own, job, keep_layout)
 
@@ -109,3 +120,50 @@ class FirstLaunch:
         if not launched.watched.config:
             raise InputError("The job does not use ZeRO stage 3, the only one that is tuned. Set that stage first.")
         return launched
+
+
+def _notes(launched: Launched, plan: OptimizePlan) -> Iterator[Finding]:
+    if launched.change.changes:
+        seen = "Your config does not run here as it is, so the baseline is the same config with the least repairs."
+        yield Finding("warning", "config", seen, code="baseline-repaired")
+    if launched.watched.loads_checkpoint and not plan.keep_layout:
+        seen = "The job loads a checkpoint, so only what keeps it loadable is tried."
+        yield Finding("note", "layout", seen, code="layout-kept")
+
+
+def with_launch(plan: OptimizePlan, launched: Launched, whole: Job | None, path: str | None) -> OptimizePlan:
+    watched, profile = launched.watched, launched.watched.profile
+    assert profile and watched.config
+    processes = profile.processes
+    seen = Seen(
+        config=kept_config(watched.config),
+        repairs=launched.change,
+        model=profile.model,
+        observed=profile.observed,
+        deepspeed=processes[0].versions["deepspeed"],
+        threads=processes[0].threads,
+        peak_gpu_bytes=profile.peak_gpu_bytes,
+        whole=as_profiled(whole.layout.model) if whole else None,
+        is_repaired=profile.is_repaired,
+    )
+    own = Job(watched.config, None)
+    own_paths = (own.nvme_path(block) for block in (OPTIMIZER, PARAM) if own.swaps(block))
+    path = next(filter(None, own_paths), path)
+    allowed = os.sched_getaffinity(0)
+    offers = replace(
+        plan.offers,
+        nvme_path=os.path.abspath(path) if path else None,
+        huge_pages=not huge_pages_obstacle(),
+        malloc=platform.libc_ver()[0] == "glibc" and "malloc.mmap_" not in os.environ.get(HUGE_PAGES_VARIABLE, ""),
+        cores=usable_cores(),
+        near_cpus=tuple(cpus_beside(describe_drive(Path(path)), allowed)) if path else (),
+    )
+    return replace(
+        plan,
+        ranks=len(processes),
+        ram_bytes=plan.ram_bytes if plan.options.ram else max(plan.ram_bytes, seen.observed.peak_ram_bytes),
+        gpu_bytes=(plan.gpu_bytes or seen.peak_gpu_bytes) if seen.observed.on_gpu else None,
+        offers=offers,
+        seen=seen,
+        findings=(*plan.findings, *watched.notes(), *_notes(launched, plan)),
+    )

@@ -4,32 +4,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from nvmebench.change import Change
-from nvmebench.jobs.command_plan import CommandPlan
-from nvmebench.jobs.steps import PhaseShare
-from nvmebench.runs.best import JobBest
+from nvmebench.commands.best import JobBest
+from nvmebench.commands.launching import CommandPlan
+from nvmebench.commands.options import OptimizeOptions
+from nvmebench.jobs.samples import PhaseShare
+from nvmebench.jobs.synthetic import SyntheticJob
+from nvmebench.measurements import Phase
 from nvmebench.runs.plan import require
 from nvmebench.settings import Setting
-from nvmebench.zero.models.model import JobFlags, Observed, Shapes
+from nvmebench.zero.models.model import Observed
 from nvmebench.zero.models.profiled import ProfiledModel
 
 BASELINE = "your config"
 STAGE = "launch"
 MAX_LAUNCHES = 16
-
-
-@dataclass(frozen=True, kw_only=True)
-class StandIn:
-    """A job without the user's script: transformers' model for `architecture`, or else a stack of `shapes`."""
-
-    config: dict[str, Any]
-    flags: JobFlags
-    ranks: int
-    architecture: dict[str, Any] | None = None
-    lora: dict[str, Any] | None = None
-    shapes: Shapes = field(default_factory=dict)
-    frozen: tuple[str, ...] = ()
-    # Where the model is cut down: the layers that are run, and those that it has.
-    layers: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,17 +65,17 @@ class Offers:
 
 @dataclass(frozen=True, kw_only=True)
 class OptimizePlan(CommandPlan):
+    options: OptimizeOptions
     ram_bytes: int
     # For one GPU. None without any.
     gpu_bytes: int | None
+    # Whether the user asked for that, or the job loads a checkpoint.
     keep_layout: bool
-    allow_pipelining: bool
-    stock: bool = False
     # The file that `apply` is to be given, if it is known.
     config_file: str | None
     offers: Offers
     drive: DriveSpeeds = field(default_factory=DriveSpeeds)
-    stand_in: StandIn | None = None
+    stand_in: SyntheticJob | None = None
     # Those that it took to repair the config, before the baseline's first.
     earlier_launches: int = 0
     # None in a dry run, which launches nothing.
@@ -96,6 +84,11 @@ class OptimizePlan(CommandPlan):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.ram_bytes > 0 and self.baseline == BASELINE, "it has no RAM limit or no baseline")
+
+    @property
+    def settled(self) -> dict[str, Any]:
+        limits = {"ram": self.options.ram or self.ram_bytes, "gpu_memory": self.options.gpu_memory or self.gpu_bytes}
+        return {**super().settled, **limits, "keep_layout": self.keep_layout}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,7 +105,7 @@ class JobFigures:
     read_bytes_per_step: int
     written_bytes_per_step: int
     written_bytes_per_day: float
-    phases: dict[str, PhaseShare]
+    phases: dict[Phase, PhaseShare]
 
 
 @dataclass(frozen=True, kw_only=True)

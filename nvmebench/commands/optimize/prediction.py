@@ -13,7 +13,7 @@ from nvmebench.host.limits import (
     MALLOC_RETURNS_ALL,
     THREADS_VARIABLE,
 )
-from nvmebench.jobs.samples import PEAK_RAM, phases_in, tuning_of
+from nvmebench.jobs.samples import change_of, phases_of
 from nvmebench.search.regression import Point, Regression, Term
 from nvmebench.search.samples import Sample
 from nvmebench.units import GIB, MIB
@@ -44,16 +44,16 @@ class Prediction:
 
     def __init__(self, candidates: Candidates, samples: Sequence[Sample]) -> None:
         self._candidates, self._plan, self._seen = candidates, candidates.plan, candidates.seen
-        launched = [(candidates.of(tuning_of(sample)), sample) for sample in samples]
+        launched = [(candidates.of(change_of(sample)), sample) for sample in samples]
         worked = [(candidate, sample) for candidate, sample in launched if not sample.error]
         first = next(sample for candidate, sample in worked if candidate is candidates.baseline)
         self._read_first(first)
         self._time_point, self._ram_point = cache(self._time_terms), cache(self._ram_terms)
         times = [math.log(sample.seconds) for _, sample in worked]
         self._time = Regression([self._time_point(each) for each, _ in worked], times, [_TIME_NOISE] * len(worked))
-        peaks = [(each, sample.series[PEAK_RAM][0]) for each, sample in worked]
+        peaks = [(each, sample.peak_ram_bytes) for each, sample in worked]
         self._fit_ram(peaks)
-        stopped = [(each, _BEYOND_THE_STOP * s.series[PEAK_RAM][0]) for each, s in launched if s.error and s.series]
+        stopped = [(each, _BEYOND_THE_STOP * s.peak_ram_bytes) for each, s in launched if s.error and s.peak_ram_bytes]
         self._fit_ram([*peaks, *((each, least) for each, least in stopped if least > self.ram_bytes(each))])
 
     def _fit_ram(self, peaks: Sequence[tuple[Candidate, float]]) -> None:
@@ -61,7 +61,7 @@ class Prediction:
         self._ram = Regression(points, sizes, [_RAM_NOISE * size for size in sizes])
 
     def _read_first(self, first: Sample) -> None:
-        phases, drive = phases_in(first).values(), self._plan.drive
+        phases, drive = phases_of(first).values(), self._plan.drive
         waited = sum(phase.wait_seconds for phase in phases)
         self._compute_seconds = max(first.seconds - waited, first.seconds / 100)
         self._speeds = [
@@ -70,7 +70,7 @@ class Prediction:
         # The job's own transfers are smaller than a sweep's, and partly overlap its work.
         expected = self._drive_seconds(self._candidates.baseline)
         self._wait_ratio = waited / expected if expected and waited else 1.0
-        self._unexplained_bytes = first.series[PEAK_RAM][0] - sum(self._candidates.baseline.launched.ram_parts.values())
+        self._unexplained_bytes = first.peak_ram_bytes - sum(self._candidates.baseline.launched.ram_parts.values())
 
     def _has_swept_aio(self, candidate: Candidate) -> bool:
         now, own = candidate.job.aio, self._candidates.baseline.job.aio

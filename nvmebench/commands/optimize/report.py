@@ -13,10 +13,10 @@ from nvmebench.commands.optimize.plan import BASELINE, JobFigures, OptimizePlan,
 from nvmebench.commands.optimize.proposal import Proposal
 from nvmebench.commands.optimize.space import Space
 from nvmebench.commands.optimize.standings import Standings
-from nvmebench.jobs.steps import PHASES
+from nvmebench.jobs.samples import PHASES
+from nvmebench.measurements import Phase
 from nvmebench.report.content import Cell, Fact, Listing, Table, number_cell
 from nvmebench.report.figures import GREY, Section, from_zero, legend, new_panel
-from nvmebench.runs.conclusion import Conclusion
 from nvmebench.runs.folder import BEST
 from nvmebench.runs.report import (
     STEP_TIME,
@@ -29,6 +29,7 @@ from nvmebench.runs.report import (
     step_samples,
     subject,
 )
+from nvmebench.runs.run import Conclusion
 from nvmebench.search.samples import Sample
 from nvmebench.shell import command_line, launch_lines, run_line
 from nvmebench.units import GIB, format_duration, format_size
@@ -116,7 +117,7 @@ def _table(plan: OptimizePlan, best: OptimizeResult) -> Table:
     def row(name: str, value: Callable[[JobFigures], str]) -> tuple[str, ...]:
         return (name, *map(value, sides))
 
-    def phase_row(phase: str) -> tuple[str, ...]:
+    def phase_row(phase: Phase) -> tuple[str, ...]:
         return row(f"  {phase}", lambda side: format_duration(side.phases[phase].seconds))
 
     rows = [

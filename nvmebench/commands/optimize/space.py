@@ -110,7 +110,7 @@ class Space:
             "keeps_for_reuse": (parameters, both),
             "swept_aio": ((optimizer or parameters) and plan.drive.aio, both),
             "spare_optimizer_buffers": (optimizer, both),
-            "pipelined": (optimizer and plan.allow_pipelining, both),
+            "pipelined": (optimizer and plan.options.allow_pipelining, both),
             "bucket": (trains, (None, *_BUCKET_SIZES)),
             "overlaps_communication": (trains and on_gpu, (None, *both)),
             "pinned": (on_gpu, (None, *both)),

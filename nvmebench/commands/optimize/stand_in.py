@@ -1,21 +1,15 @@
 """A job for `optimize CONFIG --model M`, which has no script: the model's architecture on random tokens."""
 
+import os
 import re
-import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from nvmebench import stored
-from nvmebench.commands.optimize.plan import StandIn
-from nvmebench.commands.verify.synthetic import Synthetic, runnable_config
 from nvmebench.findings import Finding
 from nvmebench.host.drives import describe_drive
 from nvmebench.host.gpu import visible_gpus
-from nvmebench.host.toolchain import child_environment
-from nvmebench.jobs.guard import Guard
-from nvmebench.jobs.launcher import Command
-from nvmebench.observer import Observer
+from nvmebench.jobs.synthetic import Synthetic, SyntheticJob, for_this_device, runnable_config
 from nvmebench.zero.estimate import Estimate, Machine
 from nvmebench.zero.fitting import fit
 from nvmebench.zero.job import Job
@@ -23,7 +17,6 @@ from nvmebench.zero.models.model import Model
 from nvmebench.zero.models.profiled import ProfiledModel
 from nvmebench.zero.models.reading import build_request
 
-TOKENS = 32
 _LAYER = re.compile(r"(?:^|\.)(\d+)\.")
 _DEPTH_KEY = re.compile(r"num_hidden_layers|n_layers?|num_(decoder_)?layers|(en|de)coder_layers")
 _MIN_LAYERS = 2
@@ -62,11 +55,14 @@ def _can_run(job: Job, ram_bytes: int, write_bytes: float, *, may_repair: bool) 
     return peak <= machine.with_margin().ram_bytes and estimate.disk_bytes <= room
 
 
-def make_stand_in(job: Job, ram_bytes: int, write_bytes: float, *, is_for_here: bool) -> tuple[StandIn, float]:
+def make_stand_in(job: Job, ram_bytes: int, write_bytes: float, *, is_for_here: bool) -> tuple[SyntheticJob, float]:
     """The job, and its share of the model's parameters. It is cut down only if this machine cannot run it whole.
 
     `write_bytes` is the most that its swap files may hold. `is_for_here` is false if --ram is more than there is.
     """
+    # The script runs in a folder of its own.
+    paths = {block: job.nvme_path(block) for block in job.swapping}
+    job = job.changed({f"{block}.nvme_path": os.path.abspath(path) for block, path in paths.items() if path})
     job = job.changed({key: size for key, size in job.layout.automatic_sizes.items() if job.get(key) == "auto"})
     whole, flags = job.layout.model, job.flags
     model, depth = whole, 1 + max(map(_layer_of, whole.shapes))
@@ -79,11 +75,8 @@ def make_stand_in(job: Job, ram_bytes: int, write_bytes: float, *, is_for_here: 
             model = _first_layers(whole, layers)
     request = build_request(whole.name, flags) if whole.from_transformers else None
     architecture = request.config if request else None
-    config = runnable_config(job, Synthetic(1, (1,), flags=flags), {})
-    if job.element_bytes == 2 and not visible_gpus():  # Few CPUs have fp16; bf16 moves the same bytes.
-        config |= {"fp16": {"enabled": False}, "bf16": {"enabled": True}}
-    stand_in = StandIn(
-        config=config,
+    stand_in = SyntheticJob(
+        config=for_this_device(runnable_config(job, Synthetic(1, (1,), flags=flags), {})),
         flags=flags,
         ranks=job.ranks,
         architecture=_shallower(architecture, layers) if architecture and layers < depth else architecture,
@@ -109,21 +102,11 @@ def as_profiled(model: Model) -> ProfiledModel:
     )
 
 
-def stand_in_command(stand_in: StandIn, folder: Path, steps: int, guard: Guard, observer: Observer) -> Command:
-    stored.save(stand_in, folder / "job.json")
-    words = ["-m", "nvmebench.commands.optimize.child.job", str(folder / "job.json")]
-    if stand_in.ranks > 1:
-        loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        words = ["-m", "torch.distributed.run", f"--nproc-per-node={stand_in.ranks}", *loopback, *words]
-    env = child_environment({"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"})
-    return Command([sys.executable, *words], steps, guard, observer, env)
-
-
-def uncertainty(stand_in: StandIn) -> Finding:
+def uncertainty(stand_in: SyntheticJob) -> Finding:
     what = "The model's architecture" if stand_in.architecture else "A stack of tensors with the model's shapes"
     seen = (
-        f"{what} ran on {TOKENS} random tokens a micro-batch. Your job computes for longer, so it gains less, and its "
-        "activations and data take more memory."
+        f"{what} ran on {stand_in.tokens} random tokens a micro-batch. Your job computes for longer, so it gains less, "
+        "and its activations and data take more memory."
     )
     if stand_in.layers:
         seen += (

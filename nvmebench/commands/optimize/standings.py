@@ -8,8 +8,7 @@ from nvmebench.commands.optimize.candidates import Candidate, Candidates
 from nvmebench.commands.optimize.plan import BASELINE
 from nvmebench.commands.optimize.prediction import Prediction, headroom
 from nvmebench.findings import Finding
-from nvmebench.jobs.losses import losses_agree, obstacle_to_comparing
-from nvmebench.jobs.samples import PEAK_GPU, PEAK_RAM, tuning_of
+from nvmebench.jobs.samples import change_of, losses_agree, obstacle_to_comparing
 from nvmebench.search.samples import Sample, failed_keys
 
 # In the log of the time: a candidate this close to the fastest counts as equally fast.
@@ -24,7 +23,7 @@ class Standings:
     def __init__(self, candidates: Candidates, samples: Sequence[Sample]) -> None:
         self.candidates, self._plan = candidates, candidates.plan
         self.prediction = Prediction(candidates, samples)
-        self.by_key = {sample.request.key: candidates.of(tuning_of(sample)) for sample in samples}
+        self.by_key = {sample.request.key: candidates.of(change_of(sample)) for sample in samples}
         self.failed = failed_keys(samples)
         self.out_of_ram = {sample.request.key for sample in samples if sample.ruled_out}
         self.launches: dict[str, list[Sample]] = defaultdict(list)
@@ -32,8 +31,11 @@ class Standings:
             if not sample.error:
                 self.launches[sample.request.key].append(sample)
 
-    def peak(self, key: str, name: str = PEAK_RAM) -> int:
-        return int(max(sample.series[name][0] for sample in self.launches[key]))
+    def peak(self, key: str) -> int:
+        return max(sample.peak_ram_bytes for sample in self.launches[key])
+
+    def gpu_peak(self, key: str) -> int:
+        return max(sample.peak_gpu_bytes for sample in self.launches[key])
 
     def ram_bytes(self, key: str) -> float:
         """Measured, unless the model is cut down."""
@@ -42,9 +44,9 @@ class Standings:
     def fits(self, key: str, margin: float = 1.0) -> bool:
         """The user's own job has run, so it fits any limit that the user did not set."""
         plan, is_own = self._plan, key == BASELINE
-        gpu = self.prediction.gpu_bytes(self.by_key[key]) if self.candidates.seen.whole else self.peak(key, PEAK_GPU)
-        fits_gpu = gpu <= GPU_TOLERANCE * (plan.gpu_bytes or math.inf) or (is_own and not plan.flag("--gpu-memory"))
-        is_exempt = is_own and not plan.flag("--ram") and not self.candidates.seen.whole
+        gpu = self.prediction.gpu_bytes(self.by_key[key]) if self.candidates.seen.whole else self.gpu_peak(key)
+        fits_gpu = gpu <= GPU_TOLERANCE * (plan.gpu_bytes or math.inf) or (is_own and not plan.options.gpu_memory)
+        is_exempt = is_own and not plan.options.ram and not self.candidates.seen.whole
         return fits_gpu and (is_exempt or self.ram_bytes(key) * margin <= plan.ram_bytes)
 
     def estimated_ratio(self, key: str) -> float:

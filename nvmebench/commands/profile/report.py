@@ -7,13 +7,11 @@ from pathlib import Path
 
 import pandas as pd
 
-from nvmebench.commands.profile.experiment import ProfilePlan, ProfileResult
-from nvmebench.jobs.messages import Phase
-from nvmebench.jobs.steps import PhaseShare
+from nvmebench.commands.profile.command import ProfilePlan, ProfileResult
+from nvmebench.jobs.samples import PhaseShare
+from nvmebench.measurements import Phase
 from nvmebench.report.content import Cell, Fact, Listing, Table
 from nvmebench.report.figures import GREY, OP_STYLES, Section, new_panel
-from nvmebench.runs.conclusion import Conclusion
-from nvmebench.runs.folder import Run
 from nvmebench.runs.report import (
     Report,
     chosen_key,
@@ -24,6 +22,7 @@ from nvmebench.runs.report import (
     step_samples,
     subject,
 )
+from nvmebench.runs.run import Conclusion, Run
 from nvmebench.shell import command_line
 from nvmebench.units import counted, few_of, format_duration, format_size
 

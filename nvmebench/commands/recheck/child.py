@@ -1,14 +1,14 @@
 """What a rank does for a recheck: a sweep's samples, with what it saw of the CPUs and the pages."""
 
 import os
+from dataclasses import replace
 from statistics import fmean
 
 import psutil
 
 from nvmebench.drive.child.service import AioService
-from nvmebench.drive.messages import Measure
-from nvmebench.drive.transfers.messages import Timed
-from nvmebench.workers.messages import Message, expect
+from nvmebench.drive.messages import Measure, Timed
+from nvmebench.drive.workers.messages import Message, expect
 
 _LOOK_SECONDS = 0.05
 
@@ -32,5 +32,5 @@ class RecheckService(AioService):
         reply = super().handle(command)
         if not isinstance(reply, Timed):
             return reply
-        seen = (("busy_cpus", f"{busy:.2f}"), ("huge_bytes", str(self.launcher.huge_bytes)))
-        return reply.model_copy(update={"notes": reply.notes + seen})
+        timing = replace(reply.timing, busy_cpu_share=round(busy, 2), huge_bytes=self.launcher.huge_bytes)
+        return reply.model_copy(update={"timing": timing})

@@ -3,14 +3,15 @@
 import math
 from dataclasses import dataclass
 
+from nvmebench.commands.options import RecheckOptions
 from nvmebench.commands.recheck.changes import Difference
-from nvmebench.commands.recheck.judging import DriveVerdict
-from nvmebench.commands.recheck.speeds import DriveSpeeds
+from nvmebench.commands.recheck.speeds import DriveSpeeds, DriveVerdict
+from nvmebench.drive.best import Best
 from nvmebench.drive.plan import AioPlan
 from nvmebench.findings import Finding
 from nvmebench.host.health import Health
 from nvmebench.host.ranks import RankInfo
-from nvmebench.runs.best import Best, Interval
+from nvmebench.runs.best import Interval
 from nvmebench.runs.plan import require
 from nvmebench.search.samples import Stream
 from nvmebench.search.stats import Gain
@@ -54,6 +55,7 @@ class Reference:
 
 @dataclass(frozen=True, kw_only=True)
 class RecheckPlan(AioPlan):
+    options: RecheckOptions
     reference: Reference
     tolerance_percent: float
     # Why it measures nothing.

@@ -13,7 +13,6 @@ from nvmebench.drive.figures import SPEED
 from nvmebench.drive.report import (
     chosen_speeds,
     pages_aspect,
-    setting_columns,
     setting_name,
     speed_samples,
     transfer_aspects,
@@ -21,8 +20,6 @@ from nvmebench.drive.report import (
 )
 from nvmebench.report.content import Fact, Listing, Metric, Table, number_cell
 from nvmebench.report.figures import Section, rows_panel, shorten, strips_panel
-from nvmebench.runs.conclusion import Conclusion
-from nvmebench.runs.folder import Run
 from nvmebench.runs.report import (
     CONFIRMED,
     DriveSpeed,
@@ -32,6 +29,7 @@ from nvmebench.runs.report import (
     run_facts,
     subject,
 )
+from nvmebench.runs.run import Conclusion, Run
 from nvmebench.search.samples import in_stages
 from nvmebench.search.stats import Gain
 from nvmebench.shell import command_line
@@ -160,7 +158,7 @@ def _listing(best: RecheckResult) -> Listing | None:
 
 
 def _speeds_section(run: Run[RecheckPlan], best: RecheckResult) -> Section:
-    found = drive_speeds(in_stages(run.samples, STAGE), run.machine.places, _ops(run.plan))
+    found = drive_speeds(in_stages(run.samples, STAGE), run.places, _ops(run.plan))
     drives, worst = {(one.place.host, one.place.path): one for one in found}, best.by_host[0]
     now, panels = drives[worst.host, worst.path], []
     if best.processes and (before := run.plan.reference.counterpart(now.place, now.ranks)):
@@ -191,7 +189,6 @@ def report(conclusion: Conclusion[RecheckPlan, RecheckResult]) -> Report:
         sections=[partial(_speeds_section, run, best)],
         listing=partial(_listing, best),
         facts=run_facts(run, reference, workload_fact(plan)),
-        columns_of=setting_columns,
         verdict_metrics=list(_verdict_metrics(plan, best)),
         aspects={
             **transfer_aspects(conclusion, setting_name),

@@ -1,19 +1,26 @@
-"""What a sweep is expected to take, and its plan in words."""
+"""What a sweep says before it measures: what it is expected to take, and what would stop the job that it tunes."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
+from nvmebench.config.editor import DictEditor, Editor
+from nvmebench.config.launchers.found import LauncherOptions
+from nvmebench.config.launchers.locate import open_config
 from nvmebench.drive.candidates import candidates_of
 from nvmebench.drive.gds import COMPARISONS, PROCESS_PAIRS
-from nvmebench.drive.plan import AioPlan
+from nvmebench.drive.plan import FAST_BYTES_PER_SECOND, MAX_WRITE_BUDGET, AioPlan
 from nvmebench.drive.sizing import SMALL_PASS_BYTES, round_transfer_size
-from nvmebench.drive.transfers.plan import FAST_BYTES_PER_SECOND, MAX_WRITE_BUDGET
+from nvmebench.drive.workers.context import RunContext
+from nvmebench.findings import Finding, errors_in
+from nvmebench.search.budget import FRESH_PROCESS_SECONDS
 from nvmebench.search.confirm import RESERVED_PAIRS
-from nvmebench.search.costs import FRESH_PROCESS_SECONDS
 from nvmebench.search.grid import ROUNDS
 from nvmebench.search.race import screening_samples, trials_for
 from nvmebench.settings import Setting
-from nvmebench.units import GIB, format_duration, format_size
-from nvmebench.workers.context import RunContext
+from nvmebench.units import GIB, counted, format_duration, format_size
+from nvmebench.zero.checks import job_findings
+from nvmebench.zero.estimate import Machine
+from nvmebench.zero.job import Job
 
 # Nothing has been measured yet, so the drive is taken to be this fast, and calibration to choose this size.
 _TYPICAL_BYTES_PER_SECOND, _TYPICAL_PASS_BYTES = 2 * GIB, SMALL_PASS_BYTES
@@ -79,3 +86,22 @@ def describe_plan(plan: AioPlan, context: RunContext) -> str:
         ("Writes", writes),
     ]
     return "\n".join(f"{name:<9} {text}" for name, text in lines)
+
+
+def _editor(path: Path, job: Job) -> DictEditor:
+    """Some rules go by how a value is spelled. A pipe cannot be read again for that."""
+    content = open_config(path).content if path.is_file() else None
+    if content is None or isinstance(content, LauncherOptions):
+        return DictEditor(job.config)
+    return Editor(content.document, content.prefix)
+
+
+def crash_warnings(path: Path, job: Job) -> list[Finding]:
+    """Only warnings: the drive can be measured all the same, and the job may have other ranks than the sweep."""
+    found = [*job.launcher.findings, *job_findings(job, Machine.here(), text=_editor(path, job))]
+    lead = f"With {path.name} as it is, a job of {counted(job.world_size, 'rank')} is expected to fail."
+    more = "`nvmebench check` shows all that it finds."
+    return [
+        Finding("warning", error.key, f"{lead} {error.seen}", f"{error.fix} {more}".strip(), code=error.code)
+        for error in errors_in(found)
+    ]

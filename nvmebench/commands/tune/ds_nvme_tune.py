@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from nvmebench.commands.sweep.definition import expand_grid, spanning
 from nvmebench.commands.tune.logs import log_files, parse_log
-from nvmebench.drive.definition import expand_grid
 from nvmebench.drive.messages import RunProgram
-from nvmebench.drive.options import Definition
+from nvmebench.drive.workers.process import ChildProcess
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.host.toolchain import child_environment
 from nvmebench.knobs import AXES
@@ -21,7 +21,6 @@ from nvmebench.runs.journal import Journal
 from nvmebench.search.samples import IMPORT_STAGE, Request, Sample
 from nvmebench.settings import Setting
 from nvmebench.units import format_duration, short_size
-from nvmebench.workers.process import ChildProcess
 from nvmebench.workload import OPS
 
 LOGS = "ds_nvme_tune_logs"
@@ -31,7 +30,7 @@ _SHOWN_LINES = 10
 
 def _sweep_config(settings: Sequence[Setting]) -> dict[str, object]:
     """Always complete: a key that is left out gets the wrong label in the log's name."""
-    grid = Definition.spanning(settings)
+    grid = spanning(settings)
     return {
         "block_size": [short_size(size) for size in grid.block_size or ()],
         "queue_depth": grid.queue_depth,
@@ -43,7 +42,7 @@ def _sweep_config(settings: Sequence[Setting]) -> dict[str, object]:
 
 def whole_grids(settings: Sequence[Setting]) -> Iterator[Sequence[Setting]]:
     """ds_nvme_tune only takes a whole grid, so any other set of settings is split into several."""
-    span = Definition.spanning(settings)
+    span = spanning(settings)
     if len(expand_grid(span)) == len(settings):
         yield settings
         return
@@ -102,7 +101,7 @@ class DsNvmeTune:
         arguments = [sys.executable, program, "--nvme_dir", *(link.name for link in links), *self._flags]
         arguments += ["--sweep_config", "grid.json", "--log_dir", LOGS, *(f"--no_{op}" for op in OPS if op not in ops)]
         self._read = set()
-        child = ChildProcess("nvmebench.drive.child.runner", self._home)
+        child = ChildProcess("nvmebench.commands.tune.child", self._home)
         try:
             child.send(RunProgram(arguments=tuple(arguments)))
             self._watch(child, settings[0].use_gds)

@@ -1,11 +1,13 @@
-"""The plans of runs that take real steps, and the result of one that compares two configs."""
+"""The plans and the results of the three kinds of `verify`."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from nvmebench.change import Change
-from nvmebench.commands.verify.synthetic import Synthetic
-from nvmebench.jobs.command_plan import CommandPlan
+from nvmebench.commands.launching import CommandPlan
+from nvmebench.commands.options import VerifyOptions
+from nvmebench.jobs.synthetic import Synthetic
+from nvmebench.measurements import Outcome
 from nvmebench.runs.best import Result
 from nvmebench.runs.plan import Plan, require
 from nvmebench.units import counted
@@ -15,7 +17,11 @@ from nvmebench.zero.models.model import flag_words
 from nvmebench.zero.traffic import launch_bytes
 
 NEW, OLD = "config", "against"
-MIN_PAIRS = 2
+# The sides beside the config under DeepSpeed alone: the same with nothing on NVMe, and under `nvmebench run`.
+CONTROL, RUN = "control", "run"
+# The ways to resume and to export, under the names of the functions. The first two are those that users rely on.
+RESUME, EXPORT = "load_checkpoint", "zero_to_fp32"
+RESTORE, SWAP_EXPORT, GATHERED_EXPORT = "restore_nvme_optimizer", "nvme_fp32_state_dict", "save_16bit_model"
 
 
 @dataclass(frozen=True)
@@ -32,18 +38,17 @@ class SidePlan:
 
 
 @dataclass(frozen=True, kw_only=True)
-class JobPlan(Plan):
+class SyntheticPlan(Plan):
     """A synthetic job, and the configs that it runs with."""
 
+    options: VerifyOptions
     sides: dict[str, SidePlan]
     synthetic: Synthetic
-    steps: int
     device: str
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.synthetic.rows and min(self.synthetic.width, *self.synthetic.rows) > 0, "its model is impossible")
-        require(self.steps > 0, "it has no steps")
         paths = {side.job.nvme_path(block) for side in self.sides.values() for block in side.job.swapping}
         require(not paths or paths == set(self.directories), "its configs swap elsewhere than in its directories")
 
@@ -61,18 +66,11 @@ class JobPlan(Plan):
         return f"{size} on the {self.device.upper()}{ranks}{f', with {flags}' if flags else ''}"
 
 
-def _require_pairs(plan: "VerifyPlan | CommandVerifyPlan") -> None:
-    require(set(plan.sides) == {NEW, OLD} and plan.baseline == OLD, "it does not have two sides")
-    require(plan.pairs >= MIN_PAIRS, "it has too few pairs")
-
-
 @dataclass(frozen=True, kw_only=True)
-class VerifyPlan(JobPlan):
-    pairs: int
-
+class VerifyPlan(SyntheticPlan):
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_pairs(self)
+        require(set(self.sides) == {NEW, OLD} and self.baseline == OLD, "it does not have two sides")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,14 +83,14 @@ class CommandSide(Change):
 
 @dataclass(frozen=True, kw_only=True)
 class CommandVerifyPlan(CommandPlan):
+    options: VerifyOptions
     sides: dict[str, CommandSide]
-    pairs: int
     # Whether the launch line names one of the sides' files.
     names_config: bool
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require_pairs(self)
+        require(set(self.sides) == {NEW, OLD} and self.baseline == OLD, "it does not have two sides")
 
 
 Compared = TypeVar("Compared", VerifyPlan, CommandVerifyPlan)
@@ -107,7 +105,7 @@ class SideResult:
     losses: tuple[float, ...]
     # What this side alone was given.
     env: dict[str, str] = field(default_factory=dict)
-    # Only with the user's own command.
+    # Older runs of the synthetic job have none.
     peak_ram_bytes: int | None = None
     # The geometric mean of `step_seconds` over the pairs that decide, so that the gain is the two sides' quotient.
     mean_step_seconds: float | None = None
@@ -122,3 +120,49 @@ class StepResult(Result):
     losses_agree: bool | None
     parameters: int
     device: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProofPlan(SyntheticPlan):
+    """A config that swaps nothing is its own control."""
+
+    # Whether the user's config starts only under `nvmebench run`, so that the verdict is about that side.
+    requires_run: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require(
+            NEW in self.sides and set(self.sides) - {RUN} == {NEW, self.baseline}, "it lacks its config or its control"
+        )
+
+    @property
+    def judged(self) -> str:
+        return RUN if self.requires_run and RUN in self.sides else NEW
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckpointProof:
+    # None if it has not been tried yet, or if the control failed too, so that the config cannot be blamed.
+    resume_exact: bool | None = None
+    export_correct: bool | None = None
+    # By way, for those that were tried. `config` is under DeepSpeed alone, and `run` under `nvmebench run`.
+    config: dict[str, Outcome]
+    control: dict[str, Outcome]
+    run: dict[str, Outcome] = field(default_factory=dict)
+    deepspeed: str
+    tensors: int
+    sub_groups: int = 0
+    swapped_sub_groups: int = 0
+    # Trained tensors that had their untrained values again once the checkpoint was loaded.
+    reverted_tensors: int = 0
+    # Rank 0's, in the steps after the checkpoint.
+    losses: tuple[float, ...] = ()
+    resumed_losses: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProofResult(Result):
+    checkpoint: CheckpointProof
+    parameters: int
+    device: str
+    requires_run: bool = False

@@ -3,29 +3,26 @@
 from functools import partial
 
 from nvmebench.commands.verify.plan import (
-    NEW,
-    OLD,
-    CommandVerifyPlan,
-    Compared,
-    JobPlan,
-    SideResult,
-    StepResult,
-    VerifyPlan,
-)
-from nvmebench.commands.verify.proof.plan import (
     CONTROL,
     EXPORT,
     GATHERED_EXPORT,
+    NEW,
+    OLD,
     RESTORE,
     RESUME,
     RUN,
     SWAP_EXPORT,
-    Outcome,
+    CommandVerifyPlan,
+    Compared,
     ProofPlan,
     ProofResult,
+    SideResult,
+    StepResult,
+    SyntheticPlan,
+    VerifyPlan,
 )
+from nvmebench.measurements import Outcome
 from nvmebench.report.content import Fact, Table
-from nvmebench.runs.conclusion import Conclusion
 from nvmebench.runs.report import (
     STEP_TIME,
     Report,
@@ -38,6 +35,7 @@ from nvmebench.runs.report import (
     step_samples,
     subject,
 )
+from nvmebench.runs.run import Conclusion
 from nvmebench.units import counted, format_size
 
 _SENTENCES = {
@@ -59,7 +57,7 @@ _RESUMES = {True: "resumes exactly", False: "does not resume exactly", None: "ma
 _EXPORTS = {True: "exports its true weights", False: "does not export its true weights", None: "is unproven"}
 
 
-def _name_of(plan: JobPlan | CommandVerifyPlan, key: str) -> str:
+def _name_of(plan: SyntheticPlan | CommandVerifyPlan, key: str) -> str:
     return plan.sides[key].name if key in plan.sides else key
 
 
@@ -108,7 +106,7 @@ def report(conclusion: Conclusion[Compared, StepResult]) -> Report:
         headline=_steps_headline(best, *names),
         tone=best.verdict,
         remarks=_steps_remarks(conclusion),
-        table=_steps_table(best, plan.steps),
+        table=_steps_table(best, plan.options.steps),
         subject=subject(run, f"{job.name.lower()}: {job.text}"),
         sections=[partial(confirmation_section, best, samples, STEP_TIME, names)],
         facts=run_facts(run, job),

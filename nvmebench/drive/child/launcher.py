@@ -64,6 +64,5 @@ class Launcher:
             raise
         return engine
 
-    def gds_notes(self) -> dict[str, str]:
-        mode, evidence = mode_of_process(bool(self._needs_fallback), read_value(_LOG), self._kernel_path())
-        return {"gds_mode": mode, "gds_evidence": evidence}
+    def gds_mode(self) -> tuple[str, str]:
+        return mode_of_process(bool(self._needs_fallback), read_value(_LOG), self._kernel_path())

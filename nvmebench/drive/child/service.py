@@ -6,14 +6,13 @@ from nvmebench.drive.child import pages
 from nvmebench.drive.child.engine import Engine, make_engine
 from nvmebench.drive.child.launcher import Launcher
 from nvmebench.drive.child.subprocess_engine import SubprocessEngine
-from nvmebench.drive.messages import AioOptions, Measure
-from nvmebench.drive.transfers.child import StepFailed, TimedSteps
-from nvmebench.drive.transfers.messages import Timed
+from nvmebench.drive.child.timing import StepFailed, TimedSteps
+from nvmebench.drive.messages import AioOptions, Measure, Timed
+from nvmebench.drive.workers.child import cuda
+from nvmebench.drive.workers.child.group import Group
+from nvmebench.drive.workers.child.service import Service
+from nvmebench.drive.workers.messages import Message, expect
 from nvmebench.settings import DEFAULTS, Setting
-from nvmebench.workers.child import cuda
-from nvmebench.workers.child.group import Group
-from nvmebench.workers.child.service import Service
-from nvmebench.workers.messages import Message, expect
 
 
 def _one_pass(
@@ -90,7 +89,7 @@ class AioService(Service[AioOptions]):
         for count in [command.repeats] if command.stream else range(1, command.repeats + 1):
             huge_bytes.append(steps.untimed(lambda: self._warm_up_new_buffer(command)))
             self._passes(self._engine, steps, command.model_copy(update={"repeats": count}))
-        return steps.reply(notes={"huge_bytes": str(min(huge_bytes))})
+        return steps.reply(huge_bytes=min(huge_bytes))
 
     def _measure(self, command: Measure) -> Timed:
         setting, steps = command.setting, self._steps_so_far(command)
@@ -105,7 +104,7 @@ class AioService(Service[AioOptions]):
         engine = steps.untimed(lambda: self.launcher.engine_for(command, self._engine.seals))
         timed = self._passes(engine, steps, command)
         self._engine.seals = steps.untimed(engine.seals)
-        return timed.reply(notes=self.launcher.gds_notes() if setting.use_gds else {})
+        return timed.reply(gds_mode=self.launcher.gds_mode() if setting.use_gds else None)
 
     def _passes(self, engine: Engine | SubprocessEngine, steps: TimedSteps, command: Measure) -> TimedSteps:
         """Returns the steps that were timed."""

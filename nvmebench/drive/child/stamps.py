@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nvmebench.drive.transfers.child import DataError
+from nvmebench.drive.child.timing import DataError
 from nvmebench.units import MIB
 
 _WORDS_PER_PAGE = 512

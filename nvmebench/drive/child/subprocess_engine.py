@@ -9,14 +9,13 @@ from pathlib import Path
 from nvmebench.drive.child import messages
 from nvmebench.drive.child.engine import Engine, make_engine
 from nvmebench.drive.child.messages import Seals
-from nvmebench.drive.messages import AioOptions
-from nvmebench.drive.transfers.child import DataError, describe_failure
-from nvmebench.drive.transfers.messages import Failed
+from nvmebench.drive.child.timing import DataError, describe_failure
+from nvmebench.drive.messages import AioOptions, Failed
+from nvmebench.drive.workers.child.fork import ForkedProcess
+from nvmebench.drive.workers.child.startup import connect_to_parent
+from nvmebench.drive.workers.messages import Channel, ChannelClosed, Message, Nothing, expect
+from nvmebench.drive.workers.process import ChildProcess
 from nvmebench.settings import Setting
-from nvmebench.workers.child.fork import ForkedProcess
-from nvmebench.workers.child.startup import connect_to_parent
-from nvmebench.workers.messages import Channel, ChannelClosed, Message, Nothing, expect
-from nvmebench.workers.process import ChildProcess
 
 
 class SubprocessFailed(RuntimeError):

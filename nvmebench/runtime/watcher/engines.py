@@ -54,7 +54,11 @@ class Watch:
         self._counters = (self.engine.global_steps, self.engine.skipped_steps)
 
     def end_update(self) -> None:
-        if self.engine.skipped_steps > self._counters[1]:  # A gradient was not finite, and the optimizer did not run.
+        was_skipped = self.engine.skipped_steps > self._counters[1]  # A gradient was not finite.
+        if was_skipped and not self.engine.fp16_enabled() and parent.settings()["trial"]:
+            trials.record("losses", torch.tensor(float("nan")))  # The comparison of losses then gives the verdict.
+            self.end_step()
+        elif was_skipped:
             if not self.engine.fp16_enabled():
                 parent.refuse(
                     f"The job diverges: its gradients were NaN or infinite in step {len(self._steps) + 1}, and the "
@@ -76,7 +80,7 @@ class Watch:
         if done == self._warm_up_steps - 1:
             self._recorder = CallRecorder(self.engine.module)
         parent.tell("step", count=done)
-        if done == self._warm_up_steps + self._wanted_steps:
+        if self._wanted_steps and done == self._warm_up_steps + self._wanted_steps:
             self._finish()
 
     def _job(self) -> dict[str, Any]:

@@ -50,7 +50,7 @@ def require_all_watched() -> None:
                 f"Rank {other} was not started under `nvmebench profile`, so it is unguarded and its figures cannot be "
                 "gathered. Put `nvmebench profile --` before the launcher on every node."
             )
-        if int(_store().get(f"watched/{other}")) != parent.settings()["steps"]:
+        if _store().get(f"watched/{other}").decode() != str(parent.settings()["steps"]):
             parent.refuse(f"Rank {other} was given another --steps than rank 0. Give every node the same.")
 
 

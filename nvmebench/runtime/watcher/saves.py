@@ -52,6 +52,8 @@ def _folder_of(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str 
 
 
 def _skip(name: str, real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not parent.settings()["steps"]:  # A job that runs to its end is one of ours, and is there to test saving.
+        return real(*args, **kwargs)
     if name not in _told:
         _told.add(name)
         parent.tell("skipped", text=name)

@@ -32,8 +32,9 @@ def _dump_stacks_on_request() -> None:
 
 
 def _report_exception(real: Callable[..., None], kind: type, error: BaseException, trace: Any) -> None:
-    frames = [(frame.filename, frame.lineno, frame.name) for frame in traceback.extract_tb(trace)]
-    parent.ask("raised", text=f"{kind.__name__}: {error}", frames=frames[::-1])
+    stack = traceback.extract_tb(trace)[::-1]
+    frames = [(frame.filename, frame.lineno, frame.name) for frame in stack]
+    parent.ask("raised", text=f"{kind.__name__}: {error}", frames=frames, source=stack[0].line or "" if stack else "")
     real(kind, error, trace)
 
 

@@ -39,5 +39,5 @@ def _lose_a_write(journal):
     AioBackend.handle = handle
 
 
-if "nvmebench.workers.child.main" in sys.orig_argv:
+if "nvmebench.drive.workers.child.main" in sys.orig_argv:
     _lose_a_write(Path(os.environ["LOSE_WRITE_AFTER"]))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from nvmebench.workers.child.operator import load_aio
+from nvmebench.drive.workers.child.operator import load_aio
 
 _configured = None
 _registered, _on_device, pinned, moved = [], [], [], []

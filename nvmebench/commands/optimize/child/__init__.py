@@ -1,1 +1,0 @@
-"""The job that stands in for a user's script."""

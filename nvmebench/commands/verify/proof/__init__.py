@@ -1,1 +1,0 @@
-"""`verify --checkpoint`: does a job resume exactly, and export its true weights?"""

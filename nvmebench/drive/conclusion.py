@@ -1,0 +1,212 @@
+"""Reading a run that timed reads and writes: its speeds, its runners-up, and the doubts about them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, replace
+from math import exp
+from typing import Any
+
+from nvmebench.drive import huge_pages, sustained
+from nvmebench.drive.best import UNLIKE_A_JOB, Alternative, Best, GdsOutcome, Measured
+from nvmebench.drive.candidates import candidates_of, indistinct_depths
+from nvmebench.drive.drive_limit import read_limit, unprobed_findings
+from nvmebench.drive.gds_mode import mode_of_run
+from nvmebench.drive.plan import A, AioPlan, T, TransferPlan
+from nvmebench.drive.quality import confirmation_findings, counter_findings, lagging_ranks, noise_and_drift
+from nvmebench.findings import Finding
+from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
+from nvmebench.runs.best import Result
+from nvmebench.runs.run import Conclusion, Run, decide
+from nvmebench.search.candidates import Candidate, CandidateSet
+from nvmebench.search.comparison import Comparison, read_comparison
+from nvmebench.search.ranking import Ranking
+from nvmebench.search.samples import SEARCH_STAGES, SIDES, Sample, Side, in_stages
+from nvmebench.search.stats import WORTHWHILE_RATIO
+from nvmebench.settings import DEFAULTS, Setting
+from nvmebench.units import format_size
+
+# The name of the group whose best is confirmed follows this.
+ALTERNATIVE_STAGE = "keeping-"
+_RUNNERS_UP = 5
+
+
+def _aio_of(plan: TransferPlan, key: str) -> Setting | None:
+    """The key of a way to save checkpoints stands for no `aio` values."""
+    return Setting.from_key(key) if isinstance(plan, AioPlan) else None
+
+
+def _ranked_as(plan: TransferPlan, key: str) -> str:
+    """The key under which the search's estimates for this one are found."""
+    setting = _aio_of(plan, key)
+    return setting.on_libaio.key if setting else key
+
+
+def _measured(plan: TransferPlan, key: str, speeds: Mapping[str, float]) -> Measured:
+    return Measured(key, _aio_of(plan, key), speeds.get("read"), speeds.get("write"))
+
+
+def _confirmed(plan: TransferPlan, confirmation: Comparison, side: Side) -> Measured:
+    intervals = confirmation.intervals(side)
+    measured = _measured(plan, confirmation.keys[side], confirmation.speeds(side))
+    return replace(measured, read_interval=intervals.get("read"), write_interval=intervals.get("write"))
+
+
+def _contestants(plan: TransferPlan, decision: Conclusion[Any, Result]) -> tuple[Measured, Measured | None, Measured]:
+    """The baseline, the challenger if there was a confirmation, and the one that is chosen."""
+    ranking, confirmation, key = decision.ranking, decision.confirmation, plan.baseline
+    if confirmation:
+        baseline, challenger = (_confirmed(plan, confirmation, side) for side in SIDES)
+        return baseline, challenger, challenger if decision.best.verdict == "improved" else baseline
+    baseline = _measured(plan, key, ranking.speeds(_ranked_as(plan, key)))
+    leader = ranking.leader(ranking.measured())
+    # `ranked_as` also keeps an unconfirmed leader from turning GDS on.
+    chosen = _measured(plan, _ranked_as(plan, leader.key), ranking.speeds(leader.key)) if leader else baseline
+    return baseline, None, chosen
+
+
+def _alternatives(
+    plan: TransferPlan, ranking: Ranking, chosen: str, samples: Sequence[Sample]
+) -> tuple[Alternative, ...]:
+    baseline, ranked = _ranked_as(plan, plan.baseline), _ranked_as(plan, chosen)
+
+    def groups_of(key: str) -> tuple[str, ...]:
+        groups = ranking.candidates[ranking.rows[key]].groups if key in ranking.rows else ()
+        return tuple(sorted(groups, reverse=True))
+
+    # `apply` takes the first that fits, so each group's choice precedes the runners-up.
+    keys = [ranked if g in groups_of(ranked) else ranking.best_in(g, baseline) for g in groups_of(baseline)]
+    keys += [candidate.key for candidate in ranking.measured() if candidate.key != chosen][:_RUNNERS_UP]
+    stages = dict.fromkeys(one.request.stage for one in samples if one.request.stage.startswith(ALTERNATIVE_STAGE))
+    confirmed = filter(None, (read_comparison(samples, stage, plan.workload.weights) for stage in stages))
+    gains = {comparison.keys["challenger"]: comparison.gain for comparison in confirmed}
+    has_baseline = bool(ranking.speeds(baseline))
+    return tuple(
+        Alternative(
+            **vars(_measured(plan, key, ranking.speeds(key))),
+            estimated_ratio=exp(ranking.score(baseline) - ranking.score(key)) if has_baseline else None,
+            keeps=groups_of(key),
+            gain=gains.get(key),
+        )
+        for key in dict.fromkeys(keys)
+    )
+
+
+def _slower(plan: TransferPlan, ranking: Ranking, chosen: str) -> tuple[str, ...]:
+    reference = CandidateSet(ranking.candidates).measured_as.get(_ranked_as(plan, chosen))
+    return tuple(
+        key
+        for one in ranking.candidates
+        if reference and ranking.speeds(one.key) and ranking.clearly_slower(one.key, reference, WORTHWHILE_RATIO)
+        for key in sorted((one.key, *one.equivalents), key=lambda key: _aio_of(plan, key) or DEFAULTS)
+    )
+
+
+def conclude_transfers(run: Run[T], candidates: Sequence[Candidate], samples: Sequence[Sample]) -> Conclusion[T, Best]:
+    """`samples` are those of the run that bear on the verdict."""
+    plan, decision = run.plan, decide(run, candidates, run.plan.workload.weights, samples)
+    baseline, challenger, chosen = _contestants(plan, decision)
+    confirmed = in_stages(run.samples, "confirm")
+    size_bytes = confirmed[0].request.size_bytes if confirmed else plan.pass_bytes(run.samples)
+    findings = (*decision.best.findings, *lagging_ranks([s for s in run.samples if not s.error], run.places))
+    best = Best(
+        **{**vars(decision.best), **vars(chosen), "findings": findings},
+        workload={**asdict(plan.workload), "size_bytes": size_bytes, "device": plan.device},
+        baseline=baseline,
+        challenger=challenger,
+        alternatives=_alternatives(plan, decision.ranking, chosen.key, run.samples),
+        slower=_slower(plan, decision.ranking, chosen.key),
+    )
+    return decision.with_best(best)
+
+
+def aio_candidates(plan: AioPlan, samples: Sequence[Sample]) -> list[Candidate]:
+    return candidates_of(
+        (setting for setting in map(Setting.from_key, plan.settings) if plan.ranks_logs or not setting.use_gds),
+        Setting.from_key(plan.baseline).on_libaio,
+        plan.workload.largest_tensor_bytes(plan.pass_bytes(samples)),
+        sampled={sample.request.key for sample in in_stages(samples, *SEARCH_STAGES)},
+        merge=not plan.ranks_logs,
+    )
+
+
+def _deciding_samples(plan: AioPlan, samples: Sequence[Sample]) -> list[Sample]:
+    """A crash after the verdict leaves it standing. Wrong data also counts against the same values under GDS."""
+    after_verdict = (huge_pages.STAGE, sustained.STAGE, ALTERNATIVE_STAGE)
+    kept = [one for one in samples if one.wrong_data or not one.request.stage.startswith(after_verdict)]
+    if plan.engine != "gds":
+        return kept
+    wrong = [sample for sample in samples if sample.wrong_data]
+    keys = (replace(Setting.from_key(sample.request.key), use_gds=True).key for sample in wrong)
+    return kept + [replace(s, request=replace(s.request, key=k, stage="")) for s, k in zip(wrong, keys, strict=True)]
+
+
+def _missing_comparisons(plan: AioPlan, lacks_pages: bool, paths: Comparison | None) -> Iterator[Finding]:
+    if plan.huge_pages and lacks_pages:
+        seen = "Huge pages were not tried to the end: time ran out, or the trial failed."
+        yield Finding("note", "huge pages", seen, code="huge-pages-untried")
+    if plan.engine == "gds" and not paths:
+        seen = "GDS was not compared with the bounce path: its settings failed, or were too slow through libaio."
+        yield Finding("warning", "GDS", seen, "Run `nvmebench doctor`, or try other settings.", code="gds-not-compared")
+
+
+def _size_notes(
+    plan: AioPlan, samples: Sequence[Sample], candidates: Sequence[Candidate], chosen: str
+) -> Iterator[Finding]:
+    workload, depths = plan.workload, indistinct_depths(candidates)
+    if depths:
+        key = chosen if chosen in depths else max(depths, key=lambda key: len(depths[key]))
+        example, tensor_bytes = Setting.from_key(key), workload.largest_tensor_bytes(plan.pass_bytes(samples))
+        seen = (
+            f"With tensors of {format_size(tensor_bytes)}, depths above tensor / (block size × threads) could not "
+            f"be told apart: {', '.join(map(str, depths[key]))} at {format_size(example.block_size)} × "
+            f"{example.intra_op_parallelism}, {'the chosen setting' if key == chosen else 'for example'}."
+        )
+        yield Finding("note", "queue depth", seen, "A larger --io-size separates them.", code="queue-depths-alike")
+    real = workload.real_size_bytes
+    confirmed = next((sample.request.size_bytes for sample in in_stages(samples, "confirm")), None)
+    if real and confirmed and confirmed < real:
+        seen = f"The job's real sizes need passes of {format_size(real)}; {format_size(confirmed)} fitted."
+        yield Finding(
+            "note",
+            "transfer size",
+            seen,
+            "Raise the budgets to confirm at the real sizes.",
+            code="real-sizes-unconfirmed",
+        )
+
+
+def conclude_aio(run: Run[A]) -> Conclusion[A, Best]:
+    """For `sweep`, `tune` and `import`, whose candidates are `aio` settings."""
+    plan, samples = run.plan, run.samples
+    decision = conclude_transfers(run, aio_candidates(plan, samples), _deciding_samples(plan, samples))
+    best = decision.best
+    pages, baseline_pages = (huge_pages.read_pages(samples, key) for key in (best.chosen.key, plan.baseline))
+    paths, mode = read_comparison(samples, "paths", plan.workload.weights), mode_of_run(samples)
+    speeds = {"read": best.read_bytes_per_second, "write": best.write_bytes_per_second}
+    sustained_speed, of_sustained = sustained.read_sustained(samples, _ranked_as(plan, best.chosen.key), speeds)
+    limit, confirmation = read_limit(samples, plan.workload, plan.ranks), decision.confirmation
+    # The oldest stored runs searched on ordinary pages, and tried huge ones afterwards.
+    deciding = huge_pages.deciding_trial(samples) or pages
+    lacks_pages = not deciding and not (limit and limit.read_bytes_per_second)
+    findings = (
+        *best.findings,
+        *([] if plan.ranks_logs else noise_and_drift(decision.ranking)),
+        *counter_findings([s for s in samples if not s.error], run.places, plan.workload),
+        *of_sustained,
+        *(_missing_comparisons(plan, lacks_pages, paths) if confirmation else []),
+        *_size_notes(plan, samples, decision.ranking.candidates, best.chosen.key),
+        *(confirmation_findings(samples, confirmation, limit) if confirmation else []),
+        *(unprobed_findings(samples, plan.workload.weights) if confirmation and not limit else []),
+        *([UNLIKE_A_JOB] if mode and not plan.is_like_a_job else []),
+    )
+    best = replace(
+        best,
+        env={HUGE_PAGES_VARIABLE: HUGE_PAGES_VALUE} if huge_pages.gains_from_pages(deciding) else {},
+        drive_limit=limit,
+        on_huge_pages=any(s.request.huge_pages for s in in_stages(samples, *SEARCH_STAGES, "confirm")),
+        env_gain=pages.gain if pages else None,
+        env_gain_baseline=baseline_pages.gain if baseline_pages else None,
+        gds=GdsOutcome(*mode, paths.gain if paths else None, plan.is_like_a_job) if mode else None,
+        sustained_bytes_per_second=sustained_speed,
+        findings=findings,
+    )
+    return decision.with_best(best)

@@ -1,1 +1,0 @@
-"""What the experiments that time reads and writes share."""

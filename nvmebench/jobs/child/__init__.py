@@ -1,0 +1,1 @@
+"""What runs as a job of nvmebench's own. Like every package of this name, it imports torch."""
