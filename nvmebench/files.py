@@ -20,7 +20,7 @@ from nvmebench.units import MIB, format_size
 MAX_INPUT_BYTES = 10 * MIB
 # What `-` stands for. It is told from a file of that name by identity.
 STDIN = Path("<stdin>")
-# Release 0.1.0 left out the host and the process.
+# What an earlier release has left behind lacks the host and the process.
 _TEMPORARY = re.compile(r"\.nvmebench-[0-9a-f]{12}(?:-(?P<host>[0-9a-f]{8})-(?P<pid>\d+))?\.tmp")
 _ABANDONED_AFTER_SECONDS = 3600
 

@@ -15,8 +15,8 @@ class Finding:
     key: str
     seen: str
     fix: str = ""
-    # Names the kind of finding, and stays the same from release to release. Runs of release 0.1.0 stored none, so
-    # it does not count in comparisons: a finding of theirs equals the same one made now.
+    # Names the kind of finding, and stays the same from release to release. The oldest stored runs have none,
+    # so it does not count in comparisons: a finding of theirs equals the same one made now.
     code: str = field(default="", compare=False)
     # What mends it, where that leaves no room for doubt. As an InitVar it is no field, so it is never stored, printed
     # or compared. mypy knows no InitVar that can be read afterwards.

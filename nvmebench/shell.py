@@ -29,11 +29,6 @@ def cannot_start(command: Sequence[str], error: OSError, name: str) -> InputErro
     return InputError(f"Cannot start {command[0].partition('=')[0]}: {error.strerror}. {fix}")
 
 
-def flags_given(values: Mapping[str, object]) -> list[str]:
-    """Each flag that has a value, and that value."""
-    return [word for flag, value in values.items() if value for word in (flag, str(value))]
-
-
 def added_to(name: str, value: str, env: Mapping[str, str] = os.environ) -> str:
     """What `launch_lines` would make of this variable."""
     return value if name in _SINGLE_VALUED else ":".join(filter(None, [env.get(name), value]))

@@ -34,7 +34,7 @@ _MIN_FILE_WRITES = 2
 
 
 @dataclass(frozen=True)
-class _Room:
+class _SizeLimit:
     """The most that each rank can lock and write, and the limit that says so."""
 
     size_bytes: int
@@ -46,32 +46,32 @@ class _Room:
         return self.remedy or memlock_fix(needed_bytes)
 
 
-def _room_for(places: Sequence[RankInfo]) -> _Room:
-    rooms = []
+def _tightest_limit(places: Sequence[RankInfo]) -> _SizeLimit:
+    bounds = []
     for place in places:
         ram, disk = place.available_ram_bytes, place.drive.free_bytes
         limit = f"{place.host} has {format_size(ram)} of RAM available"
-        rooms.append(_Room(int(ram * _RAM_SHARE) // ranks_on_host(places, place), limit, "Free some RAM."))
+        bounds.append(_SizeLimit(int(ram * _RAM_SHARE) // ranks_on_host(places, place), limit, "Free some RAM."))
         limit = f"{place.path} has {format_size(disk)} free"
-        rooms.append(_Room(int(disk * _DISK_SHARE) // ranks_on_drive(places, place), limit, "Free some space."))
+        bounds.append(_SizeLimit(int(disk * _DISK_SHARE) // ranks_on_drive(places, place), limit, "Free some space."))
         if place.memlock_bytes is not None:
             limit = f"the memlock limit on {place.host} is {format_size(place.memlock_bytes)}"
-            rooms.append(_Room(int(place.memlock_bytes * _MEMLOCK_SHARE), limit))
-    return min(rooms, key=lambda room: room.size_bytes)
+            bounds.append(_SizeLimit(int(place.memlock_bytes * _MEMLOCK_SHARE), limit))
+    return min(bounds, key=lambda bound: bound.size_bytes)
 
 
 def require_room(workload: Workload, places: Sequence[RankInfo], size_bytes: int, other_fix: str = "") -> None:
-    needed, room = workload.footprint_bytes(size_bytes), _room_for(places)
-    if needed > room.size_bytes:
-        fix = room.fix(math.ceil(needed / _MEMLOCK_SHARE)) + other_fix
+    needed, bound = workload.footprint_bytes(size_bytes), _tightest_limit(places)
+    if needed > bound.size_bytes:
+        fix = bound.fix(math.ceil(needed / _MEMLOCK_SHARE)) + other_fix
         raise InputError(
-            f"Each rank needs {format_size(needed)} of RAM and of disk, with some to spare, but {room.limit}. {fix}"
+            f"Each rank needs {format_size(needed)} of RAM and of disk, with some to spare, but {bound.limit}. {fix}"
         )
 
 
-def _largest_size(workload: Workload, room: _Room) -> int:
-    size = room.size_bytes
-    while size > MIN_PASS_BYTES and workload.footprint_bytes(size) > room.size_bytes:
+def _largest_size(workload: Workload, bound: _SizeLimit) -> int:
+    size = bound.size_bytes
+    while size > MIN_PASS_BYTES and workload.footprint_bytes(size) > bound.size_bytes:
         size = int(size * _SHRINK_RATIO)
     return size
 
@@ -145,14 +145,14 @@ def make_plan(
 ) -> A:
     """The part of the grid that can run in these places, and the limits that they set."""
     settings, left_out, align_bytes = _runnable(grid, baseline, places, io_bytes)
-    workload, room = replace(workload, align_bytes=align_bytes), _room_for(places)
+    workload, bound = replace(workload, align_bytes=align_bytes), _tightest_limit(places)
     require_room(workload, places, io_bytes or MIN_PASS_BYTES, " Or lower --io-size." if io_bytes else "")
-    largest = _largest_size(workload, room)
+    largest = _largest_size(workload, bound)
     findings = []
     if largest < SMALL_PASS_BYTES and not io_bytes:
-        seen = f"Transfers are at most {format_size(largest)}, too small to show much, because {room.limit}."
+        seen = f"Transfers are at most {format_size(largest)}, too small to show much, because {bound.limit}."
         findings.append(
-            Finding("warning", "transfer size", seen, room.fix(_AMPLE_MEMLOCK_BYTES), code="transfer-size-capped")
+            Finding("warning", "transfer size", seen, bound.fix(_AMPLE_MEMLOCK_BYTES), code="transfer-size-capped")
         )
     limits = Limits(
         largest_bytes=largest,

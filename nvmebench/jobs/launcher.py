@@ -15,7 +15,7 @@ from nvmebench.change import Change
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.jobs.guard import Guard
 from nvmebench.jobs.launch_line import Redaction
-from nvmebench.jobs.limits import OutOfRam, Trial
+from nvmebench.jobs.limits import OutOfRam, TrialSetup
 from nvmebench.jobs.messages import nodes_of
 from nvmebench.jobs.samples import phases_of, step_seconds, with_results
 from nvmebench.jobs.watching import Watched, watch_job
@@ -101,7 +101,7 @@ class Launcher:
         """Raises BudgetSpent at the end of `left`. Any other failure is in the result."""
         began, redaction = time.monotonic(), Redaction(self.words, self.env)
         words = [*(("taskset", "--cpu-list", change.cpus) if change.cpus else ()), *self.words]
-        trial = Trial(
+        trial = TrialSetup(
             changes=change.changes,
             env={**self.env, **{name: added_to(name, value, self.env) for name, value in change.env.items()}},
             ram_bytes=ram_bytes,

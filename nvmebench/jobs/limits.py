@@ -29,7 +29,7 @@ def reserved_ram_bytes() -> int:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Trial:
+class TrialSetup:
     seed: int = 0
     # By dotted key. None removes the key.
     changes: Mapping[str, Any] = field(default_factory=dict)
@@ -47,7 +47,7 @@ class Trial:
 class Usage:
     """What a trial's ranks have taken so far."""
 
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: TrialSetup) -> None:
         self._trial, self._reserved_bytes = trial, reserved_ram_bytes()
         self._peaks: dict[int, int] = {}
         self._written: dict[int, int] = {}

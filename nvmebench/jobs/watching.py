@@ -29,7 +29,7 @@ from nvmebench.jobs.guard import Guard
 from nvmebench.jobs.keeper.starter import GuardUnavailable
 from nvmebench.jobs.launch_folder import LaunchFolder, launch_folder
 from nvmebench.jobs.launch_line import Redaction
-from nvmebench.jobs.limits import OutOfRam, Trial, Usage
+from nvmebench.jobs.limits import OutOfRam, TrialSetup, Usage
 from nvmebench.jobs.messages import MESSAGE, WARM_UP_STEPS, Message, Profile
 from nvmebench.jobs.processes import JobProcesses, has_ranks_elsewhere, usage
 from nvmebench.observer import Observer
@@ -176,7 +176,7 @@ class _Activity:
 
 class _Watcher:
     def __init__(
-        self, stack: ExitStack, steps: int | None, guard: Guard, observer: Observer, trial: Trial | None
+        self, stack: ExitStack, steps: int | None, guard: Guard, observer: Observer, trial: TrialSetup | None
     ) -> None:
         self._stack, self._guard, self._observer = stack, guard, observer
         self._progress, self._activity = Progress(steps or 0), _Activity()
@@ -352,7 +352,9 @@ class _Watcher:
                 next_look = time.monotonic() + (_STEPPING_LOOK_SECONDS if self._started else _STARTING_LOOK_SECONDS)
 
 
-def _watch(command: Sequence[str], steps: int | None, guard: Guard, observer: Observer, trial: Trial | None) -> Watched:
+def _watch(
+    command: Sequence[str], steps: int | None, guard: Guard, observer: Observer, trial: TrialSetup | None
+) -> Watched:
     with ExitStack() as stack:
         watcher = _Watcher(stack, steps, guard, observer, trial)
         watched = watcher.watched
@@ -384,7 +386,7 @@ def _watch(command: Sequence[str], steps: int | None, guard: Guard, observer: Ob
 
 
 def watch_job(
-    command: Sequence[str], steps: int | None, guard: Guard, observer: Observer, trial: Trial | None = None
+    command: Sequence[str], steps: int | None, guard: Guard, observer: Observer, trial: TrialSetup | None = None
 ) -> Watched:
     """However it ends, the job's processes and all that they wrote are gone afterwards.
 

@@ -56,7 +56,8 @@ def upgrade_plan(plan: Document, model: type[Options]) -> Document:
     # It did not store which settings ds_nvme_tune measures, either.
     if plan["kind"] == "tune" and not plan.get("grid"):
         upgraded["grid"] = [key for key in plan["settings"] if key.endswith("-gds") == (plan["engine"] == "gds")]
-    return upgraded
+    # Up to commit 6b7a4b0, `optimize` had other names for two fields.
+    return upgraded | {new: plan[old] for old, new in (("seen", "profiled"), ("offers", "machine")) if old in plan}
 
 
 def _rank_steps(sample: Document) -> list[Document]:

@@ -32,6 +32,12 @@ class Machine:
     # What one rank may lock, and the kernel's aio slots for all of them. None is no limit.
     memlock_bytes: int | None = None
     free_aio_slots: int | None = None
+    # What `optimize` may give a job: huge pages, glibc's settings for malloc, more threads, and the CPUs on the NUMA
+    # node of the drive at `nvme_path`.
+    huge_pages: bool = False
+    malloc: bool = False
+    cores: int = 1
+    near_cpus: tuple[int, ...] = ()
 
     @staticmethod
     def here(

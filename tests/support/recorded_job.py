@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from nvmebench.errors import NvmebenchError
 from nvmebench.jobs import synthetic
 from nvmebench.jobs.guard import Guard
-from nvmebench.jobs.limits import OutOfRam, Trial
+from nvmebench.jobs.limits import OutOfRam, TrialSetup
 from nvmebench.jobs.messages import Profile
 from nvmebench.jobs.watching import Watched, watch_job
 from nvmebench.observer import SILENT
@@ -49,7 +49,7 @@ def _record(launch):
         variables = {"GLIBC_TUNABLES": launch["tunables"] or None, "OMP_NUM_THREADS": str(CORES)}
         guard = Guard(words, timeout_seconds=None, unguarded=False, allow_busy=True)
         watched = watch_job(
-            words, 1, guard, SILENT, Trial(env=with_variables(synthetic.script_environment(), variables))
+            words, 1, guard, SILENT, TrialSetup(env=with_variables(synthetic.script_environment(), variables))
         )
     figures = {"written_bytes": watched.usage.written_bytes, "crash": watched.failure and (watched.crash or "crashed")}
     if watched.profile:

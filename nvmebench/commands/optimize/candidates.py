@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from packaging.version import Version
 
 from nvmebench.change import Change
-from nvmebench.commands.optimize.plan import OptimizePlan, Seen
+from nvmebench.commands.optimize.plan import OptimizePlan, ProfiledJob
 from nvmebench.commands.reasons import place_of, reasons_for_change
 from nvmebench.host.limits import (
     HUGE_PAGES_VALUE,
@@ -85,29 +85,31 @@ class Candidates:
     """Works each change out once. `own` is the user's job, with the whole model."""
 
     def __init__(self, plan: OptimizePlan) -> None:
-        assert plan.seen
+        assert plan.profiled
         self.plan = plan
-        self.seen: Seen = plan.seen
-        seen, observed = self.seen, self.seen.observed
+        self.profiled: ProfiledJob = plan.profiled
+        profiled, observed = self.profiled, self.profiled.observed
         self.machine = Machine(
-            ram_bytes=plan.ram_bytes, on_gpu=observed.on_gpu, gpu_bytes=plan.gpu_bytes, nvme_path=plan.offers.nvme_path
+            ram_bytes=plan.ram_bytes, on_gpu=observed.on_gpu, gpu_bytes=plan.gpu_bytes, nvme_path=plan.machine.nvme_path
         )
-        model = seen.model.as_model(observed)
-        whole = replace(seen.whole.as_model(observed), observed=None) if seen.whole else model
-        self.own = Job(seen.config, Version(seen.deepspeed), model=whole, ranks=plan.ranks)
+        model = profiled.model.as_model(observed)
+        whole = replace(profiled.whole.as_model(observed), observed=None) if profiled.whole else model
+        self.own = Job(profiled.config, Version(profiled.deepspeed), model=whole, ranks=plan.ranks)
         self._launched_job, self._share = replace(self.own, model=model), model.parameters / whole.parameters
         # A model that stands in for the user's script does not show what that script freezes.
         watched = replace(model, observed=None) if plan.stand_in else model
         self.gate = Gate.of(replace(self.own, model=watched), stock=plan.options.stock)
         self._known: dict[str, Candidate] = {}
-        self.baseline = self.of(seen.repairs)
+        self.baseline = self.of(profiled.repairs)
 
     def of(self, change: Change) -> Candidate:
         name = json.dumps(asdict(change), sort_keys=True)
         if name not in self._known:
             whole = Estimate(self.own.changed(change.changes), self.machine)
             launch = scaled_to(self._share, self.own, change)
-            launched = Estimate(self._launched_job.changed(launch.changes), self.machine) if self.seen.whole else whole
+            launched = (
+                Estimate(self._launched_job.changed(launch.changes), self.machine) if self.profiled.whole else whole
+            )
             self._known[name] = Candidate(change, whole, as_launched(launch, self.gate), launched)
         return self._known[name]
 
@@ -117,11 +119,13 @@ class Candidates:
 
     def spoils_checkpoints(self, candidate: Candidate) -> bool:
         """Whether it would train on NVMe under DeepSpeed alone."""
-        is_repaired = self.gate.requires_run(candidate.job) or (self.seen.is_repaired and not self.plan.options.stock)
+        is_repaired = self.gate.requires_run(candidate.job) or (
+            self.profiled.is_repaired and not self.plan.options.stock
+        )
         return candidate.job.trains and bool(candidate.job.swapping) and not is_repaired
 
     def reasons_for(self, candidate: Candidate) -> dict[str, str]:
-        repairs, threads = self.seen.repairs.changes, self.seen.threads
+        repairs, threads = self.profiled.repairs.changes, self.profiled.threads
         return reasons_for_change(
             candidate.change, self.baseline.job, candidate.whole, repairs=repairs, threads=threads
         )

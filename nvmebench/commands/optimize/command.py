@@ -13,12 +13,12 @@ from nvmebench.commands.optimize.candidates import Candidates
 from nvmebench.commands.optimize.conclusion import conclude
 from nvmebench.commands.optimize.drive import short_sweep, speeds_in
 from nvmebench.commands.optimize.first_launch import FirstLaunch, with_launch
-from nvmebench.commands.optimize.plan import BASELINE, MAX_LAUNCHES, STAGE, Offers, OptimizePlan, OptimizeResult
+from nvmebench.commands.optimize.plan import BASELINE, MAX_LAUNCHES, STAGE, OptimizePlan, OptimizeResult
 from nvmebench.commands.optimize.proposal import Proposal
+from nvmebench.commands.optimize.ranking import LaunchRanking
 from nvmebench.commands.optimize.search import Search
 from nvmebench.commands.optimize.space import Space
 from nvmebench.commands.optimize.stand_in import make_stand_in, uncertainty
-from nvmebench.commands.optimize.standings import Standings
 from nvmebench.commands.options import OptimizeOptions
 from nvmebench.commands.recommendation import Recommendation, read_drive_result
 from nvmebench.config.launchers.locate import open_config
@@ -57,7 +57,7 @@ _Run = ActiveRun[OptimizePlan, OptimizeResult]
 
 def _is_launch(plan: OptimizePlan, sample: Sample) -> bool:
     has_figures = sample.rank_steps and sample.peak_ram_bytes > 0 <= sample.peak_gpu_bytes
-    return bool(plan.seen and sample.change and (sample.error or has_figures))
+    return bool(plan.profiled and sample.change and (sample.error or has_figures))
 
 
 OPTIMIZE = Kind[OptimizePlan, OptimizeResult](
@@ -111,7 +111,7 @@ def _first_plan(run: _Run, options: OptimizeOptions) -> tuple[OptimizePlan, Job 
         gpu_bytes=options.gpu_memory,
         keep_layout=options.keep_layout,
         config_file=str(options.config) if options.config else config_file(options.command or ()),
-        offers=Offers(ram_bytes=free),
+        machine=Machine(ram_bytes=free),
         stand_in=stand_in,
     )
     return plan, known, share
@@ -136,7 +136,7 @@ def _launcher(run: _Run, options: OptimizeOptions, plan: OptimizePlan) -> Launch
 
 
 def _needs_nvme(candidates: Candidates, first: Sample) -> bool:
-    proposal = Proposal(Space(candidates), Standings(candidates, [first]), 0)
+    proposal = Proposal(Space(candidates), LaunchRanking(candidates, [first]), 0)
     return all(candidate.uses_nvme for candidate in proposal.scores if proposal.excess(candidate) <= 1)
 
 
@@ -144,7 +144,7 @@ def _with_drive_speeds(
     run: _Run, options: OptimizeOptions, plan: OptimizePlan, first: Sample, recommended: Recommendation | None
 ) -> tuple[OptimizePlan, Sample]:
     """From --best, or from a short sweep if the job needs NVMe. The first sample is charged for what that writes."""
-    candidates, path = Candidates(plan), plan.offers.nvme_path
+    candidates, path = Candidates(plan), plan.machine.nvme_path
     own = candidates.baseline.job.aio
     if recommended:
         return replace(plan, drive=speeds_in(recommended, own)), first
@@ -170,7 +170,7 @@ def _search(run: _Run, launcher: Launcher) -> None:
         """The user's own config may take all the RAM that the machine has."""
         candidate = candidates.of(changes[request.key])
         launched = launcher.launch(candidate.launch, left, math.inf if request.key == BASELINE else plan.ram_bytes)
-        launched.require_same_job(identity(candidates.seen.config, candidates.seen.model, plan.ranks))
+        launched.require_same_job(identity(candidates.profiled.config, candidates.profiled.model, plan.ranks))
         return launcher.sample(request, replace(launched, change=candidate.change))
 
     def bytes_written_by(key: str) -> int:
@@ -193,13 +193,13 @@ def _optimize_anew(run: _Run, options: OptimizeOptions) -> RunResult[OptimizePla
 
     claim_drives(run, launcher.guard, [*swap_directories(plan.config_file), *([nearest_folder(path)] if path else [])])
     run.deadline.is_paused = lambda: True  # A launch keeps to the time budget by itself.
-    machine = Machine.here(ram_bytes=plan.offers.ram_bytes, nvme_path=path)
+    machine = Machine.here(ram_bytes=plan.machine.ram_bytes, nvme_path=path)
     attempts = FirstLaunch(launcher, _left(run, options), machine, share, stock=options.stock)
     launched = attempts.run(known, plan.ranks, keep_layout=options.keep_layout)
     plan = with_launch(plan, launched, known if share < 1 else None, path)
     if options.ranks not in (None, plan.ranks):
         raise InputError(f"The job has {counted(plan.ranks, 'rank')}, not {options.ranks}. Leave out --ranks.")
-    paths = [*launched.watched.drives, *filter(None, [plan.offers.nvme_path])]
+    paths = [*launched.watched.drives, *filter(None, [plan.machine.nvme_path])]
     directories = list(dict.fromkeys(map(nearest_folder, paths)))
     claim_drives(run, launcher.guard, directories)
 

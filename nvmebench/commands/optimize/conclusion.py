@@ -8,7 +8,7 @@ from nvmebench.commands.best import KeptLayout
 from nvmebench.commands.optimize.candidates import Candidates
 from nvmebench.commands.optimize.plan import BASELINE, JobFigures, OptimizePlan, OptimizeResult
 from nvmebench.commands.optimize.proposal import is_unbeatable
-from nvmebench.commands.optimize.standings import Standings
+from nvmebench.commands.optimize.ranking import LaunchRanking
 from nvmebench.findings import Finding
 from nvmebench.jobs.samples import phases_of
 from nvmebench.runs.best import Verdict
@@ -22,18 +22,18 @@ from nvmebench.zero.checkpoints import checkpoint_findings
 from nvmebench.zero.checks.resources import persistence_findings
 
 
-def _figures(standings: Standings, key: str, confirmation: Comparison | None) -> JobFigures:
+def _figures(ranking: LaunchRanking, key: str, confirmation: Comparison | None) -> JobFigures:
     launches = [one for one in (confirmation.samples if confirmation else ()) if one.request.key == key]
-    middle = median_sample(launches or standings.launches[key])
+    middle = median_sample(launches or ranking.launches[key])
     phases = phases_of(middle)
     written = sum(phase.written_bytes for phase in phases.values())
     return JobFigures(
         key=key,
-        launches=len(launches or standings.launches[key]),
+        launches=len(launches or ranking.launches[key]),
         step_seconds=middle.seconds,
         mean_step_seconds=confirmation.step_seconds()[key] if confirmation and launches else middle.seconds,
-        peak_ram_bytes=standings.peak(key),
-        peak_gpu_bytes=standings.gpu_peak(key) or None,
+        peak_ram_bytes=ranking.peak(key),
+        peak_gpu_bytes=ranking.gpu_peak(key) or None,
         read_bytes_per_step=sum(phase.read_bytes for phase in phases.values()),
         written_bytes_per_step=written,
         written_bytes_per_day=written / middle.seconds * SECONDS_PER_DAY,
@@ -41,49 +41,49 @@ def _figures(standings: Standings, key: str, confirmation: Comparison | None) ->
     )
 
 
-def _choose(standings: Standings, challenger: str | None, gain: Gain | None) -> tuple[Verdict, str]:
-    if standings.obstacle:
+def _choose(ranking: LaunchRanking, challenger: str | None, gain: Gain | None) -> tuple[Verdict, str]:
+    if ranking.obstacle:
         return "inconclusive", BASELINE
-    is_usable = challenger is not None and challenger in standings.usable
+    is_usable = challenger is not None and challenger in ranking.usable
     if challenger and is_usable:
-        ratio = gain.ratio if gain else standings.estimated_ratio(challenger)
+        ratio = gain.ratio if gain else ranking.estimated_ratio(challenger)
         if gain and gain.improved:
             return "improved", challenger
-        if standings.is_leaner(challenger, ratio) or (not gain and ratio >= WORTHWHILE_RATIO):
+        if ranking.is_leaner(challenger, ratio) or (not gain and ratio >= WORTHWHILE_RATIO):
             return "leaner" if gain else "unconfirmed", challenger
-    if not gain and not is_unbeatable(standings):
+    if not gain and not is_unbeatable(ranking):
         return "unconfirmed", BASELINE
-    return "leaner" if standings.candidates.seen.repairs.changes and standings.fits(BASELINE) else "no-gain", BASELINE
+    return "leaner" if ranking.candidates.profiled.repairs.changes and ranking.fits(BASELINE) else "no-gain", BASELINE
 
 
-def _alternative(standings: Standings, chosen: str) -> KeptLayout | None:
-    candidates = standings.candidates
-    if candidates.keeps_layout(standings.by_key[chosen].job):
+def _alternative(ranking: LaunchRanking, chosen: str) -> KeptLayout | None:
+    candidates = ranking.candidates
+    if candidates.keeps_layout(ranking.by_key[chosen].job):
         return None
-    keeping = (key for key in standings.usable if candidates.keeps_layout(standings.by_key[key].job))
-    ratios = {key: standings.estimated_ratio(key) for key in keeping}
-    worthwhile = [key for key, ratio in ratios.items() if ratio >= WORTHWHILE_RATIO or standings.is_leaner(key, ratio)]
+    keeping = (key for key in ranking.usable if candidates.keeps_layout(ranking.by_key[key].job))
+    ratios = {key: ranking.estimated_ratio(key) for key in keeping}
+    worthwhile = [key for key, ratio in ratios.items() if ratio >= WORTHWHILE_RATIO or ranking.is_leaner(key, ratio)]
     if (
-        candidates.seen.repairs.changes
+        candidates.profiled.repairs.changes
         and candidates.keeps_layout(candidates.baseline.job)
-        and standings.fits(BASELINE)
+        and ranking.fits(BASELINE)
     ):
         worthwhile = worthwhile or [BASELINE]
-    key = standings.leader(worthwhile)
+    key = ranking.leader(worthwhile)
     if key is None:
         return None
-    figures = _figures(standings, key, None)
+    figures = _figures(ranking, key, None)
     return KeptLayout(
-        **asdict(standings.by_key[key].change),
+        **asdict(ranking.by_key[key].change),
         estimated_ratio=ratios.get(key, 1.0),
         step_seconds=figures.step_seconds,
         peak_ram_bytes=figures.peak_ram_bytes,
     )
 
 
-def _advice(standings: Standings, chosen: str, after: JobFigures) -> Iterator[Finding]:
+def _advice(ranking: LaunchRanking, chosen: str, after: JobFigures) -> Iterator[Finding]:
     """What would help, but changes what the job computes."""
-    layout = standings.by_key[chosen].job.layout
+    layout = ranking.by_key[chosen].job.layout
     if layout.element_bytes == 4:
         seen = "The job runs in fp32. bf16 would halve its parameters' and gradients' bytes, but changes the numerics."
         yield Finding("note", "precision", seen, code="precision-would-help")
@@ -96,10 +96,10 @@ def _advice(standings: Standings, chosen: str, after: JobFigures) -> Iterator[Fi
         yield Finding("note", "batch", seen, code="batch-would-help")
 
 
-def _varying_peak(standings: Standings, key: str) -> Iterator[Finding]:
+def _varying_peak(ranking: LaunchRanking, key: str) -> Iterator[Finding]:
     peaks, limit = (
-        [sample.peak_ram_bytes for sample in standings.launches[key]],
-        standings.candidates.plan.ram_bytes,
+        [sample.peak_ram_bytes for sample in ranking.launches[key]],
+        ranking.candidates.plan.ram_bytes,
     )
     if max(peaks) <= limit < 2 * max(peaks) - min(peaks):
         seen = (
@@ -111,21 +111,21 @@ def _varying_peak(standings: Standings, key: str) -> Iterator[Finding]:
         )
 
 
-def _findings(standings: Standings, chosen: str, challenger: str | None, gain: Gain | None) -> Iterator[Finding]:
-    candidates, candidate = standings.candidates, standings.by_key[chosen]
-    for key in standings.by_key:
-        if standings.losses_agree(key) is False:
+def _findings(ranking: LaunchRanking, chosen: str, challenger: str | None, gain: Gain | None) -> Iterator[Finding]:
+    candidates, candidate = ranking.candidates, ranking.by_key[chosen]
+    for key in ranking.by_key:
+        if ranking.losses_agree(key) is False:
             seen = f"The losses of {key} differ from your config's by more than rounding, so it was left out."
             yield Finding("warning", "losses", seen, code="losses-differ")
-    if standings.obstacle:
-        yield standings.obstacle
+    if ranking.obstacle:
+        yield ranking.obstacle
     if gain and gain.inconclusive and challenger != BASELINE:
         yield Finding("note", "gain", "A gain of 10% is still possible.", "Raise --steps.", code="gain-inconclusive")
-    if candidates.seen.whole:
-        seen = f"The whole model is predicted to peak at {format_size(standings.ram_bytes(chosen))} of RAM."
+    if candidates.profiled.whole:
+        seen = f"The whole model is predicted to peak at {format_size(ranking.ram_bytes(chosen))} of RAM."
         yield Finding("note", "RAM", seen, "That was not measured.", code="ram-predicted")
     else:
-        yield from _varying_peak(standings, chosen)
+        yield from _varying_peak(ranking, chosen)
     yield from persistence_findings(candidate.job, candidates.machine)
     if candidates.spoils_checkpoints(candidate):
         yield from checkpoint_findings(replace(candidate.job, config=without_mark(dict(candidate.job.config))))
@@ -136,19 +136,19 @@ def conclude(run: Run[OptimizePlan]) -> Conclusion[OptimizePlan, OptimizeResult]
     if not any(sample.request.key == BASELINE and not sample.error for sample in samples):
         return decision.with_best(OptimizeResult(**vars(decision.best), aio=None, changes={}))
     candidates = Candidates(run.plan)
-    plan, standings, confirmation = candidates.plan, Standings(candidates, samples), decision.confirmation
+    plan, ranking, confirmation = candidates.plan, LaunchRanking(candidates, samples), decision.confirmation
     gain = confirmation.gain if confirmation else None
-    challenger = confirmation.keys["challenger"] if confirmation else standings.leader(standings.usable)
-    verdict, key = _choose(standings, challenger, gain)
+    challenger = confirmation.keys["challenger"] if confirmation else ranking.leader(ranking.usable)
+    verdict, key = _choose(ranking, challenger, gain)
     candidate, figures, alternative = (
-        standings.by_key[key],
-        _figures(standings, key, confirmation),
-        None if standings.obstacle else _alternative(standings, key),
+        ranking.by_key[key],
+        _figures(ranking, key, confirmation),
+        None if ranking.obstacle else _alternative(ranking, key),
     )
-    tuning = Change() if standings.obstacle else candidate.change
+    tuning = Change() if ranking.obstacle else candidate.change
     # A candidate that fails is part of the search, and no cause for alarm.
     common = [replace(one, severity="note") if one.code == "setting-failed" else one for one in decision.best.findings]
-    findings = (*common, *_findings(standings, key, challenger, gain), *_advice(standings, key, figures))
+    findings = (*common, *_findings(ranking, key, challenger, gain), *_advice(ranking, key, figures))
     keys = {**tuning.changes, **(alternative.changes if alternative else {})}
     best = OptimizeResult(
         **{**vars(decision.best), "verdict": verdict, "key": key, "findings": findings},
@@ -166,10 +166,10 @@ def conclude(run: Run[OptimizePlan]) -> Conclusion[OptimizePlan, OptimizeResult]
         requires_run=candidates.gate.requires_run(candidate.job),
         own_values={name: candidates.own.get(name) for name in keys},
         keeping_layout=alternative,
-        before=_figures(standings, BASELINE, confirmation),
-        after=_figures(standings, challenger, confirmation) if challenger and challenger != BASELINE else None,
+        before=_figures(ranking, BASELINE, confirmation),
+        after=_figures(ranking, challenger, confirmation) if challenger and challenger != BASELINE else None,
         reasons=candidates.reasons_for(candidate),
-        losses_agree=standings.losses_agree(challenger) if challenger else None,
+        losses_agree=ranking.losses_agree(challenger) if challenger else None,
         launches=plan.earlier_launches + len(samples),
         ram_limit_bytes=plan.ram_bytes,
     )

@@ -10,7 +10,7 @@ from nvmebench.change import Change
 from nvmebench.commands.optimize.candidates import as_launched, scaled_to
 from nvmebench.commands.optimize.plan import (
     OptimizePlan,
-    Seen,
+    ProfiledJob,
 )
 from nvmebench.commands.optimize.stand_in import as_profiled
 from nvmebench.errors import InputError, NvmebenchError
@@ -135,7 +135,7 @@ def with_launch(plan: OptimizePlan, launched: Launched, whole: Job | None, path:
     watched, profile = launched.watched, launched.watched.profile
     assert profile and watched.config
     processes = profile.processes
-    seen = Seen(
+    profiled = ProfiledJob(
         config=kept_config(watched.config),
         repairs=launched.change,
         model=profile.model,
@@ -150,8 +150,8 @@ def with_launch(plan: OptimizePlan, launched: Launched, whole: Job | None, path:
     own_paths = (own.nvme_path(block) for block in (OPTIMIZER, PARAM) if own.swaps(block))
     path = next(filter(None, own_paths), path)
     allowed = os.sched_getaffinity(0)
-    offers = replace(
-        plan.offers,
+    machine = replace(
+        plan.machine,
         nvme_path=os.path.abspath(path) if path else None,
         huge_pages=not huge_pages_obstacle(),
         malloc=platform.libc_ver()[0] == "glibc" and "malloc.mmap_" not in os.environ.get(HUGE_PAGES_VARIABLE, ""),
@@ -161,9 +161,9 @@ def with_launch(plan: OptimizePlan, launched: Launched, whole: Job | None, path:
     return replace(
         plan,
         ranks=len(processes),
-        ram_bytes=plan.ram_bytes if plan.options.ram else max(plan.ram_bytes, seen.observed.peak_ram_bytes),
-        gpu_bytes=(plan.gpu_bytes or seen.peak_gpu_bytes) if seen.observed.on_gpu else None,
-        offers=offers,
-        seen=seen,
+        ram_bytes=plan.ram_bytes if plan.options.ram else max(plan.ram_bytes, profiled.observed.peak_ram_bytes),
+        gpu_bytes=(plan.gpu_bytes or profiled.peak_gpu_bytes) if profiled.observed.on_gpu else None,
+        machine=machine,
+        profiled=profiled,
         findings=(*plan.findings, *watched.notes(), *_notes(launched, plan)),
     )

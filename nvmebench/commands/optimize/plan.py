@@ -12,6 +12,7 @@ from nvmebench.jobs.synthetic import SyntheticJob
 from nvmebench.measurements import Phase
 from nvmebench.runs.plan import require
 from nvmebench.settings import Setting
+from nvmebench.zero.estimate import Machine
 from nvmebench.zero.models.model import Observed
 from nvmebench.zero.models.profiled import ProfiledModel
 
@@ -32,7 +33,7 @@ class DriveSpeeds:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Seen:
+class ProfiledJob:
     """The job, as its first launch that worked showed it."""
 
     # The user's own, with "auto" resolved.
@@ -51,19 +52,6 @@ class Seen:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Offers:
-    """What this machine lets a candidate use."""
-
-    ram_bytes: int
-    nvme_path: str | None = None
-    huge_pages: bool = False
-    malloc: bool = False
-    cores: int = 1
-    # Those on the drive's NUMA node.
-    near_cpus: tuple[int, ...] = ()
-
-
-@dataclass(frozen=True, kw_only=True)
 class OptimizePlan(CommandPlan):
     options: OptimizeOptions
     ram_bytes: int
@@ -73,13 +61,14 @@ class OptimizePlan(CommandPlan):
     keep_layout: bool
     # The file that `apply` is to be given, if it is known.
     config_file: str | None
-    offers: Offers
+    # Its RAM is what was free, which may be more or less than the limit.
+    machine: Machine
     drive: DriveSpeeds = field(default_factory=DriveSpeeds)
     stand_in: SyntheticJob | None = None
     # Those that it took to repair the config, before the baseline's first.
     earlier_launches: int = 0
     # None in a dry run, which launches nothing.
-    seen: Seen | None = None
+    profiled: ProfiledJob | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

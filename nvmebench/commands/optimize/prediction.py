@@ -43,7 +43,7 @@ class Prediction:
     """`samples` hold at least one launch of the baseline that worked."""
 
     def __init__(self, candidates: Candidates, samples: Sequence[Sample]) -> None:
-        self._candidates, self._plan, self._seen = candidates, candidates.plan, candidates.seen
+        self._candidates, self._plan, self._profiled = candidates, candidates.plan, candidates.profiled
         launched = [(candidates.of(change_of(sample)), sample) for sample in samples]
         worked = [(candidate, sample) for candidate, sample in launched if not sample.error]
         first = next(sample for candidate, sample in worked if candidate is candidates.baseline)
@@ -94,7 +94,7 @@ class Prediction:
         io_share, trained = waiting / seconds, max(1, layout.trainable_elements)
         swapped = layout.elements(layout.swapped_params) / layout.elements(layout.partitions)
         is_remote = on_gpu or job.ranks > 1
-        threads = int(env.get(THREADS_VARIABLE, self._seen.threads))
+        threads = int(env.get(THREADS_VARIABLE, self._profiled.threads))
         swaps_states = job.swaps(OPTIMIZER) and layout.trains
         prefetch = min(1.0, layout.prefetch_elements / (4 * max(layout.model.elements.values()))) ** 0.25
         largest_group = max(1, layout.elements(layout.largest_sub_group))
@@ -106,7 +106,7 @@ class Prediction:
             Term(_has(candidate, MALLOC_RETURNS_ALL), 0.1, 0.1),
             Term(_has(candidate, MALLOC_KEEPS_SMALL) + _has(candidate, MALLOC_KEEPS_ALL), -0.13, 0.08),
             Term(_has(candidate, MALLOC_KEEPS_ALL), -0.05, 0.06),
-            Term(1 - self._seen.threads / threads, -0.3, 0.3),
+            Term(1 - self._profiled.threads / threads, -0.3, 0.3),
             Term(bool(candidate.change.cpus), 0, 0.1),
             Term(swaps_states, 0.1, 0.1),
             Term(on_gpu and layout.trains and job.offloads(OPTIMIZER), 0.4, 0.3),
@@ -160,4 +160,4 @@ class Prediction:
         return self._ram.mean(self._ram_point(candidate, candidate.whole is not candidate.launched))
 
     def gpu_bytes(self, candidate: Candidate) -> int:
-        return self._seen.peak_gpu_bytes + candidate.whole.gpu_bytes - self._candidates.baseline.whole.gpu_bytes
+        return self._profiled.peak_gpu_bytes + candidate.whole.gpu_bytes - self._candidates.baseline.whole.gpu_bytes

@@ -8,8 +8,8 @@ from nvmebench.change import Change
 from nvmebench.commands.optimize.candidates import Candidate
 from nvmebench.commands.optimize.plan import BASELINE
 from nvmebench.commands.optimize.prediction import headroom
+from nvmebench.commands.optimize.ranking import GPU_TOLERANCE, TIE, LaunchRanking
 from nvmebench.commands.optimize.space import Choice, Space
-from nvmebench.commands.optimize.standings import GPU_TOLERANCE, TIE, Standings
 from nvmebench.search.stats import WORTHWHILE_RATIO
 
 # Scores are in the log of the time. This is added to that of a candidate that is not predicted to fit.
@@ -33,19 +33,19 @@ def _items(change: Change) -> set[str]:
 class Proposal:
     """`optimism` is the credit, in standard deviations, that an uncertain candidate gets."""
 
-    def __init__(self, space: Space, standings: Standings, optimism: float) -> None:
-        self._space, self._standings, self._prediction = space, standings, standings.prediction
-        self._optimism, self._plan = optimism, standings.candidates.plan
-        leader = standings.leader([*standings.usable, *([BASELINE] if standings.fits(BASELINE) else [])])
-        self._leader = standings.by_key[leader] if leader else None
-        bad = {key for key in standings.by_key if key in standings.failed or standings.losses_agree(key) is False}
+    def __init__(self, space: Space, ranking: LaunchRanking, optimism: float) -> None:
+        self._space, self._ranking, self._prediction = space, ranking, ranking.prediction
+        self._optimism, self._plan = optimism, ranking.candidates.plan
+        leader = ranking.leader([*ranking.usable, *([BASELINE] if ranking.fits(BASELINE) else [])])
+        self._leader = ranking.by_key[leader] if leader else None
+        bad = {key for key in ranking.by_key if key in ranking.failed or ranking.losses_agree(key) is False}
         proven = {
-            item for key, candidate in standings.by_key.items() if key not in bad for item in _items(candidate.change)
+            item for key, candidate in ranking.by_key.items() if key not in bad for item in _items(candidate.change)
         }
-        crashed = (key for key in bad if key not in standings.out_of_ram)
-        self._suspects = [found for key in crashed if (found := _items(standings.by_key[key].change) - proven)]
-        if len(stopped := standings.out_of_ram) > 1:
-            common = set.intersection(*(_items(standings.by_key[key].change) for key in stopped)) - proven
+        crashed = (key for key in bad if key not in ranking.out_of_ram)
+        self._suspects = [found for key in crashed if (found := _items(ranking.by_key[key].change) - proven)]
+        if len(stopped := ranking.out_of_ram) > 1:
+            common = set.intersection(*(_items(ranking.by_key[key].change) for key in stopped)) - proven
             self._suspects += [common] if common else []
         # All that were looked at.
         self.scores: dict[Candidate, float] = {}
@@ -56,12 +56,13 @@ class Proposal:
         plan, prediction = self._plan, self._prediction
         return max(
             headroom(candidate) * prediction.whole_ram_bytes(candidate) / plan.ram_bytes,
-            headroom(candidate) * prediction.ram_bytes(candidate) / plan.offers.ram_bytes,
+            headroom(candidate) * prediction.ram_bytes(candidate) / plan.machine.ram_bytes,
             prediction.gpu_bytes(candidate) / (GPU_TOLERANCE * plan.gpu_bytes) if plan.gpu_bytes else 0,
         )
 
     def _optimistic_log_seconds(self, candidate: Candidate, optimism: float) -> float:
-        deviation = self._prediction.deviation(candidate, self._leader or self._standings.candidates.baseline)
+        """The log of its predicted step time, less so many standard deviations."""
+        deviation = self._prediction.deviation(candidate, self._leader or self._ranking.candidates.baseline)
         return self._prediction.log_seconds(candidate) - optimism * deviation
 
     def _score_of(self, candidate: Candidate) -> float:
@@ -70,9 +71,9 @@ class Proposal:
         items = _items(candidate.change)
         suspicion = sum(len(items & suspects) / len(suspects) for suspects in self._suspects)
         relative = self._optimistic_log_seconds(candidate, self._optimism) - self._prediction.log_seconds(
-            self._standings.candidates.baseline
+            self._ranking.candidates.baseline
         )
-        costs = _COST_OF_A_CHANGE * len(items) + _COST_OF_THE_FOOTPRINT * self._standings.footprint(candidate)
+        costs = _COST_OF_A_CHANGE * len(items) + _COST_OF_THE_FOOTPRINT * self._ranking.footprint(candidate)
         return relative + costs + _COST_OF_SUSPICION * suspicion
 
     def _score(self, choice: Choice) -> float:
@@ -103,23 +104,23 @@ class Proposal:
                 best = min(best, self._descend(usual), self._descend(lean))
 
     def _could_win(self, candidate: Candidate) -> bool:
-        leader, standings = self._leader, self._standings
+        leader, ranking = self._leader, self._ranking
         if leader is None or leader.uses_nvme != candidate.uses_nvme:
             return leader is None or leader.uses_nvme
         bar = self._prediction.log_seconds(leader)
-        is_leaner = standings.footprint(candidate) < standings.footprint(leader) - _LEANER_FOOTPRINT
+        is_leaner = ranking.footprint(candidate) < ranking.footprint(leader) - _LEANER_FOOTPRINT
         could_gain = self._optimistic_log_seconds(candidate, _OPTIMISM_TO_WIN) < bar - math.log(WORTHWHILE_RATIO)
         return could_gain or (is_leaner and self._optimistic_log_seconds(candidate, 0) < bar + TIE)
 
     def promising(self) -> Iterable[Candidate]:
         """Those that have not been launched, fit and could win, best first."""
-        tried = set(self._standings.by_key.values())
+        tried = set(self._ranking.by_key.values())
         fitting = (candidate for candidate, score in self.scores.items() if score < _UNFIT and candidate not in tried)
         return filter(self._could_win, sorted(fitting, key=self.scores.__getitem__))
 
 
-def is_unbeatable(standings: Standings) -> bool:
+def is_unbeatable(ranking: LaunchRanking) -> bool:
     """The baseline fits, no other candidate that has run is usable, and none that is left could win."""
-    if standings.usable or not standings.fits(BASELINE):
+    if ranking.usable or not ranking.fits(BASELINE):
         return False
-    return not any(Proposal(Space(standings.candidates), standings, 0).promising())
+    return not any(Proposal(Space(ranking.candidates), ranking, 0).promising())

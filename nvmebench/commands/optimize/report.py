@@ -11,8 +11,8 @@ from statistics import median
 from nvmebench.commands.optimize.candidates import Candidates, summary
 from nvmebench.commands.optimize.plan import BASELINE, JobFigures, OptimizePlan, OptimizeResult
 from nvmebench.commands.optimize.proposal import Proposal
+from nvmebench.commands.optimize.ranking import LaunchRanking
 from nvmebench.commands.optimize.space import Space
-from nvmebench.commands.optimize.standings import Standings
 from nvmebench.jobs.samples import PHASES
 from nvmebench.measurements import Phase
 from nvmebench.report.content import Cell, Fact, Listing, Table, number_cell
@@ -59,11 +59,11 @@ def _sides(best: OptimizeResult) -> dict[str, JobFigures]:
 
 
 def _side_labels(plan: OptimizePlan, best: OptimizeResult) -> tuple[str, str]:
-    is_repaired = plan.seen and plan.seen.repairs.changes
+    is_repaired = plan.profiled and plan.profiled.repairs.changes
     return "yours, repaired" if is_repaired else BASELINE, "optimized" if best.key != BASELINE else "challenger"
 
 
-def _headline(best: OptimizeResult, standings: Standings | None) -> str:
+def _headline(best: OptimizeResult, ranking: LaunchRanking | None) -> str:
     before, after, is_changed = best.before, best.after, best.key != BASELINE
     if best.verdict == "inconclusive":
         return "No recommendation: the job's results could not be compared between configs."
@@ -79,8 +79,8 @@ def _headline(best: OptimizeResult, standings: Standings | None) -> str:
     if not best.gain:
         leads = f"{best.key} leads, in {ram}, but that may be luck" if is_changed else "nothing leads yet"
         return f"Unconfirmed: {leads}."
-    assert standings
-    purpose = " and to ".join(standings.advantages(after.key))
+    assert ranking
+    purpose = " and to ".join(ranking.advantages(after.key))
     return {
         "improved": f"Apply the changes: steps are {best.gain} as fast, in {ram}.",
         "leaner": f"Apply the changes to {purpose}: the job takes {ram}, and steps at {best.gain} the speed.",
@@ -106,7 +106,7 @@ def _remarks(plan: OptimizePlan, best: OptimizeResult) -> list[str]:
             f"The best config that can resume existing checkpoints took {format_duration(kept.step_seconds)} a step in "
             f"{format_size(kept.peak_ram_bytes)}: an estimated {kept.estimated_ratio:.2f}×. That is not confirmed."
         )
-    if plan.seen and not plan.seen.observed.on_gpu:
+    if plan.profiled and not plan.profiled.observed.on_gpu:
         remarks.append("The job ran on the CPU. On a GPU, its forward and backward passes would gain less.")
     return remarks
 
@@ -136,10 +136,10 @@ def _table(plan: OptimizePlan, best: OptimizeResult) -> Table:
     return Table(("", *labels), rows, f"{step}, and the highest peak of any launch.")
 
 
-def _commands(plan: OptimizePlan, best: OptimizeResult, standings: Standings | None, best_path: Path) -> list[str]:
+def _commands(plan: OptimizePlan, best: OptimizeResult, ranking: LaunchRanking | None, best_path: Path) -> list[str]:
     words = ("nvmebench", "apply", best_path, Path(plan.config_file or "CONFIG"))
     lines = [command_line(*words)] if best.changes else []
-    if standings and best.key and not standings.candidates.keeps_layout(standings.by_key[best.key].job):
+    if ranking and best.key and not ranking.candidates.keeps_layout(ranking.by_key[best.key].job):
         lines = [f"{command_line(*words, '--fresh')}  # no existing checkpoint has to be resumed"]
         lines += ["# If one has to, run `nvmebench optimize` again with --keep-layout instead."]
     if best.stock:
@@ -148,31 +148,31 @@ def _commands(plan: OptimizePlan, best: OptimizeResult, standings: Standings | N
     return [*lines, *([run_line(best_path)] if is_needed else [])]
 
 
-def _next_step(plan: OptimizePlan, best: OptimizeResult, standings: Standings | None, best_path: Path | None) -> str:
+def _next_step(plan: OptimizePlan, best: OptimizeResult, ranking: LaunchRanking | None, best_path: Path | None) -> str:
     changes = _changes(best)
-    commands = [f"  {line}" for line in _commands(plan, best, standings, best_path)] if best_path else []
+    commands = [f"  {line}" for line in _commands(plan, best, ranking, best_path)] if best_path else []
     return "\n".join([*changes, *(["\nNext:", *commands] if commands else [])])
 
 
 def _facts(plan: OptimizePlan, best: OptimizeResult) -> list[Fact]:
-    seen = plan.seen
+    profiled = plan.profiled
     limits = f"{format_size(plan.ram_bytes)} of RAM"
     limits += f", {format_size(plan.gpu_bytes)} on each GPU" if plan.gpu_bytes else ""
-    job = [Fact("Job", f"{seen.model.name}, with DeepSpeed {seen.deepspeed}")] if seen else []
+    job = [Fact("Job", f"{profiled.model.name}, with DeepSpeed {profiled.deepspeed}")] if profiled else []
     return [*job, Fact("Limits", limits), Fact("Cost", f"{best.launches} launches")]
 
 
-def _listing(standings: Standings | None, samples: Sequence[Sample]) -> Listing | None:
-    if not standings:
+def _listing(ranking: LaunchRanking | None, samples: Sequence[Sample]) -> Listing | None:
+    if not ranking:
         return None
     rows = []
-    for key, candidate in standings.by_key.items():
-        times = [sample.seconds for sample in standings.launches[key]]
+    for key, candidate in ranking.by_key.items():
+        times = [sample.seconds for sample in ranking.launches[key]]
         errors = [sample.error for sample in samples if sample.request.key == key and sample.error]
-        outcome = errors[-1] if key in standings.failed else "" if standings.fits(key) else "above the limit"
-        outcome = "the losses differ" if standings.losses_agree(key) is False else outcome
+        outcome = errors[-1] if key in ranking.failed else "" if ranking.fits(key) else "above the limit"
+        outcome = "the losses differ" if ranking.losses_agree(key) is False else outcome
         changes = json.dumps({**candidate.change.changes, **candidate.change.env}, ensure_ascii=False)
-        figures = (median(times), standings.peak(key)) if times else (math.nan, math.nan)
+        figures = (median(times), ranking.peak(key)) if times else (math.nan, math.nan)
         cells: list[Cell] = [(text, text) for text in (key, summary(candidate))]
         cells += [number_cell(figures[0], format_duration), number_cell(figures[1], format_size)]
         rows.append([*cells, (str(len(times)), len(times)), (outcome, outcome), (changes, changes)])
@@ -194,18 +194,18 @@ def _phases_section(plan: OptimizePlan, best: OptimizeResult) -> Section:
     return Section("By phase", "The hatched part of a bar is spent waiting for I/O.", [panel] if sides else [])
 
 
-def _trade_off_section(plan: OptimizePlan, best: OptimizeResult, standings: Standings | None) -> Section:
-    if not standings:
+def _trade_off_section(plan: OptimizePlan, best: OptimizeResult, ranking: LaunchRanking | None) -> Section:
+    if not ranking:
         return Section("Time and RAM", "", [])
-    prediction, tried = standings.prediction, set(standings.by_key.values())
-    looked_at = [each for each in Proposal(Space(standings.candidates), standings, 0).scores if each not in tried]
+    prediction, tried = ranking.prediction, set(ranking.by_key.values())
+    looked_at = [each for each in Proposal(Space(ranking.candidates), ranking, 0).scores if each not in tried]
     panel, axes = new_panel("trade-off", "Step time against RAM", "peak RAM (GiB)", "time for one step (s)")
     predicted = [(prediction.ram_bytes(each) / GIB, math.exp(prediction.log_seconds(each))) for each in looked_at]
     if predicted:
         axes.plot(*zip(*predicted, strict=True), "o", color=GREY, mfc="none", ms=3, alpha=0.4, label="predicted")
     measured = {
-        key: (standings.peak(key) / GIB, median(sample.seconds for sample in launches))
-        for key, launches in standings.launches.items()
+        key: (ranking.peak(key) / GIB, median(sample.seconds for sample in launches))
+        for key, launches in ranking.launches.items()
         if launches
     }
     axes.plot(*zip(*measured.values(), strict=True), "o", color="black", ms=4, label="launched")
@@ -213,7 +213,7 @@ def _trade_off_section(plan: OptimizePlan, best: OptimizeResult, standings: Stan
         axes.plot(*measured[side.key], marker, color=_COLOURS[name], ms=11, mfc="none", mew=1.5, label=label)
     from_zero(axes, x=True)
     caption = "Hollow grey points were only predicted, and never launched."
-    if not plan.seen or (not plan.seen.whole and plan.ram_bytes / GIB < axes.get_xlim()[1]):
+    if not plan.profiled or (not plan.profiled.whole and plan.ram_bytes / GIB < axes.get_xlim()[1]):
         axes.axvline(plan.ram_bytes / GIB, color=GREY, linestyle="--", linewidth=1)
         caption += " The dashed line is the limit."
     legend(axes)
@@ -222,27 +222,27 @@ def _trade_off_section(plan: OptimizePlan, best: OptimizeResult, standings: Stan
 
 def report(conclusion: Conclusion[OptimizePlan, OptimizeResult]) -> Report:
     run, plan, best = conclusion.run, conclusion.run.plan, conclusion.best
-    standings = Standings(Candidates(plan), run.samples) if best.before else None
-    model = standings.candidates.baseline.launched.job.model if standings else None
+    ranking = LaunchRanking(Candidates(plan), run.samples) if best.before else None
+    model = ranking.candidates.baseline.launched.job.model if ranking else None
     job = f"{model.name}, {model.parameters:,} parameters" if model else "unknown"
     samples, seconds, peak = step_samples(run), best.step_seconds, best.peak_ram_bytes
-    changes, commands = "\n".join(_changes(best)), "\n".join(_commands(plan, best, standings, run.folder / BEST))
+    changes, commands = "\n".join(_changes(best)), "\n".join(_commands(plan, best, ranking, run.folder / BEST))
     return Report(
         run=run,
         best=best,
-        headline=_headline(best, standings),
+        headline=_headline(best, ranking),
         tone=best.verdict,
         remarks=_remarks(plan, best),
         table=_table(plan, best),
-        next_step=partial(_next_step, plan, best, standings),
+        next_step=partial(_next_step, plan, best, ranking),
         subject=subject(run, job),
         blocks=[("What to run", commands), ("Changes", changes)] if changes else [],
         sections=[
             partial(_phases_section, plan, best),
             partial(confirmation_section, best, samples, STEP_TIME, _side_labels(plan, best)),
-            partial(_trade_off_section, plan, best, standings),
+            partial(_trade_off_section, plan, best, ranking),
         ],
-        listing=partial(_listing, standings, run.samples),
+        listing=partial(_listing, ranking, run.samples),
         facts=run_facts(run, *_facts(plan, best)),
         aspects={"workload": job, "RAM limit": format_size(plan.ram_bytes), **run_aspects(conclusion, str)},
         chosen_name=chosen_key(conclusion),

@@ -8,8 +8,8 @@ from nvmebench.commands.optimize.candidates import Candidate, Candidates, summar
 from nvmebench.commands.optimize.plan import BASELINE, MAX_LAUNCHES, STAGE
 from nvmebench.commands.optimize.prediction import headroom
 from nvmebench.commands.optimize.proposal import Proposal, is_unbeatable
+from nvmebench.commands.optimize.ranking import LaunchRanking
 from nvmebench.commands.optimize.space import Space
-from nvmebench.commands.optimize.standings import Standings
 from nvmebench.findings import errors_in
 from nvmebench.jobs.samples import outcome_of
 from nvmebench.search.confirm import Pairing, confirm, pair_allowance
@@ -38,8 +38,8 @@ class Search:
         self._space = Space(candidates)
 
     @property
-    def _standings(self) -> Standings:
-        return Standings(self._candidates, self._session.samples)
+    def _ranking(self) -> LaunchRanking:
+        return LaunchRanking(self._candidates, self._session.samples)
 
     @property
     def _launches_left(self) -> int:
@@ -47,7 +47,7 @@ class Search:
 
     def _affords(self, key: str) -> bool:
         session = self._session
-        pairs = _USUAL_PAIRS if self._standings.usable else _MIN_PAIRS
+        pairs = _USUAL_PAIRS if self._ranking.usable else _MIN_PAIRS
         spare = session.left - pair_allowance(session, _PAIRING, BASELINE).scaled(pairs)
         return session.costs.of_trial(SampleSize(), key, fresh_process=True).times_in(spare) >= 1
 
@@ -62,53 +62,53 @@ class Search:
         return not errors_in(capacity_findings(candidate.launched.job, Machine.here(), in_scratch=True))
 
     def _try_next(self, optimism: float) -> bool:
-        proposal = Proposal(self._space, self._standings, optimism)
+        proposal = Proposal(self._space, self._ranking, optimism)
         candidate = next(filter(self._can_run_here, proposal.promising()), None)
         if candidate is None:
             return False
         key = f"candidate {len(self._named)}"
         self._named[key] = candidate.change
-        if self._standings.usable and not self._affords(key):
+        if self._ranking.usable and not self._affords(key):
             return False
         self._launch(key)
-        standings = self._standings
-        if standings.losses_agree(key) is False and len(standings.launches[BASELINE]) == 1:
+        ranking = self._ranking
+        if ranking.losses_agree(key) is False and len(ranking.launches[BASELINE]) == 1:
             self._launch(BASELINE)  # Perhaps the job does not repeat its own losses either.
         return True
 
     def _explore(self) -> None:
-        while ((left := self._launches_left) > 0 or not self._standings.usable) and not self._standings.obstacle:
-            is_greedy = left <= _LAST_LAUNCHES or not self._standings.usable
+        while ((left := self._launches_left) > 0 or not self._ranking.usable) and not self._ranking.obstacle:
+            is_greedy = left <= _LAST_LAUNCHES or not self._ranking.usable
             if left <= -_USUAL_PAIRS or not self._try_next(0 if is_greedy else _OPTIMISM):
                 break
 
     def _challenger(self) -> str:
         """If the only one has failed in its pairs, the search goes on until there is another."""
-        while self._session.taken("confirm") and not self._standings.usable and self._launches_left > 0:
+        while self._session.taken("confirm") and not self._ranking.usable and self._launches_left > 0:
             if not self._try_next(0):
                 break
-        standings, plan = self._standings, self._candidates.plan
-        leader = standings.leader(standings.usable)
-        if leader or standings.fits(BASELINE):
+        ranking, plan = self._ranking, self._candidates.plan
+        leader = ranking.leader(ranking.usable)
+        if leader or ranking.fits(BASELINE):
             return leader or BASELINE
-        proposal = Proposal(self._space, standings, 0)
-        peaks = (headroom(each) * standings.prediction.whole_ram_bytes(each) for each in proposal.scores)
+        proposal = Proposal(self._space, ranking, 0)
+        peaks = (headroom(each) * ranking.prediction.whole_ram_bytes(each) for each in proposal.scores)
         least = min(peaks, default=math.inf)
         limit = f"{format_size(plan.ram_bytes)} of RAM"
         limit += f" and {format_size(plan.gpu_bytes)} on a GPU" if plan.gpu_bytes else ""
-        fixes = ["raise --ram", *(["give --nvme-path"] if not plan.offers.nvme_path else [])]
+        fixes = ["raise --ram", *(["give --nvme-path"] if not plan.machine.nvme_path else [])]
         fixes += ["start afresh, without --keep-layout or a checkpoint"] if plan.keep_layout else []
         seen = f" The leanest is predicted to need {format_size(least)}." if least < math.inf else ""
         raise DeadEnd(f"No config was found that runs within {limit}.{seen} To go on, {', or '.join(fixes)}.")
 
     def _pairing(self, challenger: str) -> Pairing:
         """The number of pairs is fixed before the first, so that the interval is a true 95% one."""
-        standings = Standings(self._candidates, self._session.taken(STAGE))
-        ratio = standings.estimated_ratio(challenger)
+        ranking = LaunchRanking(self._candidates, self._session.taken(STAGE))
+        ratio = ranking.estimated_ratio(challenger)
         apart = max(ratio, 1 / ratio)
         lost = max((n for n, sample in enumerate(self._session.taken("confirm"), 1) if sample.error), default=0)
         room = max(_MIN_PAIRS, _USUAL_PAIRS + (self._launches_left - lost) // 2)
-        is_obvious = apart > _OBVIOUS_RATIO or (ratio > _NOT_SLOWER_RATIO and standings.is_leaner(challenger, ratio))
+        is_obvious = apart > _OBVIOUS_RATIO or (ratio > _NOT_SLOWER_RATIO and ranking.is_leaner(challenger, ratio))
         wanted = _USUAL_PAIRS - 1 if is_obvious else _USUAL_PAIRS if apart > _CLOSE_RATIO else _MAX_PAIRS
         pairs = _MIN_PAIRS if challenger == BASELINE else min(room, wanted)
         return replace(_PAIRING, max_pairs=pairs, label=f"Confirming {challenger} in {pairs} pairs of launches")
@@ -116,5 +116,5 @@ class Search:
     def run(self) -> None:
         if not self._session.taken("confirm"):
             self._explore()
-        if not self._standings.obstacle and not is_unbeatable(self._standings):
+        if not self._ranking.obstacle and not is_unbeatable(self._ranking):
             confirm(self._session, BASELINE, self._challenger, self._pairing)

@@ -69,7 +69,7 @@ class Choice:
 
 class Space:
     def __init__(self, candidates: Candidates) -> None:
-        self._candidates, self._plan, self._seen = candidates, candidates.plan, candidates.seen
+        self._candidates, self._plan, self._profiled = candidates, candidates.plan, candidates.profiled
         self._job, self._machine = candidates.baseline.job, candidates.machine
         self._block_sizes = cache(self._worthwhile_block_sizes)
         self.candidate_for = cache(self._candidate_for)
@@ -101,7 +101,7 @@ class Space:
                 yield from (replace(choice, sub_group_size=size, block_size=block) for block in blocks)
 
     def _values(self, choice: Choice) -> dict[str, Sequence[Any]]:
-        plan, seen, offers, both = self._plan, self._seen, self._plan.offers, (False, True)
+        plan, profiled, machine, both = self._plan, self._profiled, self._plan.machine, (False, True)
         trains, on_gpu = self._job.trains, self._machine.on_gpu
         optimizer, parameters = (each == "nvme" for each in (choice.placement.optimizer, choice.placement.parameters))
         applies = {
@@ -114,10 +114,10 @@ class Space:
             "bucket": (trains, (None, *_BUCKET_SIZES)),
             "overlaps_communication": (trains and on_gpu, (None, *both)),
             "pinned": (on_gpu, (None, *both)),
-            "huge_pages": (offers.huge_pages, both),
-            "malloc": (offers.malloc and not on_gpu, (None, MALLOC_RETURNS_ALL, MALLOC_KEEPS_SMALL, MALLOC_KEEPS_ALL)),
-            "all_cores": (offers.cores // plan.ranks > seen.threads, both),
-            "near_drive": ((optimizer or parameters) and offers.near_cpus, both),
+            "huge_pages": (machine.huge_pages, both),
+            "malloc": (machine.malloc and not on_gpu, (None, MALLOC_RETURNS_ALL, MALLOC_KEEPS_SMALL, MALLOC_KEEPS_ALL)),
+            "all_cores": (machine.cores // plan.ranks > profiled.threads, both),
+            "near_drive": ((optimizer or parameters) and machine.near_cpus, both),
         }
         return {name: values for name, (is_open, values) in applies.items() if is_open}
 
@@ -204,14 +204,14 @@ class Space:
         return with_sized_buffers(job, least, spare_optimizer_buffers=choice.spare_optimizer_buffers)
 
     def _environment(self, choice: Choice) -> tuple[dict[str, str], str | None]:
-        offers, env = self._plan.offers, {}
+        machine, env = self._plan.machine, {}
         tunables = [HUGE_PAGES_VALUE] * choice.huge_pages + ([choice.malloc] if choice.malloc else [])
         if tunables:
             env[HUGE_PAGES_VARIABLE] = ":".join(tunables)
-        cores = min(offers.cores, len(offers.near_cpus)) if choice.near_drive else offers.cores
+        cores = min(machine.cores, len(machine.near_cpus)) if choice.near_drive else machine.cores
         if choice.all_cores:
             env[THREADS_VARIABLE] = str(max(1, cores // self._plan.ranks))
-        return env, ",".join(map(str, offers.near_cpus)) if choice.near_drive else None
+        return env, ",".join(map(str, machine.near_cpus)) if choice.near_drive else None
 
     def _candidate_for(self, choice: Choice) -> Candidate | None:
         """None if the choice is not allowed. What does not apply to its placement or this machine is left out."""

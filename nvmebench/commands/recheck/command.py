@@ -122,7 +122,7 @@ def _samples_of_chosen(conclusion: Conclusion[Any, Any]) -> Sequence[Sample]:
         return [sample for own in processes for sample in own]
     if confirmation is None:
         fix = run.plan.resume_advice(run.folder) or "Sweep again."
-        raise InputError(f"{run.folder} is unconfirmed, and a search's own samples flatter its leader. {fix}")
+        raise InputError(f"{run.folder} is unconfirmed, so its leader's speed is probably too high. {fix}")
     return confirmation.of_side("challenger" if conclusion.best.verdict == "improved" else "baseline")
 
 

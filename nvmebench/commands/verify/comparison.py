@@ -54,10 +54,9 @@ VERIFY_COMMAND = Kind[CommandVerifyPlan, StepResult](
 )
 
 
-def _two_jobs(config: Path, against: Path | None) -> dict[str, tuple[str, Job]]:
-    """Each side's name and job."""
-    job = read_known_job(config)
-    if against:
+def _two_jobs(options: VerifyOptions, config: Path, job: Job) -> dict[str, tuple[str, Job]]:
+    """Each side's name and job. `job` is that of `config`."""
+    if against := options.against:
         return {NEW: (str(config), job), OLD: (str(against), read_known_job(against))}
     without_aio = {key: value for key, value in job.config.items() if key != "aio"}
     return {NEW: (str(config), job), OLD: ("DeepSpeed's aio defaults", replace(job, config=without_aio))}
@@ -89,11 +88,12 @@ def _take_pairs(
 
 
 def _synthetic_sides(options: VerifyOptions, config: Path) -> Sides:
-    template, jobs = synthetic_sides.read_template(options), _two_jobs(config, options.against)
-    flags, ranks = template.flags, template.ranks
+    users = synthetic_sides.read_users_job(options, config)
+    jobs = _two_jobs(options, config, users)
+    flags, ranks, env = users.flags, users.ranks, synthetic_sides.advised_variables(options)
     size = options.parameters or ranks * _PARAMETERS_A_RANK[synthetic_sides.current_device()]
-    if template.model:
-        synthetic = make_synthetic(template.model, size, flags)
+    if users.model:
+        synthetic = make_synthetic(users.model, size, flags)
     else:
         synthetic = synthetic_for([job for _, job in jobs.values()], size, flags, ranks)
     configs, paths = {}, list[Path]()
@@ -106,7 +106,7 @@ def _synthetic_sides(options: VerifyOptions, config: Path) -> Sides:
         # One side may have left NVMe altogether, as after `optimize`.
         has_left = not job.swapping and any(other.swapping for _, other in jobs.values())
         directories = {} if has_left else synthetic_sides.swap_directories(name, job, inference=flags.inference)
-        configs[key] = SidePlan(name, runnable_config(job, synthetic, directories), template.env if key == NEW else {})
+        configs[key] = SidePlan(name, runnable_config(job, synthetic, directories), env if key == NEW else {})
         paths += directories.values()
     return Sides(synthetic, configs, ranks, tuple(dict.fromkeys(paths)))
 
@@ -156,7 +156,10 @@ def _own_job_sides(
     options: VerifyOptions, config: Path, command: Sequence[str]
 ) -> tuple[dict[str, CommandSide], bool, list[Path]]:
     """The sides, whether the launch line names the file of one, and the directories that they swap under."""
-    jobs, files = _two_jobs(config, options.against), {NEW: str(config), OLD: str(options.against or config)}
+    jobs, files = (
+        _two_jobs(options, config, read_known_job(config)),
+        {NEW: str(config), OLD: str(options.against or config)},
+    )
     is_plain = all(Path(file).suffix == ".json" and os.path.isfile(file) for file in files.values())
     names_config = is_plain and _with_file(command, list(files.values()), "") != list(command)
     best = read_recommendation(options.best).best if options.best else None

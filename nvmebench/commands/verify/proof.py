@@ -45,7 +45,6 @@ from nvmebench.shell import run_line
 from nvmebench.units import counted, format_size
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import OPTIMIZER, PARAM, RUN_MARK
-from nvmebench.zero.reading import read_known_job
 
 _STAGE = "checkpoint"
 _IN_RAM = "Train with offload to cpu in place of nvme, which passed here."
@@ -267,27 +266,26 @@ class _SideTest:
 
 def _sides(options: VerifyOptions, config: Path) -> tuple[Sides, bool]:
     """With whether the config starts only under `nvmebench run`."""
-    template = synthetic_sides.read_template(options)
-    if template.flags.inference:
+    job, env = synthetic_sides.read_users_job(options, config), synthetic_sides.advised_variables(options)
+    if job.flags.inference:
         raise InputError("An inference job has no optimizer and saves no checkpoint. Leave out --checkpoint.")
-    job = read_known_job(config)
     if job.stage != 3:
         raise InputError(
             f"{config} is for ZeRO stage {job.stage}, which never swaps to NVMe. --checkpoint tests stage 3 only."
         )
     directories = synthetic_sides.swap_directories(str(config), job) if job.swapping else {}
-    has_frozen = bool(template.flags.lora_rank or (template.model and template.model.frozen))
-    synthetic = proof_model(job, template.flags, template.ranks, options.parameters or 0, has_frozen=has_frozen)
-    scaled, findings = proof_config(job, synthetic, directories, template.ranks, options.steps)
+    has_frozen = bool(job.flags.lora_rank or (job.model and job.model.frozen))
+    synthetic = proof_model(job, job.flags, job.ranks, options.parameters or 0, has_frozen=has_frozen)
+    scaled, findings = proof_config(job, synthetic, directories, job.ranks, options.steps)
     scaled = without_mark(scaled)
-    configs = {NEW: SidePlan(str(config), scaled, template.env)}
+    configs = {NEW: SidePlan(str(config), scaled, env)}
     if directories:
-        configs[CONTROL] = SidePlan("the control, in RAM", control_config(scaled), template.env)
+        configs[CONTROL] = SidePlan("the control, in RAM", control_config(scaled), env)
     if directories or job.requires_run:
         marked = Job(scaled, None).changed({RUN_MARK: True}).config
-        configs[RUN] = SidePlan(f"{config} under nvmebench run", dict(marked), template.env)
+        configs[RUN] = SidePlan(f"{config} under nvmebench run", dict(marked), env)
     paths = tuple(dict.fromkeys(directories.values())) or (Path.cwd(),)
-    return Sides(synthetic, configs, template.ranks, paths, tuple(findings)), job.requires_run
+    return Sides(synthetic, configs, job.ranks, paths, tuple(findings)), job.requires_run
 
 
 def _describe(plan: ProofPlan) -> str:

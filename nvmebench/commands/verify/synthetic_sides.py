@@ -41,8 +41,8 @@ from nvmebench.zero.checks.resources import capacity_findings
 from nvmebench.zero.estimate import Estimate, Machine
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import PARAM
-from nvmebench.zero.models.model import JobFlags, Model
 from nvmebench.zero.models.reading import read_model
+from nvmebench.zero.reading import read_known_job
 
 # So few that a step is mostly I/O.
 _TOKENS = 4
@@ -52,24 +52,18 @@ def current_device() -> str:
     return "gpu" if visible_gpus() else "cpu"
 
 
-@dataclass(frozen=True)
-class Template:
-    """What the synthetic job is modelled on."""
-
-    model: Model | None
-    flags: JobFlags
-    ranks: int
-    # What --best adds to the environment.
-    env: dict[str, str]
-
-
-def read_template(options: VerifyOptions) -> Template:
+def read_users_job(options: VerifyOptions, config: Path) -> Job:
+    """The job that the synthetic one is modelled on."""
     model = read_model(options.model, options.job_flags) if options.model else None
     ranks = options.ranks or (model.observed.ranks if model and model.observed else 1)
     if ranks > MAX_RANKS:
         raise InputError(f"--ranks must be from 1 to {MAX_RANKS}; got {ranks}.")
+    return replace(read_known_job(config), model=model, flags=options.job_flags, ranks=ranks)
+
+
+def advised_variables(options: VerifyOptions) -> dict[str, str]:
     measured = read_recommendation(options.best).best if options.best else None
-    return Template(model, model.flags if model else options.job_flags, ranks, measured.env if measured else {})
+    return measured.env if measured else {}
 
 
 def swap_directories(name: str, job: Job, *, inference: bool = False) -> dict[str, Path]:

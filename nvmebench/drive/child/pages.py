@@ -21,7 +21,7 @@ def return_free_memory() -> None:
     _LIBC.malloc_trim(0)
 
 
-class Ballast:
+class Padding:
     """Holds on to the pages of the first buffers that are freed.
 
     The kernel hands out its most scattered pages first. Without this, every buffer would get those very pages, which

@@ -25,7 +25,7 @@ def _one_pass(
 
 class AioService(Service[AioOptions]):
     def prepare(self) -> None:
-        self._on_huge_pages, self._ballast = False, pages.Ballast()
+        self._on_huge_pages, self._padding = False, pages.Padding()
         if self.assignment.has_huge_pages or self.options.ordinary_pages:
             pages.allow_huge_pages(False)
         import deepspeed  # noqa: F401
@@ -68,11 +68,11 @@ class AioService(Service[AioOptions]):
             freed_bytes = self._engine.free_buffer()
             pages.return_free_memory()
             if command.new_buffer and not self._on_huge_pages:
-                self._ballast.take(freed_bytes)
+                self._padding.take(freed_bytes)
             pages.allow_huge_pages(command.huge_pages)
             self._on_huge_pages = command.huge_pages
         if not command.new_buffer:
-            self._ballast.release()
+            self._padding.release()
 
     def _warm_up_new_buffer(self, command: Measure) -> int:
         """Returns how much of it is on huge pages."""

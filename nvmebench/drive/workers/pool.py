@@ -56,10 +56,9 @@ def hang_seconds() -> float:
 class WorkerFailed(NvmebenchError):
     """A rank died, hung or raised. `trace` holds a Python traceback where there was one."""
 
-    def __init__(self, message: str, trace: str = "", ended_by: signal.Signals | None = None) -> None:
+    def __init__(self, message: str, trace: str = "") -> None:
         super().__init__(message)
         self.trace = trace
-        self.ended_by = ended_by
 
 
 class OutOfTime(Exception):
@@ -242,7 +241,7 @@ class WorkerPool:
         elif news.error:
             failure = WorkerFailed(f"{self._name(rank)} failed: {news.error}", news.trace)
         else:
-            failure = WorkerFailed(f"{self._name(rank)} {child.exit_summary()}", ended_by=child.exit_signal())
+            failure = WorkerFailed(f"{self._name(rank)} {child.exit_summary()}")
         self.stop()
         return failure
 

@@ -46,16 +46,12 @@ class ChildProcess(Channel):
         lines = os.pread(self._output, _TAIL_BYTES, start).decode(errors="replace").splitlines()
         return "\n".join([line for line in lines if not any(text in line for text in _ROUTINE_LINES)][-_TAIL_LINES:])
 
-    def exit_signal(self) -> signal.Signals | None:
+    def exit_summary(self) -> str:
+        """How it ended, and what it printed last."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(_EXIT_SECONDS)
         code = self.process.returncode
-        return signal.Signals(-code) if code and code < 0 else None
-
-    def exit_summary(self) -> str:
-        """How it ended, and what it printed last."""
-        ended_by = self.exit_signal()
-        how = f"was ended by {ended_by.name}" if ended_by else f"exited with status {self.process.returncode}"
+        how = f"was ended by {signal.Signals(-code).name}" if code and code < 0 else f"exited with status {code}"
         output = self.last_output()
         return f"{how}. Its last output:\n{output}" if output else f"{how}."
 

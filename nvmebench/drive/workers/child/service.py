@@ -1,4 +1,4 @@
-"""What an experiment runs on each rank."""
+"""What a command runs on each rank."""
 
 from abc import ABC, abstractmethod
 from typing import Generic

@@ -19,7 +19,7 @@ GPU_TOLERANCE = 1.02
 _LEANER_SHARE = 0.8
 
 
-class Standings:
+class LaunchRanking:
     def __init__(self, candidates: Candidates, samples: Sequence[Sample]) -> None:
         self.candidates, self._plan = candidates, candidates.plan
         self.prediction = Prediction(candidates, samples)
@@ -39,14 +39,14 @@ class Standings:
 
     def ram_bytes(self, key: str) -> float:
         """Measured, unless the model is cut down."""
-        return self.prediction.whole_ram_bytes(self.by_key[key]) if self.candidates.seen.whole else self.peak(key)
+        return self.prediction.whole_ram_bytes(self.by_key[key]) if self.candidates.profiled.whole else self.peak(key)
 
     def fits(self, key: str, margin: float = 1.0) -> bool:
         """The user's own job has run, so it fits any limit that the user did not set."""
         plan, is_own = self._plan, key == BASELINE
-        gpu = self.prediction.gpu_bytes(self.by_key[key]) if self.candidates.seen.whole else self.gpu_peak(key)
+        gpu = self.prediction.gpu_bytes(self.by_key[key]) if self.candidates.profiled.whole else self.gpu_peak(key)
         fits_gpu = gpu <= GPU_TOLERANCE * (plan.gpu_bytes or math.inf) or (is_own and not plan.options.gpu_memory)
-        is_exempt = is_own and not plan.options.ram and not self.candidates.seen.whole
+        is_exempt = is_own and not plan.options.ram and not self.candidates.profiled.whole
         return fits_gpu and (is_exempt or self.ram_bytes(key) * margin <= plan.ram_bytes)
 
     def estimated_ratio(self, key: str) -> float:
