@@ -7,9 +7,9 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import nvmebench, only, timed, work_folder
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
 from nvmebench.search.stats import Gain, paired_gain
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import GIB
 
 PAIRS = 6

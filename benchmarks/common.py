@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from nvmebench.aio_setting import Setting
 from nvmebench.host.toolchain import child_environment
-from nvmebench.settings import Setting
 
 NVMEBENCH = (sys.executable, "-m", "nvmebench")
 

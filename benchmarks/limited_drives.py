@@ -15,7 +15,7 @@ from tests.support.throttled import throttled_drive
 
 STREAM = """
 import os, sys, time, torch
-from nvmebench.settings import Setting
+from nvmebench.aio_setting import Setting
 from nvmebench.drive.workers.child.operator import load_aio
 handle = load_aio().aio_handle(*Setting.from_key(sys.argv[2]).handle_arguments)
 tensor = handle.new_cpu_locked_tensor(int(sys.argv[3]), torch.empty(0, dtype=torch.uint8)).random_()

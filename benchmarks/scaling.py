@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.common import NVMEBENCH, timed, work_folder
-from nvmebench.settings import Setting
+from nvmebench.aio_setting import Setting
 from nvmebench.units import GIB, KIB, MIB
 from tests.support import drives
 from tests.support.runs import store_run

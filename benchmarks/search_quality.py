@@ -9,10 +9,10 @@ from concurrent.futures import ProcessPoolExecutor
 from statistics import fmean, median
 from unittest.mock import patch
 
+from nvmebench.aio_setting import Setting
 from nvmebench.search.race import Race
 from nvmebench.search.ranking import Ranking
 from nvmebench.search.session import Session
-from nvmebench.settings import Setting
 from nvmebench.units import GIB
 from tests.support import drives
 

@@ -34,7 +34,7 @@ SUITES = {
             "nvmebench/drive/child/*.py",
             "nvmebench/jobs/child/*.py",
             "nvmebench/host/toolchain.py",
-            "nvmebench/settings.py",
+            "nvmebench/aio_setting.py",
             "nvmebench/drive/workers/child/cuda.py",
             "nvmebench/drive/workers/child/operator.py",
             "nvmebench/zero/aio.py",

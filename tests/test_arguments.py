@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from pathlib import Path
 
 import pytest
@@ -41,8 +42,8 @@ def tune(**options):
         ("sweep . --config=", sweep(config=""), "it is empty"),
         ("tune . --loops 0", tune(loops=0), "--loops"),
         ("tune . --io_size 0", tune(io_size=0), "--io_size"),
-        ("tune . --timeout 0", tune(timeout=0), "--timeout"),
-        ("checkpoint . --size 0", lambda: nvmebench.time_checkpoints(".", size=0), "--size"),
+        ("tune . --timeout 0", tune(timeout_seconds=0), "--timeout"),
+        ("checkpoint . --size 0", lambda: nvmebench.time_checkpoints(".", size_bytes=0), "--size"),
         ("checkpoint . --write-budget 0", lambda: nvmebench.time_checkpoints(".", write_budget=0), "not a size"),
         ("verify c.json --pairs 1", lambda: nvmebench.verify_config("c.json", pairs=1), "at least 2 pairs"),
         ("verify c.json --size 0", lambda: nvmebench.verify_config("c.json", parameters=0), "--size"),
@@ -126,3 +127,9 @@ def test_a_sweep_takes_text_for_paths_and_values(drive):
     assert plan.settings == tuple(f"{block}-d4-p{count}-block-overlap" for block in ("256K", "1M") for count in (1, 2))
     assert (plan.baseline, plan.directories) == ("64K-d8-p1-block-overlap", (str(drive),))
     assert "direct I/O" in {finding.key for finding in nvmebench.diagnose("drive")}
+
+
+@pytest.mark.parametrize("name", dir(nvmebench))
+def test_a_public_name_is_its_own_and_can_be_sent_to_another_process(name):
+    public = getattr(nvmebench, name)
+    assert public.__name__ == name and pickle.loads(pickle.dumps(public)) is public

@@ -2,10 +2,10 @@ from dataclasses import fields
 
 import pytest
 
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.cli.commands import cli
 from nvmebench.commands.options import Definition
 from nvmebench.knobs import AXES, KNOBS, flag_of
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.zero.aio import KNOWN_KEYS
 
 

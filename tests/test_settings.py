@@ -1,4 +1,4 @@
-from nvmebench.settings import DEFAULTS, Setting
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.units import MIB
 from tests.support.drives import GRID
 

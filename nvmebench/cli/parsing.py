@@ -11,7 +11,7 @@ from pydantic.fields import FieldInfo
 
 from nvmebench.cli.output import Output
 from nvmebench.errors import InputError, NvmebenchError
-from nvmebench.options import LAUNCH_LINE, Flag, Model
+from nvmebench.flags import LAUNCH_LINE, Flag, Model
 from nvmebench.signals import INTERRUPTED_STATUS, received
 
 

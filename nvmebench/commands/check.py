@@ -18,10 +18,10 @@ from nvmebench.drive.best import Best
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import STDIN
 from nvmebench.findings import Finding, errors_in
+from nvmebench.flags import with_keywords
 from nvmebench.host.drives import describe_drive
 from nvmebench.host.health import Health, health_findings, read_health
 from nvmebench.observer import Observer
-from nvmebench.options import with_keywords
 from nvmebench.units import SECONDS_PER_DAY, counted, format_size
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.checkpoints import checkpoint_findings, trainer_save_findings
@@ -415,4 +415,4 @@ def check(options: CheckOptions, observer: Observer) -> CheckResult:
     )
 
 
-check_config = with_keywords(check, CheckOptions, "config")
+check_config = with_keywords("check_config", check, CheckOptions, "config")

@@ -6,6 +6,7 @@ from nvmebench.commands.options import DoctorOptions
 from nvmebench.drive.workers.pool import WorkerPool, WorkerSpec
 from nvmebench.errors import NvmebenchError
 from nvmebench.findings import Finding, errors_in
+from nvmebench.flags import with_keywords
 from nvmebench.host.checks import directory_findings, round_trip
 from nvmebench.host.drives import describe_drive, require_directory
 from nvmebench.host.gpu import gpu_findings
@@ -14,7 +15,6 @@ from nvmebench.host.limits import limit_findings
 from nvmebench.host.scratch import scratch_folder
 from nvmebench.host.toolchain import installed_version, toolchain_findings
 from nvmebench.observer import Observer
-from nvmebench.options import with_keywords
 from nvmebench.zero.checkpoints import release_finding
 
 
@@ -64,4 +64,4 @@ def doctor(options: DoctorOptions, observer: Observer) -> list[Finding]:
     return findings
 
 
-diagnose = with_keywords(doctor, DoctorOptions, "directory")
+diagnose = with_keywords("diagnose", doctor, DoctorOptions, "directory")

@@ -18,10 +18,10 @@ from nvmebench.config.saving import Edit, save_text
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import STDIN
 from nvmebench.findings import Finding, errors_in
+from nvmebench.flags import with_keywords
 from nvmebench.host.gpu import least_gpu_memory_bytes
 from nvmebench.host.limits import spare_ram_bytes
 from nvmebench.observer import Observer
-from nvmebench.options import with_keywords
 from nvmebench.shell import launch_lines, run_line
 from nvmebench.units import format_size
 from nvmebench.zero.aio import target_version
@@ -293,4 +293,4 @@ def init(options: InitOptions, observer: Observer) -> InitResult:
     return replace(result, edit=save_text(output, result.text)) if output and output != Path("-") else result
 
 
-init_config = with_keywords(init, InitOptions, "model", "nvme_path")
+init_config = with_keywords("init_config", init, InitOptions, "model", "nvme_path")

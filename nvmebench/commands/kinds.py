@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from nvmebench.aio_setting import Setting
 from nvmebench.arguments import StrPath, argument, parse_flag, parse_path
 from nvmebench.commands.checkpoint.command import CHECKPOINT
 from nvmebench.commands.optimize.command import OPTIMIZE
@@ -17,7 +18,6 @@ from nvmebench.errors import InputError
 from nvmebench.knobs import KNOBS
 from nvmebench.runs.folder import find_run, kind_of, open_run
 from nvmebench.runs.run import Kind, Run
-from nvmebench.settings import Setting
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 
 from nvmebench.commands.options import OptimizeOptions, ProfileOptions, VerifyOptions
 from nvmebench.errors import InputError
+from nvmebench.findings import Finding
 from nvmebench.host.launchers import current_launch
+from nvmebench.host.ranks import RankInfo
 from nvmebench.jobs.guard import Guard
 from nvmebench.jobs.launch_line import HIDDEN, LAUNCH_LINE, Redaction, fingerprint
 from nvmebench.runs.active import ActiveRun
@@ -42,15 +44,20 @@ def guard_for(name: str, options: OptimizeOptions | VerifyOptions, words: Sequen
     """For a command that compares launches, all of which it starts itself."""
     if launch := current_launch(srun=False):
         raise InputError(f"`{name}` starts the job's ranks itself. Put `nvmebench {name} --` before {launch.name}.")
-    return Guard(words, timeout_seconds=options.timeout, unguarded=options.unguarded, allow_busy=options.allow_busy)
+    # The only other program that the synthetic script runs is the compiler, whichever that is.
+    unguarded = options.unguarded or not options.command
+    return Guard(words, timeout_seconds=options.timeout, unguarded=unguarded, allow_busy=options.allow_busy)
 
 
-def claim_drives(run: ActiveRun[Any, Any], guard: Guard, directories: Iterable[Path]) -> None:
-    """Hold their drives until the run is published, and make them the places of the run."""
+def claim_drives(
+    run: ActiveRun[Any, Any], guard: Guard, directories: Iterable[Path], found: Sequence[Finding] = ()
+) -> list[RankInfo]:
+    """Hold their drives until the run is published, and make them the places of the run, with what else was `found`."""
     directories = list(directories)
     for finding in guard.claim(run.resources, directories):
         run.observer.warn(finding)
-    run.locate(guard.places(directories))
+    run.locate(places := guard.places(directories, found))
+    return places
 
 
 def check_same_command(run: Run[Any], words: Sequence[str] | None, *files: object) -> None:

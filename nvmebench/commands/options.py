@@ -1,6 +1,7 @@
 """The options of every command. They are kept apart from the commands' steps, so that --help need not import those."""
 
 import itertools
+import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -12,8 +13,7 @@ from pydantic import ConfigDict, model_validator
 from nvmebench.arguments import one_of, parse_command, parse_input, parse_name, parse_path, parse_paths, parse_words
 from nvmebench.errors import InputError
 from nvmebench.files import STDIN
-from nvmebench.knobs import AXES
-from nvmebench.options import (
+from nvmebench.flags import (
     LAUNCH_LINE,
     BudgetedOptions,
     Flag,
@@ -24,6 +24,7 @@ from nvmebench.options import (
     size_flag,
     switch,
 )
+from nvmebench.knobs import AXES
 from nvmebench.units import MIB, format_size, parse_count, parse_percent, parse_size, parse_switch, short_size
 from nvmebench.workload import OPS, WORKLOAD_NAMES
 from nvmebench.zero.models.model import Dtype, JobFlags, flag_words, job_flags, parse_dtype, parse_lora_rank
@@ -64,6 +65,10 @@ def _parse_parameters(value: object) -> int:
     if count < _MIN_PARAMETERS:
         raise InputError(f"{value!r} is too few parameters for a model. Give a number such as 32M or 7B.")
     return count
+
+
+def _parse_directory(value: object) -> str:
+    return os.path.abspath(os.path.expanduser(parse_name(value)))
 
 
 def _axis(name: str) -> Flag:
@@ -107,6 +112,7 @@ class JobOptions(Options):
             parse_name,
             "Hugging Face folder, config.json or name, safetensors files, a profile's run, or a size such as 7B.",
             "M",
+            role="stored",
         ),
     ] = None
     inference: Annotated[bool, switch("The job runs forward passes only, with no optimizer.")] = False
@@ -215,7 +221,7 @@ class TuneOptions(ResumableOptions):
     gds: Annotated[bool, switch("Use GPUDirect Storage; needs --gpu.")] = False
     no_read: Annotated[bool, switch("Measure writes only.", name="--no_read")] = False
     no_write: Annotated[bool, switch("Measure reads only.", name="--no_write")] = False
-    timeout: Annotated[float, duration_flag("For each measurement.", role="momentary")] = 600
+    timeout_seconds: Annotated[float, duration_flag("For each measurement.", name="--timeout", role="momentary")] = 600
 
     def __init__(self, directories: object = (), **values: Any) -> None:
         values["directories"] = directories
@@ -250,13 +256,15 @@ class RecheckOptions(RunOptions):
 class CheckpointOptions(BudgetedOptions):
     directory: Annotated[Path | None, Flag(parse_path, name="DIR", role="stored")] = None
     ranks: Annotated[int | None, _RANKS] = None
-    size: Annotated[int, size_flag("Bytes of model and optimizer state.")] = 256 * MIB
+    size_bytes: Annotated[int, size_flag("Bytes of model and optimizer state.", name="--size")] = 256 * MIB
     best: Annotated[Path | None, _file("Tuned aio settings, for the drive's ceiling.")] = None
 
     @model_validator(mode="after")
     def _check(self) -> "CheckpointOptions":
-        if self.size < MIN_CHECKPOINT_BYTES:
-            raise InputError(f"--size must be at least {format_size(MIN_CHECKPOINT_BYTES)}; got {self.size} bytes.")
+        if self.size_bytes < MIN_CHECKPOINT_BYTES:
+            raise InputError(
+                f"--size must be at least {format_size(MIN_CHECKPOINT_BYTES)}; got {self.size_bytes} bytes."
+            )
         return self
 
 
@@ -275,7 +283,7 @@ class OptimizeOptions(JobOptions, LaunchOptions, BudgetedOptions):
     )
     best: Annotated[Path | None, _file("Start from these aio values. [default: a short sweep]", role="fixed")] = None
     nvme_path: Annotated[
-        str | None, Flag(parse_nvme_path, "Where to swap, if the config swaps nothing yet.", "DIR")
+        str | None, Flag(_parse_directory, "Where to swap, if the config swaps nothing yet.", "DIR")
     ] = None
     keep_layout: Annotated[bool, switch("Try only what keeps existing checkpoints loadable.")] = False
     allow_pipelining: Annotated[bool, switch("Try pipelining, which spoils exported weights without `run`.")] = False

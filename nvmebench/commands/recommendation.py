@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.commands.best import JobBest, read_best
 from nvmebench.config.document import parse_text
 from nvmebench.config.launchers.found import is_deepspeed_config, is_result
@@ -13,7 +14,6 @@ from nvmebench.drive.best import Best
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import read_text
 from nvmebench.findings import Finding
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import few_of
 from nvmebench.zero.aio import KNOWN_KEYS, meant_values
 from nvmebench.zero.keys import TUNED_BLOCKS

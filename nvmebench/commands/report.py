@@ -12,8 +12,8 @@ from nvmebench.commands.options import ReportOptions
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import replace_file
 from nvmebench.findings import Finding
+from nvmebench.flags import with_keywords
 from nvmebench.observer import Observer
-from nvmebench.options import with_keywords
 from nvmebench.report.content import Content
 from nvmebench.report.figures import draw_sections
 from nvmebench.report.formats import render_csv, render_markdown, render_page, render_prometheus
@@ -84,4 +84,4 @@ def report(options: ReportOptions, observer: Observer) -> ReportResult:
     return ReportResult(content.headline, content.findings, files, list(map(_summary, reports)))
 
 
-write_report = with_keywords(report, ReportOptions, "runs")
+write_report = with_keywords("write_report", report, ReportOptions, "runs")

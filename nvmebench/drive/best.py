@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from nvmebench.aio_setting import Setting
 from nvmebench.findings import Finding
 from nvmebench.runs.best import Interval, Result
 from nvmebench.search.stats import Gain
-from nvmebench.settings import Setting
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
+from nvmebench.aio_setting import Setting
 from nvmebench.knobs import AXES
 from nvmebench.search.candidates import Candidate
-from nvmebench.settings import Setting
 from nvmebench.units import MIB
 
 KEEPS_THRESHOLD = "threshold"

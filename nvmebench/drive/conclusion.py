@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from math import exp
 from typing import Any
 
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.drive import huge_pages, sustained
 from nvmebench.drive.best import UNLIKE_A_JOB, Alternative, Best, GdsOutcome, Measured
 from nvmebench.drive.candidates import candidates_of, indistinct_depths
@@ -21,7 +22,6 @@ from nvmebench.search.comparison import Comparison, read_comparison
 from nvmebench.search.ranking import Ranking
 from nvmebench.search.samples import SEARCH_STAGES, SIDES, Sample, Side, in_stages
 from nvmebench.search.stats import WORTHWHILE_RATIO
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import format_size
 
 # The name of the group whose best is confirmed follows this.

@@ -10,12 +10,12 @@ from functools import partial
 from itertools import pairwise
 from statistics import linear_regression, median
 
+from nvmebench.aio_setting import Setting
 from nvmebench.drive.best import DriveLimit
 from nvmebench.drive.plan import TransferCosts
 from nvmebench.findings import Finding
 from nvmebench.search.samples import Request, Sample, Stream, in_stages
 from nvmebench.search.session import Session
-from nvmebench.settings import Setting
 from nvmebench.units import KIB, MIB, format_size, format_speed
 from nvmebench.workload import Workload
 

@@ -12,6 +12,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
+from nvmebench.aio_setting import Setting
 from nvmebench.drive import huge_pages
 from nvmebench.drive.best import Best
 from nvmebench.drive.plan import AioPlan
@@ -34,7 +35,6 @@ from nvmebench.runs.frames import ranks_frame
 from nvmebench.runs.report import pair_panels
 from nvmebench.runs.run import Run
 from nvmebench.search.comparison import Comparison
-from nvmebench.settings import Setting
 from nvmebench.units import GIB, counted, short_size
 
 SPEED = "speed (GiB/s)"

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from nvmebench.aio_setting import Setting
 from nvmebench.drive.gds_mode import DIRECT, mode_of_run
 from nvmebench.search.budget import Budget, BudgetSpent
 from nvmebench.search.comparison import compared_keys, read_comparison
@@ -12,7 +13,6 @@ from nvmebench.search.ranking import Ranking
 from nvmebench.search.samples import SampleSize
 from nvmebench.search.session import Session, TooManyFailures
 from nvmebench.search.stats import WORTHWHILE_RATIO
-from nvmebench.settings import Setting
 from nvmebench.units import format_duration, format_size
 
 # Each sample of a pair costs the start of a process, so there are few.

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from nvmebench.aio_setting import Setting
 from nvmebench.search.budget import spent_on
 from nvmebench.search.comparison import Comparison, read_comparison
 from nvmebench.search.confirm import MIN_PAIRS, take_pairs
 from nvmebench.search.samples import Request, Sample, SampleSize, Side, in_stages
 from nvmebench.search.session import Session
 from nvmebench.search.stats import is_decided
-from nvmebench.settings import Setting
 
 STAGE = "pages"
 _MAX_PAIRS = 10

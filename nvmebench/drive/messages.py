@@ -1,9 +1,9 @@
 """What the parent asks of the ranks, their replies, and what they tell each other while they time a transfer."""
 
+from nvmebench.aio_setting import Setting
 from nvmebench.drive.workers.messages import Message
 from nvmebench.measurements import RankSample
 from nvmebench.search.samples import Stream
-from nvmebench.settings import Setting
 from nvmebench.workload import Workload
 
 

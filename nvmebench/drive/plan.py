@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
+from nvmebench.aio_setting import Setting
 from nvmebench.errors import InputError
 from nvmebench.runs.plan import Plan, require
 from nvmebench.search.budget import Budget, CostModel
 from nvmebench.search.samples import SEARCH_STAGES, Request, Sample, in_stages
-from nvmebench.settings import Setting
 from nvmebench.units import GIB
 from nvmebench.workload import OPS, PLAIN, Workload
 

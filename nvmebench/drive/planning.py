@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nvmebench.aio_setting import Setting
 from nvmebench.drive.plan import A, Limits, Strategy
 from nvmebench.drive.sizing import MIN_PASS_BYTES, SMALL_PASS_BYTES
 from nvmebench.errors import InputError, NvmebenchError
@@ -15,7 +16,6 @@ from nvmebench.host.ranks import RankInfo, ranks_on_drive, ranks_on_host
 from nvmebench.runs.plan import CommonFields
 from nvmebench.search.confirm import MIN_TRIALS, RESERVED_PAIRS
 from nvmebench.search.grid import ROUNDS
-from nvmebench.settings import Setting
 from nvmebench.units import GIB, MIB, format_size
 from nvmebench.workload import Workload
 

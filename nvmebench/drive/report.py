@@ -10,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from nvmebench.aio_setting import Setting
 from nvmebench.drive import huge_pages
 from nvmebench.drive.best import Best
 from nvmebench.drive.drive_limit import describe_limit
@@ -46,7 +47,6 @@ from nvmebench.search.comparison import Comparison
 from nvmebench.search.ranking import Ranking
 from nvmebench.search.samples import SEARCH_STAGES
 from nvmebench.search.stats import NOTABLE_RATIO
-from nvmebench.settings import Setting
 from nvmebench.shell import command_line, run_line
 from nvmebench.units import GIB, counted, few_of, format_duration, format_size, format_speed
 

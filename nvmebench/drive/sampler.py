@@ -11,6 +11,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+from nvmebench.aio_setting import Setting
 from nvmebench.drive import huge_pages
 from nvmebench.drive.gds_mode import DIRECT
 from nvmebench.drive.messages import BATCH_SECONDS, AioOptions, Failed, Measure, Timed
@@ -26,7 +27,6 @@ from nvmebench.runs.active import ActiveRun
 from nvmebench.search.budget import Budget, BudgetSpent
 from nvmebench.search.samples import Request, Sample
 from nvmebench.search.session import Sampler, Session
-from nvmebench.settings import Setting
 from nvmebench.units import MIB, format_duration, format_size
 
 # A sample counts as hung after this many times its expected time, or below this speed if nothing is known yet.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
+from nvmebench.aio_setting import Setting
 from nvmebench.drive import gds, huge_pages
 from nvmebench.drive.candidates import KEEPS_LAYOUT, KEEPS_THRESHOLD, by_promise, candidates_of, one_of_each_block_size
 from nvmebench.drive.conclusion import ALTERNATIVE_STAGE
@@ -22,7 +23,6 @@ from nvmebench.search.ranking import rank
 from nvmebench.search.samples import SEARCH_STAGES, SampleSize
 from nvmebench.search.session import Session, TooManyFailures
 from nvmebench.search.stats import EARLY_LOOKS
-from nvmebench.settings import Setting
 from nvmebench.units import format_size, format_speed
 
 # Shares of the budgets: kept for a sustained run; left to libaio when GDS is tried too; the most for choosing pages.

@@ -11,11 +11,12 @@ from pathlib import Path
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding
 from nvmebench.host.activity import claim_drive, is_claimed, load_findings
-from nvmebench.host.checks import describe_place, machine_findings
+from nvmebench.host.checks import describe_place, machine_findings, round_trip
 from nvmebench.host.drives import describe_drive
+from nvmebench.host.gpu import visible_gpus
 from nvmebench.host.launchers import is_launched
 from nvmebench.host.ranks import RankInfo
-from nvmebench.host.scratch import clear_leftovers
+from nvmebench.host.scratch import clear_leftovers, scratch_folder
 from nvmebench.jobs import causes
 from nvmebench.jobs.keeper.starter import GuardKind, GuardUnavailable
 from nvmebench.jobs.launch_folder import REMOTE_PROGRAMS, launch_folder
@@ -120,10 +121,11 @@ class Guard:
                 findings += self._loads[drive.hardware]
         return findings
 
-    def places(self, directories: Iterable[Path]) -> list[RankInfo]:
-        """Describes directories on claimed drives, for a run to store. They all count as rank 0's."""
-        of_machine = machine_findings()
-        return [
-            describe_place(0, directory, of_machine, self._loads.get(describe_drive(directory).hardware, []))
-            for directory in dict.fromkeys(directories)
-        ]
+    def places(self, directories: Iterable[Path], found: Sequence[Finding]) -> list[RankInfo]:
+        """Checks and describes directories on claimed drives, for a run to store. They all count as rank 0's."""
+        of_machine, gpu, places = machine_findings(), next((gpu.name for gpu in visible_gpus()), None), []
+        for directory in dict.fromkeys(directories):
+            with scratch_folder(directory, self.run_id) as scratch:
+                own = [*self._loads.get(describe_drive(directory).hardware, []), *found, round_trip(scratch)]
+            places.append(describe_place(0, directory, of_machine, own, gpu))
+        return places

@@ -22,6 +22,7 @@ from nvmebench.zero.models.model import JobFlags, Model, Shapes
 
 _DEFAULT_WIDTH = 2048
 _MIN_LAYERS = 8
+_OF_A_RANK = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _MAX_ACCUMULATION = 4
 _ASSUMED_PARAMETERS = 7 * 10**9
 # Everything else is left out: schedules do not affect a step's time, and monitors would write files.
@@ -200,7 +201,9 @@ def for_this_device(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def script_environment() -> dict[str, str]:
-    return child_environment({"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"})
+    """A shell in a cluster's pod may have the variables of a rank, which are not meant for this job."""
+    env = child_environment({"GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"})
+    return {name: value for name, value in env.items() if name not in _OF_A_RANK}
 
 
 def launch_line(job: SyntheticJob, stack: ExitStack) -> list[str]:

@@ -13,9 +13,9 @@ from typing import Generic
 from nvmebench import stored
 from nvmebench.errors import InputError, Interrupted, NvmebenchError
 from nvmebench.files import replace_file
+from nvmebench.flags import BudgetedOptions, ResumableOptions, RunOptions
 from nvmebench.host.ranks import RankInfo
 from nvmebench.observer import Observer
-from nvmebench.options import BudgetedOptions, ResumableOptions, RunOptions
 from nvmebench.runs import folder as folders
 from nvmebench.runs.best import R
 from nvmebench.runs.deadline import Deadline

@@ -9,8 +9,8 @@ import re
 from collections.abc import Sequence
 from typing import Any, get_args
 
+from nvmebench.flags import LAUNCH_LINE, Options
 from nvmebench.measurements import Phase
-from nvmebench.options import LAUNCH_LINE, Options
 
 Document = dict[str, Any]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict, TypeVar
 
 from nvmebench.findings import Finding
-from nvmebench.options import Options
+from nvmebench.flags import Options
 from nvmebench.shell import command_line
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from nvmebench.errors import InputError
+from nvmebench.flags import BudgetedOptions, ResumableOptions
 from nvmebench.host.ranks import RankInfo
-from nvmebench.options import BudgetedOptions, ResumableOptions
 from nvmebench.runs.folder import find_run, kind_of, open_run
 from nvmebench.runs.plan import P
 from nvmebench.runs.run import Kind, Run
@@ -51,15 +51,15 @@ def _with_budgets(run: Run[P], options: BudgetedOptions) -> Run[P]:
 
 
 def open_to_resume(kind: Kind[P, Any], path: Path, options: ResumableOptions) -> Run[P]:
-    """An option at its default counts as left out."""
     folder = find_run(path)
     refuse_change(folder, "command", kind_of(folder), kind.name)
     run = open_run(kind, folder)
     refuse_change(folder, "run folder", folder.resolve(), options.out.resolve() if options.out else None)
     before, flags = {**dict(run.plan.options), **run.plan.settled}, options.flags()
-    for name, value in options.given().items():
-        if flags[name].role == "fixed":
-            refuse_change(folder, flags[name].name, before[name], value, flags[name].spell)
+    for name, flag in flags.items():
+        # A switch that is off counts as left out.
+        if flag.role == "fixed" and name in options.model_fields_set and (value := getattr(options, name)):
+            refuse_change(folder, flag.name, before[name], value, flag.spell)
     return _with_budgets(run, options) if isinstance(options, BudgetedOptions) else run
 
 

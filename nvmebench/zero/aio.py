@@ -6,12 +6,12 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.change import Changes
 from nvmebench.config.keys import Moved, is_present, value_at
 from nvmebench.errors import InputError
 from nvmebench.host.toolchain import RENAMED_THREAD_COUNT, installed_version
 from nvmebench.knobs import KNOBS
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import parse_count
 from nvmebench.zero.keys import ZERO
 

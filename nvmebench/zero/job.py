@@ -9,6 +9,7 @@ from typing import Any
 
 from packaging.version import Version
 
+from nvmebench.aio_setting import Setting
 from nvmebench.change import Changes
 from nvmebench.config.editor import DictEditor
 from nvmebench.config.keys import key_in, key_path, make_changes, value_at
@@ -16,7 +17,6 @@ from nvmebench.config.launchers.found import ANY_LAUNCH, Launch
 from nvmebench.config.placeholders import Placeholder
 from nvmebench.errors import InputError
 from nvmebench.runtime.repairs import is_marked
-from nvmebench.settings import Setting
 from nvmebench.units import parse_switch, round_up
 from nvmebench.zero.aio import THREADS, effective_setting, threads_key
 from nvmebench.zero.keys import (

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from nvmebench import apply_settings, init_config
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.config.saving import save_edit
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import read_text, replace_file
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import KIB, MIB
 from tests.support import cli
 from tests.support.jobs import needs_memlock, train, try_training, write_json, zero3

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from nvmebench import apply_settings, check_config, tuned_config
+from nvmebench.aio_setting import Setting
 from nvmebench.errors import InputError, NvmebenchError
-from nvmebench.settings import Setting
 from nvmebench.units import MIB
 from tests.support import cli
 from tests.support.jobs import write_json, zero3

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from nvmebench import apply_settings, check_config
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.commands.recommendation import read_recommendation
 from nvmebench.errors import InputError, NvmebenchError
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.zero.checks.findings import CHECK_CODES
 from nvmebench.zero.keys import PARAM
 from nvmebench.zero.reading import read_job

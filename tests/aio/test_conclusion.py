@@ -1,7 +1,7 @@
 from dataclasses import replace
 
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.measurements import RankSample
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import MIB
 from tests.support import drives
 from tests.support.released import conclude_stored

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.commands.options import Definition, SweepOptions
-from nvmebench.commands.sweep.definition import expand_grid, over, parse_definition, read_preset, with_definition
+from nvmebench.commands.sweep.spec_files import expand_grid, over, parse_definition, read_preset, with_definition
 from nvmebench.config.document import parse_text
 from nvmebench.errors import InputError
 from nvmebench.knobs import AXES
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import KIB, MIB
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from nvmebench.aio_setting import DEFAULTS
 from nvmebench.host.toolchain import child_environment
-from nvmebench.settings import DEFAULTS
 from nvmebench.units import MIB
 from nvmebench.workload import generic_workload
 

@@ -88,7 +88,7 @@ import json
 from dataclasses import replace
 from nvmebench.drive.child.engine import make_engine
 from nvmebench.drive.messages import AioOptions
-from nvmebench.settings import DEFAULTS
+from nvmebench.aio_setting import DEFAULTS
 from nvmebench.drive.workers.child import cuda
 from nvmebench.workload import Traffic, Workload, generic_workload
 

@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvmebench import import_logs
+from nvmebench.aio_setting import Setting
 from nvmebench.commands.tune.logs import parse_log
 from nvmebench.errors import InputError
-from nvmebench.settings import Setting
 from nvmebench.units import GIB, MIB
 from tests.support import cli
 

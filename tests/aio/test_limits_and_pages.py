@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.drive.drive_limit import read_limit
 from nvmebench.observer import Observer
 from nvmebench.search.samples import SEARCH_STAGES, in_stages
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import GIB, KIB, MIB, parse_duration, parse_size
 from tests.support import drives
 from tests.support.drives import search

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import nvmebench
+from nvmebench.aio_setting import DEFAULTS
 from nvmebench.commands.recheck.command import take_processes
 from nvmebench.commands.recheck.speeds import DriveSpeeds, judge, speed_ratios
 from nvmebench.drive.plan import TransferCosts
@@ -20,7 +21,6 @@ from nvmebench.host.activity import claim_drive
 from nvmebench.host.drives import Disk, describe_drive
 from nvmebench.host.limits import huge_pages_obstacle
 from nvmebench.search.session import Session
-from nvmebench.settings import DEFAULTS
 from nvmebench.units import GIB, MIB
 from tests.support import cli, drives
 from tests.support.released import conclude_stored, copy_run, edit_json

@@ -5,11 +5,11 @@ from functools import cache
 
 import pytest
 
+from nvmebench.aio_setting import Setting
 from nvmebench.drive import sizing
 from nvmebench.measurements import Notes
 from nvmebench.search import race
 from nvmebench.search.samples import in_stages
-from nvmebench.settings import Setting
 from nvmebench.units import GIB, MIB
 from tests.support import drives
 from tests.support.drives import search

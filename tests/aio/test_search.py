@@ -6,9 +6,9 @@ from statistics import median
 
 import pytest
 
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.drive import sustained
 from nvmebench.search.budget import BudgetSpent
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import GIB, KIB, MIB
 from tests.support import drives
 from tests.support.drives import search

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 
 import nvmebench
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.errors import NvmebenchError
 from nvmebench.search.samples import Sample
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import GIB, MIB
 from tests.support import drives
 from tests.support.drives import GRID, search

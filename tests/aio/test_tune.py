@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nvmebench.commands.sweep.definition import expand_grid, spanning
+from nvmebench.commands.sweep.spec_files import expand_grid, spanning
 from nvmebench.commands.tune.command import DEFAULT_GRID, TuneOptions, run_tune
 from nvmebench.commands.tune.ds_nvme_tune import whole_grids
 from nvmebench.runs.journal import Journal

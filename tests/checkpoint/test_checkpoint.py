@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.commands.checkpoint.methods import METHODS, snippet, writer_saves
 from nvmebench.host.toolchain import installed_version
-from nvmebench.settings import DEFAULTS, Setting
 from tests.support import cli
 from tests.support.jobs import torchrun, write_json
 

@@ -32,7 +32,7 @@ def test_a_traceback_is_shown_only_with_debug():
 SIGNALLED_IN_EXEC = """
 from nvmebench.cli.commands import cli
 from nvmebench.cli.parsing import command_of
-from nvmebench.options import Options
+from nvmebench.flags import Options
 from nvmebench.cli.main import main
 
 command_of(cli, "stop", Options)(lambda options, output: exec("import signal; signal.raise_signal(signal.{})"))

@@ -49,7 +49,9 @@ def optimize(monkeypatch, pytestconfig):
         monkeypatch.setattr(launcher, "watch_job", job)
         write_json("c.json", job.config)
         aio = write_json("aio.json", {"aio": {"queue_depth": 8}})
-        return optimize_job(command=["python", "train.py", "--deepspeed=c.json"], best=aio, allow_busy=True, **options)
+        return optimize_job(
+            command=["python", "train.py", "--deepspeed=c.json"], best=aio, steps=1, allow_busy=True, **options
+        )
 
     return run
 
@@ -135,7 +137,9 @@ def test_an_optimized_config_is_left_as_it_is(optimize, config, monkeypatch):
 
 def test_the_same_speed_in_less_ram_is_leaner(optimize, config):
     config[ZERO]["offload_param"]["device"] = config[ZERO]["offload_optimizer"]["device"] = "cpu"
-    job = RecordedJob(config, seconds=lambda job, env: 1)
+    job = RecordedJob(
+        config, seconds=lambda job, env: 1, more_ram=lambda job, env: 20 * min(10**8, job.sub_group_elements)
+    )
     best = optimize(job).best
     assert best.verdict == "leaner" and best.peak_ram_bytes <= 0.8 * best.before.peak_ram_bytes
 
@@ -280,7 +284,7 @@ def test_a_run_that_spent_its_budget_says_so_early_and_resumes_with_a_larger_one
     with pytest.raises(NvmebenchError, match="optimize --resume run --write-budget 50G -- COMMAND"):
         optimize(job, ram=LIMIT, write_budget="25G", out="run", observer=observer)
     first = format_size(15 * job.recorded({}, {}).written_bytes)
-    assert any("15 more launches: about" in line and first in line and "allow 2 of them" in line for line in said)
+    assert any("15 more launches: about" in line and first in line and "allow 3 of them" in line for line in said)
     with pytest.raises(InputError, match="at least as much"):
         optimize(job, resume="run", write_budget="20G")
     job.inference = True
@@ -293,7 +297,7 @@ def test_a_run_that_spent_its_budget_says_so_early_and_resumes_with_a_larger_one
 def test_inference_keeps_what_fits_in_ram_and_needs_no_fresh(optimize, config):
     del config["optimizer"], config[ZERO]["offload_optimizer"]
     config[ZERO]["offload_param"] |= {"buffer_count": 30, "buffer_size": 2 * 10**7}
-    best = optimize(RecordedJob(config, inference=True), ram=950 * MIB).best
+    best = optimize(RecordedJob(config, inference=True), ram=620 * MIB).best
     assert best.verdict == "improved" and 0 < best.after.read_bytes_per_step < best.before.read_bytes_per_step
     assert not any("persistence" in key for key in best.changes) and best.losses_agree
     assert apply_settings("best.json", "c.json").edit.written
@@ -320,8 +324,8 @@ def test_a_write_budget_holds_and_a_dry_run_launches_nothing(optimize, config):
     job = RecordedJob(config)
     assert optimize(job, dry_run=True).best is None and not job.launched
     assert sorted(os.listdir()) == ["aio.json", "c.json"]
-    best = optimize(job, ram=LIMIT, write_budget="70G").best
-    assert best.pairs >= 2 and best.written_bytes <= 70 * GIB and best.launches < 10
+    best = optimize(job, ram=LIMIT, write_budget="42G").best
+    assert best.pairs >= 2 and best.written_bytes <= 42 * GIB and best.launches < 10
 
 
 def test_only_a_drive_on_one_of_several_numa_nodes_has_cpus_to_bind_to(tmp_path):

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
 from nvmebench import write_report
+from nvmebench.aio_setting import Setting
 from nvmebench.cli.commands import cli as command
 from nvmebench.findings import Finding
-from nvmebench.settings import Setting
 from nvmebench.units import GIB, KIB, MIB
 from tests.support import drives
 from tests.support.released import conclude_stored

@@ -13,12 +13,12 @@ from matplotlib.text import Text
 from playwright.sync_api import sync_playwright
 
 from nvmebench import load_run, write_report
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.cli.commands import cli as command
 from nvmebench.commands.options import REPORT_FORMATS as FORMATS
 from nvmebench.measurements import RankSample
 from nvmebench.report.figures import styled
 from nvmebench.runs.side_by_side import side_by_side
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import MIB
 from tests.support import cli, drives
 from tests.support.released import conclude_stored

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from nvmebench.settings import Setting
+from nvmebench.aio_setting import Setting
 from nvmebench.units import MIB
 from tests.support import cli, drives
 from tests.support.released import copy_run

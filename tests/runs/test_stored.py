@@ -116,3 +116,15 @@ def test_a_run_of_an_unknown_kind_or_of_another_command_is_refused(run):
     edit_json(run / "plan.json", lambda plan: plan.update(kind="future"))
     with pytest.raises(InputError, match=r"a run of `future`.*Upgrade"):
         nvmebench.load_run(run)
+
+
+def test_a_stored_option_is_not_judged_by_the_machine_that_reads_it():
+    """A path with a comma is only taken from a user if it exists."""
+    run = copy_run("6b7a4b0/optimize-model")
+    edit_json(run / "plan.json", lambda plan: plan["command"].extend(["--nvme-path", "/mnt/raid,fast"]))
+    assert conclude_stored(run).run.plan.options.nvme_path == "/mnt/raid,fast"
+
+
+def test_a_resumed_run_refuses_another_value_also_where_that_is_the_default():
+    with pytest.raises(InputError, match=r"different --size\. It had: 2M\. Now: 256M"):
+        nvmebench.time_checkpoints(resume=copy_run("6b7a4b0/checkpoint-stopped"), size_bytes="256M")

@@ -16,7 +16,7 @@ from nvmebench.cli.output import Output
 from nvmebench.cli.parsing import command_of
 from nvmebench.commands.kinds import KINDS
 from nvmebench.errors import InputError, Interrupted
-from nvmebench.options import BudgetedOptions, Flag, with_keywords
+from nvmebench.flags import BudgetedOptions, Flag, with_keywords
 from nvmebench.report.content import Table
 from nvmebench.runs import report as parts
 from nvmebench.runs.active import start_run
@@ -108,7 +108,7 @@ def toy(options, observer):
         return run.publish()
 
 
-run_toy = with_keywords(toy, ToyOptions)
+run_toy = with_keywords("run_toy", toy, ToyOptions)
 
 
 @pytest.fixture(autouse=True)

@@ -211,3 +211,13 @@ def test_the_users_old_swap_files_are_not_room_for_a_trial(mount):
     (old := point / "zero_stage_3/optimizer/rank0/0.tensor.swp").parent.mkdir(parents=True)
     old.write_bytes(b"x" * (150 << 20))
     assert "too little" in cli.run("verify", write_json("c.json", zero3(point)), *SMALL, expect=1).stderr
+
+
+@needs_memlock
+def test_a_side_at_stage_2_runs_also_in_a_shell_that_has_the_variables_of_a_rank(drive):
+    old = write_json("old.json", zero3(drive, None, {"device": "cpu"}, zero={"stage": 2}))
+    of_a_rank = child_environment({"RANK": "1", "LOCAL_RANK": "1", "WORLD_SIZE": "2"})
+    flags = ("--against", old, "--size=4M", *SMALL[2:])
+    result = cli.run_json("verify", write_json("new.json", zero3(drive)), *flags, env=of_a_rank)
+    assert (result["pairs"], result["ranks"], result["losses_agree"]) == (2, 1, True)
+    assert result["against"]["io_share"] == 0 < result["against"]["peak_ram_bytes"]

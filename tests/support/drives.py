@@ -5,6 +5,7 @@ import math
 import random
 from dataclasses import dataclass
 
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.drive.plan import Limits, TransferCosts
 from nvmebench.drive.stages import SearchSpec, search_settings
 from nvmebench.measurements import Series
@@ -13,7 +14,6 @@ from nvmebench.search.budget import Budget
 from nvmebench.search.comparison import read_comparison
 from nvmebench.search.samples import Sample
 from nvmebench.search.session import Sampler, Session
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import GIB, KIB, MIB
 from nvmebench.workload import generic_workload
 

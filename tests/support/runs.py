@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+from nvmebench.aio_setting import DEFAULTS
 from nvmebench.commands.kinds import KINDS
 from nvmebench.commands.options import RecheckOptions, SweepOptions
 from nvmebench.commands.recheck.command import read_reference
@@ -16,7 +17,6 @@ from nvmebench.measurements import RankSample
 from nvmebench.runs.folder import SAMPLES, create_run
 from nvmebench.runs.journal import Journal
 from nvmebench.search.samples import Request, Sample
-from nvmebench.settings import DEFAULTS
 from nvmebench.stored import save
 from nvmebench.units import GIB
 from tests.support.drives import GRID

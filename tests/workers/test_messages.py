@@ -6,9 +6,9 @@ from multiprocessing import Pipe
 import pytest
 from pydantic import ValidationError
 
+from nvmebench.aio_setting import Setting
 from nvmebench.drive.messages import Elapsed, Measure
 from nvmebench.drive.workers.messages import Call, Channel, ChannelClosed, Crashed, Replies, decode, encode
-from nvmebench.settings import Setting
 
 
 def test_a_message_arrives_as_its_own_type_also_inside_another():

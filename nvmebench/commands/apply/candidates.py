@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.arguments import StrPath
 from nvmebench.change import Change
 from nvmebench.commands.best import JobBest
@@ -16,7 +17,6 @@ from nvmebench.drive.best import Best
 from nvmebench.errors import InputError
 from nvmebench.findings import Finding
 from nvmebench.host.gpu import job_gpus
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.shell import command_line
 from nvmebench.units import format_size
 from nvmebench.zero.aio import NESTED, OLD_THREADS, THREADS, aio_changes, own_values, threads_key

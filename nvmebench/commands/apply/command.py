@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from nvmebench.aio_setting import Setting
 from nvmebench.commands.apply.writing import Applied, write_result
 from nvmebench.commands.best import JobBest
 from nvmebench.commands.options import ApplyOptions, TunedConfigOptions, WritingOptions
@@ -22,10 +23,9 @@ from nvmebench.config.saving import Edit, save_edit, save_text, unified_diff
 from nvmebench.errors import InputError
 from nvmebench.files import STDIN
 from nvmebench.findings import Finding
+from nvmebench.flags import with_keywords
 from nvmebench.in_scripts import is_enabled
 from nvmebench.observer import Observer
-from nvmebench.options import with_keywords
-from nvmebench.settings import Setting
 from nvmebench.shell import command_line, launch_lines, run_line
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.checkpoints import checkpoint_findings
@@ -186,5 +186,5 @@ def _tuned_config(options: TunedConfigOptions, observer: Observer) -> dict[str, 
     return editor.data
 
 
-apply_settings = with_keywords(apply, ApplyOptions, "best", "config")
-tuned_config = with_keywords(_tuned_config, TunedConfigOptions, "config", "best")
+apply_settings = with_keywords("apply_settings", apply, ApplyOptions, "best", "config")
+tuned_config = with_keywords("tuned_config", _tuned_config, TunedConfigOptions, "config", "best")

@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint.api import CheckpointException
 
+from nvmebench.aio_setting import Setting
 from nvmebench.commands.checkpoint import methods
 from nvmebench.commands.checkpoint.methods import ServiceOptions, SharedFolder, TimeMethod
 from nvmebench.drive.child.timing import DataError, StepFailed, TimedSteps
@@ -20,7 +21,6 @@ from nvmebench.drive.workers.child.operator import load_aio
 from nvmebench.drive.workers.child.service import Service
 from nvmebench.drive.workers.messages import Message, expect
 from nvmebench.host.toolchain import installed_version
-from nvmebench.settings import Setting
 from nvmebench.units import round_up
 
 

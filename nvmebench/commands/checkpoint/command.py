@@ -7,6 +7,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.commands.checkpoint.methods import (
     BASELINE,
     CEILING,
@@ -26,12 +27,12 @@ from nvmebench.drive.sampler import TransferSampler, claim_drives
 from nvmebench.drive.workers.context import Needs, RunContext
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding, errors_in
+from nvmebench.flags import with_keywords
 from nvmebench.host.gpu import visible_gpus
 from nvmebench.host.limits import memlock_fix
 from nvmebench.host.ranks import RankInfo, ranks_on_host
 from nvmebench.host.toolchain import installed_version
 from nvmebench.observer import Observer
-from nvmebench.options import with_keywords
 from nvmebench.runs.active import RunResult, start_run
 from nvmebench.runs.plan import CommonFields, require
 from nvmebench.runs.resuming import refuse_change
@@ -40,7 +41,6 @@ from nvmebench.search.candidates import Candidate
 from nvmebench.search.confirm import MIN_TRIALS, Pairing
 from nvmebench.search.grid import ROUNDS, search_all
 from nvmebench.search.samples import Request, SampleSize
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import KIB, MIB, counted, format_size
 from nvmebench.workload import Traffic, Workload
 
@@ -205,7 +205,7 @@ def checkpoint(options: CheckpointOptions, observer: Observer) -> RunResult[Chec
             return None
         places = context.places
         common = run.plan_fields(options.with_values(directory=Path(places[0].path), ranks=len(places)))
-        plan = run.resumed.plan if run.resumed else make_plan(common, places, options.size, aio or DEFAULTS)
+        plan = run.resumed.plan if run.resumed else make_plan(common, places, options.size_bytes, aio or DEFAULTS)
         observer.say(_describe(plan, context))
         run.begin(plan)
         pairing = Pairing(SampleSize(plan.limits.largest_bytes), max_pairs=_MAX_PAIRS)
@@ -213,4 +213,4 @@ def checkpoint(options: CheckpointOptions, observer: Observer) -> RunResult[Chec
         return run.publish()
 
 
-time_checkpoints = with_keywords(checkpoint, CheckpointOptions, "directory")
+time_checkpoints = with_keywords("time_checkpoints", checkpoint, CheckpointOptions, "directory")

@@ -6,9 +6,9 @@ from typing import Literal
 
 from packaging.version import Version
 
+from nvmebench.aio_setting import Setting
 from nvmebench.drive.workers.messages import Message
 from nvmebench.errors import InputError
-from nvmebench.settings import Setting
 from nvmebench.units import counted
 
 

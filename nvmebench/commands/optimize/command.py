@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from nvmebench.arguments import optional
 from nvmebench.change import Change
 from nvmebench.commands.launching import check_same_command, claim_drives, guard_for, without_secrets
 from nvmebench.commands.optimize.candidates import Candidates
@@ -24,6 +25,7 @@ from nvmebench.commands.recommendation import Recommendation, read_drive_result
 from nvmebench.config.launchers.locate import open_config
 from nvmebench.errors import InputError
 from nvmebench.findings import Finding
+from nvmebench.flags import with_keywords
 from nvmebench.host.limits import spare_ram_bytes
 from nvmebench.jobs import synthetic
 from nvmebench.jobs.launch_line import config_file, fingerprint, swap_directories
@@ -32,16 +34,16 @@ from nvmebench.jobs.limits import reserved_ram_bytes
 from nvmebench.jobs.messages import WARM_UP_STEPS
 from nvmebench.jobs.samples import change_of, obstacle_to_comparing, outcome_of
 from nvmebench.observer import Observer
-from nvmebench.options import with_keywords
 from nvmebench.runs.active import ActiveRun, RunResult, start_run
 from nvmebench.runs.folder import SAMPLES, refuse_unwritable
+from nvmebench.runs.resuming import refuse_change
 from nvmebench.runs.run import Kind
 from nvmebench.search.budget import UNLIMITED_BYTES, UNLIMITED_SECONDS, Budget
 from nvmebench.search.samples import Request, Sample
 from nvmebench.units import counted, format_size
 from nvmebench.zero.estimate import Machine
 from nvmebench.zero.job import Job
-from nvmebench.zero.paths import nearest_folder
+from nvmebench.zero.paths import nearest_folder, parse_nvme_path
 from nvmebench.zero.reading import describe_job, read_known_job
 from nvmebench.zero.traffic import launch_bytes
 
@@ -184,7 +186,9 @@ def _optimize_anew(run: _Run, options: OptimizeOptions) -> RunResult[OptimizePla
     """The run's folder is made after the first launch that works, since only that shows the job and its drive."""
     refuse_unwritable(options.out)
     recommended = read_drive_result(options.best) if options.best else None
-    path = options.nvme_path or (recommended.best.nvme_path if recommended and recommended.best else None)
+    path = optional("--nvme-path", options.nvme_path, parse_nvme_path) or (
+        recommended.best.nvme_path if recommended and recommended.best else None
+    )
     plan, known, share = _first_plan(run, options)
     launcher, observer = _launcher(run, options, plan), run.observer
     observer.say(_describe(plan, known, launcher))
@@ -231,6 +235,7 @@ def optimize(options: OptimizeOptions, observer: Observer) -> RunResult[Optimize
             return _optimize_anew(run, options)
         plan = run.resumed.plan
         check_same_command(run.resumed, options.command, options.config)
+        refuse_change(run.resumed.folder, "--model", plan.options.model, options.model)
         if options.dry_run:
             return RunResult(plan)
         launcher = _launcher(run, options, plan)
@@ -240,4 +245,4 @@ def optimize(options: OptimizeOptions, observer: Observer) -> RunResult[Optimize
         return run.publish()
 
 
-optimize_job = with_keywords(optimize, OptimizeOptions, "config", "command")
+optimize_job = with_keywords("optimize_job", optimize, OptimizeOptions, "config", "command")

@@ -4,6 +4,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+from nvmebench.aio_setting import Setting
 from nvmebench.commands.optimize.plan import DriveSpeeds
 from nvmebench.commands.options import SweepOptions
 from nvmebench.commands.recommendation import Recommendation
@@ -12,7 +13,6 @@ from nvmebench.errors import NvmebenchError
 from nvmebench.findings import Finding
 from nvmebench.observer import SILENT, Observer
 from nvmebench.search.budget import Budget
-from nvmebench.settings import Setting
 from nvmebench.units import GIB
 
 _SWEEP, _LEAST_SWEEP = Budget(30, 3 * GIB), Budget(15, GIB)

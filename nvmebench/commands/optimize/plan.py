@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from nvmebench.aio_setting import Setting
 from nvmebench.change import Change
 from nvmebench.commands.best import JobBest
 from nvmebench.commands.launching import CommandPlan
@@ -11,7 +12,6 @@ from nvmebench.jobs.samples import PhaseShare
 from nvmebench.jobs.synthetic import SyntheticJob
 from nvmebench.measurements import Phase
 from nvmebench.runs.plan import require
-from nvmebench.settings import Setting
 from nvmebench.zero.estimate import Machine
 from nvmebench.zero.models.model import Observed
 from nvmebench.zero.models.profiled import ProfiledModel

@@ -5,6 +5,7 @@ from dataclasses import dataclass, fields, replace
 from functools import cache
 from typing import Any, Literal
 
+from nvmebench.aio_setting import Setting
 from nvmebench.change import Change, Changes
 from nvmebench.commands.optimize.candidates import Candidate, Candidates
 from nvmebench.host.limits import (
@@ -15,7 +16,6 @@ from nvmebench.host.limits import (
     MALLOC_RETURNS_ALL,
     THREADS_VARIABLE,
 )
-from nvmebench.settings import Setting
 from nvmebench.units import MIB, round_up
 from nvmebench.zero.checks.resources import persistence_findings
 from nvmebench.zero.fitting import (

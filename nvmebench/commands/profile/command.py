@@ -12,6 +12,7 @@ from nvmebench.commands.launching import without_secrets
 from nvmebench.commands.options import ProfileOptions
 from nvmebench.errors import NvmebenchError
 from nvmebench.findings import Finding
+from nvmebench.flags import with_keywords
 from nvmebench.jobs.guard import Guard
 from nvmebench.jobs.launch_line import HIDDEN, Redaction, config_file, swap_directories
 from nvmebench.jobs.messages import WARM_UP_STEPS, Process, Profile, Timeline, nodes_of
@@ -19,7 +20,6 @@ from nvmebench.jobs.samples import PhaseShare, phases_of, step_seconds, transfer
 from nvmebench.jobs.watching import Watched, watch_job
 from nvmebench.measurements import Phase, RankSample, Step, Transfer
 from nvmebench.observer import Observer
-from nvmebench.options import with_keywords
 from nvmebench.runs.active import ActiveRun, RunResult, start_run
 from nvmebench.runs.best import Result
 from nvmebench.runs.folder import refuse_unwritable
@@ -198,4 +198,4 @@ def profile(options: ProfileOptions, observer: Observer) -> RunResult[ProfilePla
         return run.publish()
 
 
-profile_job = with_keywords(profile, ProfileOptions, "command")
+profile_job = with_keywords("profile_job", profile, ProfileOptions, "command")

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+from nvmebench.aio_setting import Setting
 from nvmebench.commands.options import RecheckOptions
 from nvmebench.commands.recheck.conclusion import BUSY_CODES, Judgement, conclude, missing_huge_pages
 from nvmebench.commands.recheck.plan import RecheckPlan, RecheckResult, Reference
@@ -27,19 +28,18 @@ from nvmebench.drive.sampler import aio_sampler, claim_drives
 from nvmebench.drive.sizing import SMALL_PASS_BYTES, stream_size
 from nvmebench.drive.workers.context import Needs, RunContext
 from nvmebench.errors import InputError, NvmebenchError
+from nvmebench.flags import with_keywords
 from nvmebench.host.drives import describe_drive
 from nvmebench.host.launchers import is_launched
 from nvmebench.host.limits import gives_huge_pages
 from nvmebench.host.ranks import RankInfo
 from nvmebench.observer import Observer
-from nvmebench.options import with_keywords
 from nvmebench.runs.active import ActiveRun, RunResult, start_run
 from nvmebench.runs.folder import find_run, kind_of, open_run
 from nvmebench.runs.run import Conclusion, Kind
 from nvmebench.search.budget import Budget
 from nvmebench.search.samples import Sample, SampleSize, Stream, in_stages
 from nvmebench.search.session import Session
-from nvmebench.settings import Setting
 from nvmebench.units import GIB, counted, format_size
 
 # What a recheck writes to one drive, unless its fewest processes need more.
@@ -260,4 +260,4 @@ def recheck(options: RecheckOptions, observer: Observer) -> RunResult[RecheckPla
         return run.publish()
 
 
-recheck_run = with_keywords(recheck, RecheckOptions, "run", "directories")
+recheck_run = with_keywords("recheck_run", recheck, RecheckOptions, "run", "directories")

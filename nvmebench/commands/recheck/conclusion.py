@@ -6,6 +6,7 @@ from dataclasses import asdict, replace
 from statistics import fmean, median
 from typing import Any
 
+from nvmebench.aio_setting import Setting
 from nvmebench.commands.recheck.changes import differences
 from nvmebench.commands.recheck.plan import HostResult, RecheckPlan, RecheckResult
 from nvmebench.commands.recheck.speeds import (
@@ -34,7 +35,6 @@ from nvmebench.runs.run import Conclusion, Run, decide
 from nvmebench.search.candidates import Candidate
 from nvmebench.search.samples import Sample, in_stages
 from nvmebench.search.stats import Gain
-from nvmebench.settings import Setting
 from nvmebench.units import MIB
 
 # The one doubt that is about the reference, and not about today.

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.commands.options import SweepOptions
-from nvmebench.commands.sweep.definition import expand_grid, over, spanning, with_definition
 from nvmebench.commands.sweep.forecast import crash_warnings, describe_plan
+from nvmebench.commands.sweep.spec_files import expand_grid, over, spanning, with_definition
 from nvmebench.drive.best import Best
 from nvmebench.drive.conclusion import conclude_aio
 from nvmebench.drive.gds import gds_grid
@@ -23,7 +24,6 @@ from nvmebench.runs.active import ActiveRun, RunResult, start_run
 from nvmebench.runs.resuming import refuse_change
 from nvmebench.runs.run import Kind, Run
 from nvmebench.search.budget import Budget
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.workload import Workload, generic_workload
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.job import NO_HUGE_PAGES_FROM_CUDA, Job
@@ -88,7 +88,7 @@ def _check_same(run: Run[SweepPlan], options: SweepOptions, job: Job | None) -> 
         refuse_change(folder, flag.name, getattr(before, axis), getattr(now, axis), flag.spell)
     if job:
         refuse_change(folder, "baseline", plan.baseline, _on_engine(job.aio, plan.engine).key)
-        stored = plan.options.with_values(workload=options.workload or plan.options.workload)
+        stored = plan.options.with_values(**options.model_dump(include={"workload", "model"}, exclude_none=True))
         model = read_model(stored.model, stored.job_flags) if stored.model else None
         workload = replace(_workload(stored, job, model, plan.ranks, SILENT), align_bytes=plan.workload.align_bytes)
         refuse_change(folder, "workload", plan.workload, workload, Workload.describe)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from nvmebench.aio_setting import Setting
 from nvmebench.config.editor import DictEditor, Editor
 from nvmebench.config.launchers.found import LauncherOptions
 from nvmebench.config.launchers.locate import open_config
@@ -16,7 +17,6 @@ from nvmebench.search.budget import FRESH_PROCESS_SECONDS
 from nvmebench.search.confirm import RESERVED_PAIRS
 from nvmebench.search.grid import ROUNDS
 from nvmebench.search.race import screening_samples, trials_for
-from nvmebench.settings import Setting
 from nvmebench.units import GIB, counted, format_duration, format_size
 from nvmebench.zero.checks import job_findings
 from nvmebench.zero.estimate import Machine

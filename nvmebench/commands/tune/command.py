@@ -4,8 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.commands.options import Definition, ImportOptions, TuneOptions
-from nvmebench.commands.sweep.definition import UPSTREAM_DEFAULTS, expand_grid, over, read_definition
+from nvmebench.commands.sweep.spec_files import UPSTREAM_DEFAULTS, expand_grid, over, read_definition
 from nvmebench.commands.tune.ds_nvme_tune import DsNvmeTune
 from nvmebench.commands.tune.logs import read_logs
 from nvmebench.drive.best import Best
@@ -18,14 +19,13 @@ from nvmebench.drive.stages import search_settings, search_spec
 from nvmebench.drive.workers.context import Needs, RunContext
 from nvmebench.errors import InputError
 from nvmebench.findings import Finding
+from nvmebench.flags import with_keywords
 from nvmebench.observer import SILENT, Observer
-from nvmebench.options import with_keywords
 from nvmebench.runs.active import ActiveRun, RunResult, start_run
 from nvmebench.runs.resuming import refuse_change
 from nvmebench.runs.run import Kind
 from nvmebench.search.ranking import rank
 from nvmebench.search.samples import IMPORT_STAGE
-from nvmebench.settings import DEFAULTS, Setting
 from nvmebench.units import MIB, format_size, short_size
 from nvmebench.workload import Workload, generic_workload
 
@@ -136,7 +136,7 @@ def run_tune(options: TuneOptions, observer: Observer = SILENT) -> RunResult[Tun
         observer.say(_describe(plan))
         run.begin(plan)
         if all(sample.request.stage == IMPORT_STAGE for sample in run.journal.samples):
-            _run_ds_nvme_tune(run, context, options.timeout)
+            _run_ds_nvme_tune(run, context, options.timeout_seconds)
         session = aio_sampler(context, plan).session_in(run)
         ranking = rank(aio_candidates(plan, session.imported), session.weights, session.imported)
         leaders = [Setting.from_key(candidate.key) for candidate in ranking.measured()[:_LEADERS]]
@@ -177,4 +177,4 @@ def import_(options: ImportOptions, observer: Observer) -> RunResult[ImportPlan,
         return run.publish()
 
 
-import_logs = with_keywords(import_, ImportOptions, "log_dir")
+import_logs = with_keywords("import_logs", import_, ImportOptions, "log_dir")

@@ -9,7 +9,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from nvmebench.commands.sweep.definition import expand_grid, spanning
+from nvmebench.aio_setting import Setting
+from nvmebench.commands.sweep.spec_files import expand_grid, spanning
 from nvmebench.commands.tune.logs import log_files, parse_log
 from nvmebench.drive.messages import RunProgram
 from nvmebench.drive.workers.process import ChildProcess
@@ -19,7 +20,6 @@ from nvmebench.knobs import AXES
 from nvmebench.observer import Observer
 from nvmebench.runs.journal import Journal
 from nvmebench.search.samples import IMPORT_STAGE, Request, Sample
-from nvmebench.settings import Setting
 from nvmebench.units import format_duration, short_size
 from nvmebench.workload import OPS
 

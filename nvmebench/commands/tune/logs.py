@@ -5,11 +5,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+from nvmebench.aio_setting import Setting
 from nvmebench.errors import InputError
 from nvmebench.files import read_text
 from nvmebench.findings import Finding
 from nvmebench.search.samples import IMPORT_STAGE, Request, Sample
-from nvmebench.settings import Setting
 from nvmebench.units import GIB, counted, format_size, parse_size
 
 _NAME = re.compile(

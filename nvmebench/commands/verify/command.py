@@ -5,8 +5,8 @@ from typing import Any
 from nvmebench.commands.options import VerifyOptions
 from nvmebench.commands.verify.comparison import VERIFY_COMMAND, compare_on_own_job, compare_on_synthetic_job
 from nvmebench.commands.verify.proof import PROOF, prove
+from nvmebench.flags import with_keywords
 from nvmebench.observer import Observer
-from nvmebench.options import with_keywords
 from nvmebench.runs.active import RunResult
 from nvmebench.runs.folder import find_run, kind_of
 
@@ -24,5 +24,11 @@ def verify(options: VerifyOptions, observer: Observer) -> RunResult[Any, Any]:
     return compare_on_synthetic_job(options, observer)
 
 
-verify_config = with_keywords(verify, VerifyOptions, "config")
-verify_checkpoint = with_keywords(prove, VerifyOptions, "config")
+verify_config = with_keywords("verify_config", verify, VerifyOptions, "config", without=["checkpoint"])
+verify_checkpoint = with_keywords(
+    "verify_checkpoint",
+    prove,
+    VerifyOptions,
+    "config",
+    without=["checkpoint", "command", "against", "pairs", "inference", "unguarded"],
+)

@@ -311,7 +311,7 @@ def _require_disk(plan: ProofPlan) -> None:
 
 def prove(options: VerifyOptions, observer: Observer) -> RunResult[ProofPlan, ProofResult]:
     """Test on the installed DeepSpeed whether a small job with this config resumes exactly and exports correctly."""
-    options = VerifyOptions(**{**options.given(), "checkpoint": True})
+    options = VerifyOptions(**{**options.model_dump(exclude_unset=True), "checkpoint": True})
     sides, requires_run = _sides(options, options.config) if options.config else (None, False)
     with start_run(PROOF, options, observer) as run:
         launcher = synthetic_sides.get_ready(run, options, sides)

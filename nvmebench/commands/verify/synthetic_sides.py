@@ -18,6 +18,7 @@ from nvmebench.config.editor import Editor
 from nvmebench.config.keys import name_of
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding, errors_in
+from nvmebench.host.activity import busy_findings
 from nvmebench.host.checks import machine_findings, refuse_errors
 from nvmebench.host.drives import require_directory
 from nvmebench.host.gpu import visible_gpus
@@ -99,13 +100,12 @@ class Sides:
         return {**run.plan_fields(options), **own, "ranks": self.ranks}
 
 
-def _require_gpus(ranks: int, *, allow_busy: bool) -> None:
+def _check_gpus(ranks: int, *, allow_busy: bool) -> list[Finding]:
     gpus = visible_gpus()
     if gpus and ranks > len(gpus):
         raise InputError(f"Each rank needs a GPU of its own, and only {len(gpus)} are visible. Lower --ranks.")
     busy = next((gpu.occupation for gpu in gpus[:ranks] if gpu.occupation), None)
-    if busy and not allow_busy:
-        raise NvmebenchError(f"{busy}. Wait for that work to end, or pass --allow-busy.")
+    return busy_findings(busy, allowed=allow_busy)
 
 
 def get_ready(run: ActiveRun[Any, Any], options: VerifyOptions, sides: Sides | None) -> Launcher:
@@ -123,9 +123,10 @@ def get_ready(run: ActiveRun[Any, Any], options: VerifyOptions, sides: Sides | N
     for directory in sides.directories:
         require_directory(directory)
     refuse_errors(machine_findings(need_gpu=bool(visible_gpus())))
-    _require_gpus(sides.ranks, allow_busy=options.allow_busy)
+    of_gpus = _check_gpus(sides.ranks, allow_busy=options.allow_busy)
     guard = guard_for("verify", options, [sys.executable])
-    claim_drives(run, guard, sides.directories)
+    places = claim_drives(run, guard, sides.directories, of_gpus)
+    refuse_errors([finding for place in places for finding in place.findings if finding.code == "direct-io"])
     # What one side is advised to set must not reach the other from the user's shell.
     advised = {name: value for side in sides.configs.values() for name, value in side.env.items()}
     env = with_variables(script_environment(), without_advised(advised))

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from nvmebench.aio_setting import Setting
 from nvmebench.drive.workers.child import cuda
 from nvmebench.drive.workers.child.operator import load_aio
-from nvmebench.settings import Setting
 from nvmebench.workload import Traffic
 
 _BYTE = torch.empty(0, dtype=torch.uint8)

@@ -9,13 +9,13 @@ from typing import Any
 
 import torch
 
+from nvmebench.aio_setting import Setting
 from nvmebench.drive.child import stamps
 from nvmebench.drive.child.backends import AioBackend, BounceBackend, GdsBackend
 from nvmebench.drive.child.messages import Seals
 from nvmebench.drive.child.stamps import Seal
 from nvmebench.drive.child.timing import DataError
 from nvmebench.drive.messages import AioOptions
-from nvmebench.settings import Setting
 from nvmebench.workload import PLAIN, Batch, Workload
 
 

@@ -1,8 +1,8 @@
 """Between a rank and an engine in another process: one message for each of the engine's methods."""
 
+from nvmebench.aio_setting import Setting
 from nvmebench.drive.messages import AioOptions
 from nvmebench.drive.workers.messages import Message
-from nvmebench.settings import Setting
 
 # For each file, the first stamp and the checksum of its last write.
 Seals = dict[str, tuple[int, int]]

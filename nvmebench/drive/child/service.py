@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.drive.child import pages
 from nvmebench.drive.child.engine import Engine, make_engine
 from nvmebench.drive.child.launcher import Launcher
@@ -12,7 +13,6 @@ from nvmebench.drive.workers.child import cuda
 from nvmebench.drive.workers.child.group import Group
 from nvmebench.drive.workers.child.service import Service
 from nvmebench.drive.workers.messages import Message, expect
-from nvmebench.settings import DEFAULTS, Setting
 
 
 def _one_pass(

@@ -6,6 +6,7 @@ This module is both the proxy that a rank holds and the main program at its othe
 from collections.abc import Mapping
 from pathlib import Path
 
+from nvmebench.aio_setting import Setting
 from nvmebench.drive.child import messages
 from nvmebench.drive.child.engine import Engine, make_engine
 from nvmebench.drive.child.messages import Seals
@@ -15,7 +16,6 @@ from nvmebench.drive.workers.child.fork import ForkedProcess
 from nvmebench.drive.workers.child.startup import connect_to_parent
 from nvmebench.drive.workers.messages import Channel, ChannelClosed, Message, Nothing, expect
 from nvmebench.drive.workers.process import ChildProcess
-from nvmebench.settings import Setting
 
 
 class SubprocessFailed(RuntimeError):

@@ -16,6 +16,7 @@ from nvmebench import stored
 from nvmebench.in_scripts import nvme_fp32_state_dict, restore_nvme_optimizer
 from nvmebench.jobs.synthetic import CheckpointTask, SyntheticJob
 from nvmebench.runtime import synthetic
+from nvmebench.zero.job import Job
 from nvmebench.zero.models.building import Request
 
 Batch = Callable[[], dict[str, Any]]
@@ -45,14 +46,14 @@ def _from_transformers(job: SyntheticJob) -> tuple[torch.nn.Module, Batch]:
 
 
 def _start(job: SyntheticJob) -> tuple[Any, Batch]:
-    if "RANK" in os.environ:
+    if job.ranks > 1:
         deepspeed.init_distributed()
     else:
         synthetic.start_as_only_rank()
     if job.architecture:
         model, batch = _from_transformers(job)
     else:
-        with deepspeed.zero.Init(config_dict_or_path=job.config):
+        with deepspeed.zero.Init(config_dict_or_path=job.config, enabled=Job(job.config, None).stage == 3):
             model = synthetic.Stack(job.shapes, set(job.frozen), recomputes=job.flags.gradient_checkpointing)
         batch = synthetic.fixed_batch(job.tokens, job.width)
     trained: list[Any] = [parameter for parameter in model.parameters() if parameter.requires_grad]

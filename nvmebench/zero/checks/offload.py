@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from nvmebench.aio_setting import DEFAULTS
 from nvmebench.config.editor import DictEditor
 from nvmebench.config.keys import is_present, key_in, key_path
 from nvmebench.config.placeholders import Placeholder
 from nvmebench.errors import InputError
 from nvmebench.findings import Finding
-from nvmebench.settings import DEFAULTS
 from nvmebench.units import counted
 from nvmebench.zero import aio
 from nvmebench.zero.checks.findings import YAML_SWITCHES, error, shown, unless_unknown, warning

@@ -5,7 +5,7 @@ Python function, validation, the command that a run stores and the check on resu
 """
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
@@ -27,6 +27,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Flag:
     # Takes the text that the user typed, or a Python value, or what it has returned before. Raises InputError.
+    # It also reads a stored run's value back, perhaps on another machine, so it must not look at the disk.
     parse: Callable[[object], Any]
     # None keeps the option off the command line.
     help: str | None = ""
@@ -79,8 +80,8 @@ class Options(BaseModel):
     def _parse(cls, value: object, info: ValidationInfo) -> object:
         assert info.field_name
         flag = cls.flags()[info.field_name]
-        is_left_out = value is None and cls.model_fields[info.field_name].default is None
-        return None if is_left_out else argument(flag.name, value, flag.parse)
+        field = cls.model_fields[info.field_name]
+        return field.default if value is None and not field.is_required() else argument(flag.name, value, flag.parse)
 
     def given(self) -> dict[str, Any]:
         """The values that differ from their defaults, by field."""
@@ -130,8 +131,15 @@ class BudgetedOptions(ResumableOptions):
     write_budget: Annotated[int | None, size_flag("Hard limit on bytes written.", role="stored")] = None
 
 
-def with_keywords(command: Callable[[Model, Observer], T], model: type[Model], *positional: str) -> Callable[..., T]:
-    """The public function of a command: it takes the model's fields as its arguments, and an `observer`."""
+def with_keywords(
+    name: str,
+    command: Callable[[Model, Observer], T],
+    model: type[Model],
+    *positional: str,
+    without: Collection[str] = (),
+) -> Callable[..., T]:
+    """A command as the public function `nvmebench.NAME`, which takes the model's fields and an `observer`."""
+    named = [field for field in model.flags() if field not in (*positional, *without)]
 
     def parameter(name: str, kind: Any) -> inspect.Parameter:
         field = model.model_fields[name]
@@ -140,7 +148,7 @@ def with_keywords(command: Callable[[Model, Observer], T], model: type[Model], *
     signature = inspect.Signature(
         [
             *(parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in positional),
-            *(parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in model.flags() if name not in positional),
+            *(parameter(name, inspect.Parameter.KEYWORD_ONLY) for name in named),
             inspect.Parameter("observer", inspect.Parameter.KEYWORD_ONLY, default=SILENT),
         ]
     )
@@ -151,5 +159,6 @@ def with_keywords(command: Callable[[Model, Observer], T], model: type[Model], *
         return command(model(**values), observer)
 
     vars(function)["__signature__"] = signature
-    function.__name__, function.__module__, function.__doc__ = command.__name__, command.__module__, command.__doc__
+    function.__name__ = function.__qualname__ = name
+    function.__module__, function.__doc__ = "nvmebench", command.__doc__
     return function

@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.commands.options import MAX_SETTINGS, Definition, SweepOptions, parse_axis
 from nvmebench.config.document import parse_text
 from nvmebench.errors import InputError
 from nvmebench.files import read_text
 from nvmebench.knobs import AXES
-from nvmebench.settings import DEFAULTS, Setting
 
 _ALIASES = dict.fromkeys(("intra_op_parallelism", "io_parallel", "thread_count", "num_threads"), "parallelism")
 
