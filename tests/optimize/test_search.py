@@ -287,18 +287,21 @@ def test_a_run_that_spent_its_budget_says_so_early_and_resumes_with_a_larger_one
     assert any("15 more launches: about" in line and first in line and "allow 3 of them" in line for line in said)
     with pytest.raises(InputError, match="at least as much"):
         optimize(job, resume="run", write_budget="20G")
-    job.inference = True
+    job.frozen = ["layers.0.weight0"]
     with pytest.raises(InputError, match="now has another model"):
         optimize(job, resume="run", write_budget="100G")
-    job.inference = False
+    job.frozen = []
     assert optimize(job, resume="run").best.gain
 
 
 def test_inference_keeps_what_fits_in_ram_and_needs_no_fresh(optimize, config):
     del config["optimizer"], config[ZERO]["offload_optimizer"]
     config[ZERO]["offload_param"] |= {"buffer_count": 30, "buffer_size": 2 * 10**7}
-    best = optimize(RecordedJob(config, inference=True), ram=620 * MIB).best
-    assert best.verdict == "improved" and 0 < best.after.read_bytes_per_step < best.before.read_bytes_per_step
+    job = RecordedJob(config, inference=True)
+    best = optimize(job, ram=700 * MIB).best
+    faster = job.recorded({}, {}).seconds / job.recorded(best.changes, best.env).seconds
+    assert faster > 1.1 and best.gain.ratio == pytest.approx(faster, rel=0.08)
+    assert 0 < best.after.read_bytes_per_step < best.before.read_bytes_per_step
     assert not any("persistence" in key for key in best.changes) and best.losses_agree
     assert apply_settings("best.json", "c.json").edit.written
 

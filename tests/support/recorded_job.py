@@ -119,6 +119,7 @@ class RecordedJob:
     inference: bool = False
     on_gpu: bool = False
     loads_checkpoint: bool = False
+    frozen: list = field(default_factory=list)
     seconds: object = lambda job, env: None
     more_ram: object = lambda job, env: 0
     crashes: object = lambda job, env: False
@@ -128,7 +129,7 @@ class RecordedJob:
     noise: object = field(default_factory=lambda: partial(random.Random(0).lognormvariate, 0, 0.03))
 
     def _profile(self, job, recording):
-        model = json.loads(_model_file(self.inference).read_text())
+        model = json.loads(_model_file(self.inference).read_text()) | {"frozen": self.frozen}
         fields = {**recording["profile"], "config": job.config, "model": model, "timeline": {}}
         return TypeAdapter(Profile).validate_python(fields)
 
