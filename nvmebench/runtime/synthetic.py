@@ -12,11 +12,15 @@ import deepspeed
 import torch
 import torch.utils.checkpoint
 from deepspeed.accelerator import get_accelerator
-from torch.nn.functional import adaptive_avg_pool1d, linear
+from torch.nn.functional import adaptive_avg_pool1d
 
 
 class _Layer(torch.nn.Module):
-    """Each tensor takes part in the result, so each is fetched and gets a gradient."""
+    """Each tensor takes part in the result, so each is fetched and gets a gradient.
+
+    Autograd must never save a view of a parameter. A view keeps the gathered memory after ZeRO has released it, and on
+    one rank without a GPU it points into a swap buffer that another parameter is then read into.
+    """
 
     def __init__(self, tensors: Sequence[tuple[Sequence[int], bool]]) -> None:
         super().__init__()
@@ -27,11 +31,13 @@ class _Layer(torch.nn.Module):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         y = x
         for tensor in self.parameters():
-            if tensor.shape == y.shape[-1:]:
-                y = y + tensor
+            if tensor.dim() == 2:
+                inputs = adaptive_avg_pool1d(y.float(), tensor.shape[1]).to(tensor.dtype)
+                # DeepSpeed replaces this function with one that saves the parameter itself, so it is looked up here.
+                y = torch.nn.functional.linear(inputs, tensor)
             else:
-                matrix = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1)
-                y = linear(adaptive_avg_pool1d(y.float(), matrix.shape[1]).to(matrix.dtype), matrix)
+                bias = tensor.reshape(-1, tensor.shape[-1] if tensor.dim() else 1).mean(0, keepdim=True)
+                y = y + adaptive_avg_pool1d(bias.float(), y.shape[-1])
         return x + adaptive_avg_pool1d(torch.tanh(y).float(), x.shape[-1])
 
 

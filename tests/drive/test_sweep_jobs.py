@@ -113,6 +113,6 @@ def test_the_warning_comes_before_the_first_sample_and_the_run_keeps_it_and_the_
     cli.finish(process)
     assert "expected to fail" in Path("run/best.json").read_text()
     plan = json.loads(Path("run/plan.json").read_text())
-    assert plan["job_flags"]["inference"] and "--inference" in plan["command"]
+    assert plan["options"]["inference"] and "--inference" in plan["command"]
     assert "different --lora" in cli.run("sweep", "--resume", "run", "--lora", 8, expect=2).stderr
     cli.run("sweep", "--resume", "run", *job, "--allow-busy")

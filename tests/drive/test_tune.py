@@ -50,7 +50,7 @@ def test_a_log_is_kept_before_its_sample_so_that_no_kill_can_lose_it(drive, monk
         append(journal, sample)
 
     monkeypatch.setattr(Journal, "append", count_logs)
-    run_tune(TuneOptions([drive], "grid.json", io_size=4 << 20, no_write=True, allow_busy=True, out="run"))
+    run_tune(TuneOptions([drive], sweep_config="grid.json", io_size=4 << 20, no_write=True, allow_busy=True, out="run"))
     assert logs[0] == 1
 
 
