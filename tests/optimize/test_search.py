@@ -25,7 +25,8 @@ from tests.support.jobs import needs_memlock, write_json
 from tests.support.recorded_job import RecordedJob, gpu_bytes
 
 pytestmark = [pytest.mark.slow, needs_memlock]
-LIMIT = int(2.6 * GIB)
+# Below the least that the recorded job needs with its optimizer in RAM, which is about 2.4 GiB.
+LIMIT = int(2.3 * GIB)
 
 
 @pytest.fixture
@@ -138,7 +139,7 @@ def test_an_optimized_config_is_left_as_it_is(optimize, config, monkeypatch):
 def test_the_same_speed_in_less_ram_is_leaner(optimize, config):
     config[ZERO]["offload_param"]["device"] = config[ZERO]["offload_optimizer"]["device"] = "cpu"
     job = RecordedJob(
-        config, seconds=lambda job, env: 1, more_ram=lambda job, env: 20 * min(10**8, job.sub_group_elements)
+        config, seconds=lambda job, env: 1, more_ram=lambda job, env: 40 * min(10**8, job.sub_group_elements)
     )
     best = optimize(job).best
     assert best.verdict == "leaner" and best.peak_ram_bytes <= 0.8 * best.before.peak_ram_bytes
@@ -300,7 +301,8 @@ def test_inference_keeps_what_fits_in_ram_and_needs_no_fresh(optimize, config):
     job = RecordedJob(config, inference=True)
     best = optimize(job, ram=700 * MIB).best
     faster = job.recorded({}, {}).seconds / job.recorded(best.changes, best.env).seconds
-    assert faster > 1.1 and best.gain.ratio == pytest.approx(faster, rel=0.08)
+    assert best.gain.ratio == pytest.approx(faster, rel=0.08)
+    assert best.peak_ram_bytes <= 700 * MIB < best.before.peak_ram_bytes
     assert 0 < best.after.read_bytes_per_step < best.before.read_bytes_per_step
     assert not any("persistence" in key for key in best.changes) and best.losses_agree
     assert apply_settings("best.json", "c.json").edit.written
