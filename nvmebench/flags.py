@@ -5,8 +5,9 @@ Python function, validation, the command that a run stores and the check on resu
 """
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -69,7 +70,8 @@ class Options(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, protected_namespaces=())
 
     @classmethod
-    def flags(cls) -> dict[str, Flag]:
+    @cache
+    def flags(cls) -> Mapping[str, Flag]:
         """By field, with the command's own before those that it inherits."""
         names = (name for each in cls.__mro__ for name in inspect.get_annotations(each) if name in cls.model_fields)
         found = {name: cls.model_fields[name].metadata[-1] for name in names}

@@ -9,7 +9,7 @@ from typing import Any
 
 from nvmebench.commands.apply.candidates import usable_env
 from nvmebench.commands.apply.writing import write_result
-from nvmebench.commands.check import EstimateSummary, summarize
+from nvmebench.commands.estimate_summary import EstimateSummary, summarize
 from nvmebench.commands.options import InitOptions, WritingOptions
 from nvmebench.commands.reasons import reason_for
 from nvmebench.commands.recommendation import Recommendation, read_drive_result

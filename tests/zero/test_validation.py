@@ -69,6 +69,7 @@ def test_every_code_of_check_is_listed_and_explained():
     sources = [
         *(ROOT / "nvmebench/zero").rglob("*.py"),
         ROOT / "nvmebench/commands/check.py",
+        ROOT / "nvmebench/commands/estimate_summary.py",
     ]
     used = {code for path in sources for code in re.findall(r'code="([\w-]+)"', path.read_text())}
     assert used <= set(CHECK_CODES)
