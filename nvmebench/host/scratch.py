@@ -51,6 +51,12 @@ def clear_leftovers(directory: Path, run_id: str | None = None) -> None:
             _clear_if_abandoned(folder, run_id)
 
 
+def keep_while_alive(folder: Path) -> None:
+    """Other runs leave the folder alone until this process has ended too, even if its owner is killed."""
+    with contextlib.suppress(OSError):
+        fcntl.flock(os.open(folder / _MARKER, os.O_RDONLY), fcntl.LOCK_SH)
+
+
 @contextlib.contextmanager
 def scratch_folder(directory: Path, run_id: str | None = None) -> Iterator[Path]:
     """Its marker stays locked while this process lives, which tells a live folder from an abandoned one."""
@@ -60,9 +66,9 @@ def scratch_folder(directory: Path, run_id: str | None = None) -> Iterator[Path]
             with uninterrupted():
                 folder = Path(tempfile.mkdtemp(prefix=PREFIX, dir=directory.absolute()))
                 stack.callback(remove_tree, folder)
-            marker = stack.enter_context((folder / _MARKER).open("xb", buffering=0))
+            marker = stack.enter_context((folder / _MARKER).open("xb+", buffering=0))
             with contextlib.suppress(OSError):  # Some network file systems have no locks.
-                fcntl.flock(marker, fcntl.LOCK_EX)
+                fcntl.flock(marker, fcntl.LOCK_SH)
             marker.write(json.dumps({**_identity(folder), "pid": os.getpid(), "run": run_id}).encode())
         except OSError as error:
             raise InputError(

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from nvmebench import InputError, check_config, load_run, write_report
+from nvmebench.host.scratch import clear_leftovers
 from nvmebench.host.toolchain import child_environment
 from nvmebench.units import MIB
 from tests.support import cli
@@ -210,6 +211,23 @@ def test_the_job_ends_with_nvmebench(drive, number):
     cli.finish(process, 130 if number == signal.SIGINT else -number, timeout=60)
     cli.wait_until(lambda: not running_here(), 30)
     cli.wait_until(lambda: not os.listdir(drive), 30)
+
+
+def test_the_scratch_of_a_killed_run_goes_even_if_another_run_tidies_up_first():
+    code = "import sys, time; print('started', file=sys.stderr, flush=True); time.sleep(60)"
+    process = cli.start("profile", "--", sys.executable, "-c", code, env=environment())
+    assert any(line.startswith("started") for line in process.stderr)
+    (keeper,) = psutil.Process(process.pid).children()
+    launch_folder = Path(keeper.cmdline()[keeper.cmdline().index("-c") + 2])
+    keeper.suspend()
+    try:
+        process.kill()
+        process.wait()
+        clear_leftovers(launch_folder.parent)
+        assert (launch_folder / "leftovers").is_dir()
+    finally:
+        keeper.resume()
+    cli.wait_until(lambda: not launch_folder.exists() and not running_here(), 30)
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from nvmebench.files import remove_tree
+from nvmebench.host.scratch import keep_while_alive
 from nvmebench.jobs.keeper import starter
 from nvmebench.signals import STOP_SIGNALS, adopt_orphans
 
@@ -50,6 +51,7 @@ def _end_job() -> set[Path]:
 def main() -> None:
     folder, descriptor = Path(sys.argv[1]), int(sys.argv[2])
     adopt_orphans()
+    keep_while_alive(folder)  # It lists what has to be removed after the job.
     if not os.fork():
         starter.main(folder, Connection(descriptor))
     os.close(descriptor)
