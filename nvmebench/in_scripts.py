@@ -1,6 +1,7 @@
 """The functions that users call in their own training and export scripts. The work is done in `runtime`."""
 
 import gc
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,10 +10,10 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from nvmebench import runtime
-from nvmebench.arguments import StrPath, argument, parse_path
+from nvmebench.arguments import StrPath, argument, optional, parse_path
 from nvmebench.errors import InputError
-from nvmebench.runtime import repairs
-from nvmebench.units import counted
+from nvmebench.runtime import environment, repairs
+from nvmebench.units import counted, parse_size
 
 if TYPE_CHECKING:
     import torch
@@ -35,12 +36,18 @@ def is_enabled() -> bool:
     return bool(_loaded_repairs().is_enabled)
 
 
-def enable() -> None:
-    """Repair this process's DeepSpeed checkpoints, as `nvmebench run` does. Call it before `deepspeed.initialize`."""
+def enable(ram: int | str | None = None) -> None:
+    """Give this process the swapper and the repairs of `nvmebench run`. Call it before `deepspeed.initialize`.
+
+    `ram` is that command's --ram: the node's peak, up to which optimizer states stay in RAM.
+    """
+    ram_bytes = optional("ram", ram, parse_size)
     # An engine that exists has had none of the checks, and may have loaded a checkpoint already.
     engine = getattr(sys.modules.get("deepspeed.runtime.engine"), "DeepSpeedEngine", None)
     if engine and not is_enabled() and any(issubclass(type(each), engine) for each in gc.get_objects()):
         raise InputError("DeepSpeed has already started. Call nvmebench.enable() before deepspeed.initialize.")
+    if ram_bytes:
+        os.environ[environment.RAM] = str(ram_bytes)
     _loaded_repairs().enable()
 
 

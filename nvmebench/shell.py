@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from nvmebench.errors import InputError
 
 # Any other variable is a list with colons, to which a value is added.
-_SINGLE_VALUED = ("OMP_NUM_THREADS",)
+_SINGLE_VALUED = ("OMP_NUM_THREADS", "NVMEBENCH_RAM")
 
 
 def command_line(*words: object) -> str:

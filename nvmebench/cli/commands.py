@@ -180,14 +180,15 @@ def _check(options: of.CheckOptions, output: Output) -> int:
 
 @command_of(cli, "run", of.TrainOptions)
 def _run(options: of.TrainOptions, output: Output) -> None:
-    """Train, with DeepSpeed's NVMe checkpoints repaired.
+    """Train, with a faster optimizer step and repaired NVMe checkpoints.
 
     COMMAND is your launch line, unchanged. It takes the place of this process, so its output, input, signals and exit
-    code are its own. The job saves ordinary ZeRO-3 checkpoints, and resumes from them exactly.
+    code are its own. The job gets the same weights as under DeepSpeed alone, saves ordinary ZeRO-3 checkpoints, and
+    resumes from them exactly.
     """
     from nvmebench.commands.run import become_job
 
-    become_job(options.command, options.best)
+    become_job(options.command, options.best, options.ram)
 
 
 @command_of(cli, "profile", of.ProfileOptions)

@@ -20,8 +20,8 @@ from nvmebench.files import STDIN
 from nvmebench.findings import Finding, errors_in
 from nvmebench.flags import with_keywords
 from nvmebench.host.gpu import least_gpu_memory_bytes
-from nvmebench.host.limits import spare_ram_bytes
 from nvmebench.observer import Observer
+from nvmebench.runtime.node_ram import spare_ram_bytes
 from nvmebench.shell import launch_lines, run_line
 from nvmebench.units import format_size
 from nvmebench.zero.aio import target_version

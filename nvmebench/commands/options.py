@@ -371,7 +371,11 @@ class TrainOptions(Options):
     """Those of `nvmebench run`."""
 
     command: Annotated[tuple[str, ...], _COMMAND]
-    best: Annotated[Path | None, _file("Give the job this result's environment and CPUs.")] = None
+    best: Annotated[Path | None, _file("Give the job this result's environment, CPUs and RAM.")] = None
+    ram: Annotated[
+        int | None,
+        size_flag("Keep optimizer states in RAM, up to this peak for a node. [default: no more than DeepSpeed alone]"),
+    ] = None
 
 
 def _or_dict(parse: Callable[[object], Path]) -> Callable[[object], object]:

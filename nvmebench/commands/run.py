@@ -1,4 +1,4 @@
-"""`run`: replace this process with the user's job, in an environment that brings it the repairs."""
+"""`run`: replace this process with the user's job, in an environment that brings it the repairs and the swapper."""
 
 import os
 import signal
@@ -24,12 +24,13 @@ def _variables_of(best: StrPath | None) -> dict[str, str]:
     return {**variables, **cpus, environment.FROM_BEST: ":".join(variables)}
 
 
-def become_job(command: Sequence[str], best: StrPath | None) -> NoReturn:
+def become_job(command: Sequence[str], best: StrPath | None, ram_bytes: int | None) -> NoReturn:
     if os.pathsep in environment.HOOK_FOLDER:
         raise NvmebenchError(
             f"PYTHONPATH cannot name {environment.HOOK_FOLDER}, because of its colon. Install nvmebench elsewhere."
         )
-    env = environment.with_repairs({**os.environ, **_variables_of(best)})
+    limit = {environment.RAM: str(ram_bytes)} if ram_bytes else {}
+    env = environment.with_repairs({**os.environ, **_variables_of(best), **limit})
     environment.bind_to_cpus(env)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the job would inherit that.
         signal.signal(number, signal.SIG_DFL)

@@ -51,33 +51,6 @@ def memlock_fix(needed_bytes: int) -> str:
     )
 
 
-def _cgroup_limits() -> dict[Path, int]:
-    """The memory limit of each cgroup above this process that has one, by the group's folder."""
-    groups = [line.split(":", 2) for line in read_value(Path("/proc/self/cgroup")).splitlines()]
-    files = []
-    for _, controllers, path in groups:
-        if controllers in ("", "memory"):
-            name = "memory.limit_in_bytes" if controllers else "memory.max"
-            folder = Path(path.lstrip("/"))
-            files += [Path("/sys/fs/cgroup", controllers, part, name) for part in (folder, *folder.parents)]
-    return {file.parent: int(value) for file in files if (value := read_value(file)).isdigit()}
-
-
-def ram_bytes() -> int:
-    """The machine's RAM, within any container's or batch job's limit."""
-    return int(min([psutil.virtual_memory().total, *_cgroup_limits().values()]))
-
-
-def spare_ram_bytes() -> int:
-    """What can still be taken before the kernel has to end a process. Cached files count as free."""
-    spare = [psutil.virtual_memory().available]
-    for folder, limit in _cgroup_limits().items():
-        used = dict(line.split() for line in read_value(folder / "memory.stat").splitlines())
-        names = ("total_rss", "total_shmem") if "total_rss" in used else ("anon", "shmem")
-        spare.append(limit - sum(int(used.get(name, 0)) for name in names))
-    return int(min(spare))
-
-
 def _max_aio_slots() -> int:
     return int(read_value(Path("/proc/sys/fs/aio-max-nr")) or DEFAULT_AIO_SLOTS)
 

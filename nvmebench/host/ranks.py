@@ -13,6 +13,7 @@ from nvmebench.host import limits
 from nvmebench.host.drives import Drive
 from nvmebench.host.health import Health
 from nvmebench.host.toolchain import installed_version
+from nvmebench.runtime.node_ram import spare_ram_bytes
 
 MAX_RANKS = 256
 
@@ -55,7 +56,7 @@ def describe_rank(rank: int, directory: Path, drive: Drive, findings: Sequence[F
         socket.gethostname(),
         os.path.abspath(directory),
         drive,
-        limits.spare_ram_bytes(),
+        spare_ram_bytes(),
         limits.memlock_bytes(hard=True),
         limits.free_aio_slots(),
         limits.huge_pages_obstacle(),

@@ -11,21 +11,14 @@ from typing import Any
 import psutil
 
 from nvmebench.errors import NvmebenchError
-from nvmebench.host.limits import ram_bytes, spare_ram_bytes, status_field
+from nvmebench.host.limits import status_field
+from nvmebench.runtime.node_ram import reserved_ram_bytes, spare_ram_bytes
 from nvmebench.search.budget import BudgetSpent
-from nvmebench.units import KIB, MIB, format_size
-
-# What a job can take between two looks is less than this share of the RAM.
-_RESERVED_SHARE, _LEAST_RESERVED_BYTES = 0.04, 256 * MIB
+from nvmebench.units import KIB, format_size
 
 
 class OutOfRam(NvmebenchError):
     """The job was stopped at its limit, or before it could exhaust the machine."""
-
-
-def reserved_ram_bytes() -> int:
-    """What a trial must leave free."""
-    return max(_LEAST_RESERVED_BYTES, int(_RESERVED_SHARE * ram_bytes()))
 
 
 @dataclass(frozen=True, kw_only=True)

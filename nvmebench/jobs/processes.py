@@ -16,9 +16,9 @@ from typing import Any
 import psutil
 
 from nvmebench.errors import NvmebenchError
-from nvmebench.host.limits import spare_ram_bytes
 from nvmebench.jobs.keeper.starter import GuardKind, Start
 from nvmebench.jobs.launch_folder import Frame, LaunchFolder, main_stack
+from nvmebench.runtime.node_ram import spare_ram_bytes
 from nvmebench.signals import uninterrupted
 from nvmebench.units import MIB
 

@@ -11,6 +11,8 @@ from .patching import after_import, wrap
 HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "on_path")
 # The CPUs of `--best`, and the names of the variables that it has set. Colons part them: srun splits at commas.
 CPUS, FROM_BEST = "NVMEBENCH_CPUS", "NVMEBENCH_FROM_BEST"
+# The bytes of `--ram`.
+RAM = "NVMEBENCH_RAM"
 # A process that has lost our PYTHONPATH entry would train without the repairs, and nothing of ours could notice.
 # Importing DeepSpeed converts this variable to a number, so a sentence in it stops such a process and is shown in the
 # error. Our hook takes the sentence out again. The user's own value follows it.
@@ -61,7 +63,7 @@ def _export_to_other_nodes(real: Callable[[Any, str, str], None], runner: Any, n
     """The `deepspeed` launcher hands only a few variables to other nodes, and always PYTHONPATH."""
     exports = {name: value}
     if name == "PYTHONPATH":
-        names = [CPUS, FROM_BEST, _ALARM_VARIABLE, *os.environ.get(FROM_BEST, "").split(":")]
+        names = [CPUS, RAM, FROM_BEST, _ALARM_VARIABLE, *os.environ.get(FROM_BEST, "").split(":")]
         exports = with_repairs({**{each: os.environ[each] for each in names if each in os.environ}, **exports})
     for each, text in exports.items():
         real(runner, each, text)

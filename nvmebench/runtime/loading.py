@@ -8,6 +8,7 @@ import inspect
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import groupby, product
 from typing import Any
 from unittest import mock
 
@@ -18,6 +19,7 @@ from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchChe
 from . import Refusal, patching, saving, stored_shards, swap_files
 from .mapped_files import MappedFiles
 from .stored_shards import FROZEN, MASTERS, OPTIMIZER
+from .swapper.optimizer import STATE_NAMES, WEIGHTS
 
 # Any other checkpoint engine, such as DataStates, has a format of its own.
 _WRITE_TORCH_FILES = ("TorchCheckpointEngine", "FastCheckpointEngine", "DecoupledCheckpointEngine")
@@ -169,28 +171,31 @@ def _load_shard(
         if hasattr(optimizer, "_move_state_to_backup_optimizer"):  # It holds the moments beyond `ratio`.
             optimizer._move_state_to_backup_optimizer()
     for index, position in positions.items():
-        if load_optimizer_states and optimizer._swappable_optimizer_subgroup(index):
-            _swap_out_states(optimizer, index, shard[OPTIMIZER]["state"].get(position, {}), files)
+        saved, is_swapped = shard[OPTIMIZER]["state"].get(position, {}), optimizer._swappable_optimizer_subgroup(index)
+        if is_swapped and swap_files.states_of(optimizer):
+            moments = {name: saved.get(name) for name in STATE_NAMES[1:] if load_optimizer_states}
+            optimizer.load_sub_group(index, {WEIGHTS: shard[MASTERS][index], **moments}, files.release_after)
+            continue
+        if is_swapped and load_optimizer_states:
+            _swap_out_states(optimizer, index, saved, files)
         _load_weights(optimizer, index, shard[MASTERS][index], files)
 
 
 def _replay_bias_correction(optimizer: Any) -> None:
     """CPU Adam multiplies up the powers of its betas step by step, but calls pow() after a resume.
 
-    The two round differently, so the earlier steps are taken again, on one number. Old releases also call pow() for a
-    step's second sub-group.
+    The two round differently, so the earlier steps are taken again, on no numbers. It also calls pow() for a group
+    with other betas, and in old releases for a group's second sub-group.
     """
     adam = optimizer.optimizer
     if not isinstance(adam, DeepSpeedCPUAdam) or not hasattr(adam.ds_opt_adam, "adam_update"):
         return
     steps = max((state.get("step", 0) for state in adam.state.values()), default=0)
-    betas, tensors = (
-        adam.param_groups[0]["betas"],
-        [torch.zeros(1, dtype=torch.float32, device="cpu") for _ in range(4)],
-    )
-    for step in range(1, steps + 1):
-        for _ in optimizer.fp16_groups[:2]:
-            adam.ds_opt_adam.adam_update(adam.opt_id, step, 0.0, *betas, 1.0, 0.0, True, *tensors)
+    tensors = [torch.zeros(0, dtype=torch.float32, device="cpu")] * 4
+    kernel_ids = [adam.opt_id, *(optimizer.adam.twin_ids if swap_files.states_of(optimizer) else ())]
+    groups = [number for _, numbers in groupby(optimizer.sub_group_to_group_id.values()) for number in [*numbers][:2]]
+    for step, kernel_id, group in product(range(1, steps + 1), kernel_ids, groups):
+        adam.ds_opt_adam.adam_update(kernel_id, step, 0.0, *adam.param_groups[group]["betas"], 1.0, 0.0, True, *tensors)
 
 
 def read_model_states(engine: Any, folder: str) -> dict[str, Any]:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import threading
 import warnings
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 from unittest import mock
 
@@ -15,6 +16,7 @@ import torch
 
 # Pages that have been read are given back each time that this much has passed through.
 _CHUNK_BYTES = 64 * 2**20
+_RELEASE_SECONDS = 0.005
 _LIBC = ctypes.CDLL(None)
 
 
@@ -29,16 +31,25 @@ class MappedFiles:
         self._mappings.append(torch.from_file(path, shared=False, size=elements, dtype=dtype))
         return self._mappings[-1]
 
-    def _read_only_storage(self, path: str, *args: Any, **kwargs: Any) -> torch.UntypedStorage:
+    def _read_only(self, path: str) -> torch.Tensor:
         with open(path, "rb") as stream, warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns that the buffer is not writable.
             mapping = mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
             self._mappings.append(torch.frombuffer(mapping, dtype=torch.uint8))
-        return self._mappings[-1].untyped_storage()
+        return self._mappings[-1]
+
+    def fp32_parts(self, path: str) -> Callable[[int, int], torch.Tensor]:
+        """A function of an offset in bytes and a number of elements. torch.save writes no more than such a part."""
+        whole = self._read_only(path).numpy()
+        return lambda offset, elements: torch.frombuffer(whole, dtype=torch.float32, count=elements, offset=offset)
 
     def load(self, path: str) -> Any:
         """torch's own mapping is writable, and Linux refuses such a one if the file is larger than RAM."""
-        with mock.patch.object(torch.UntypedStorage, "from_file", self._read_only_storage):
+
+        def storage_of(path: str, *args: Any, **kwargs: Any) -> torch.UntypedStorage:
+            return self._read_only(path).untyped_storage()
+
+        with mock.patch.object(torch.UntypedStorage, "from_file", storage_of):
             # The writers of `checkpoint.writer` may use torch's older format, which cannot be mapped.
             return torch.load(path, map_location="cpu", mmap=zipfile.is_zipfile(path), weights_only=False)
 
@@ -62,10 +73,20 @@ class MappedFiles:
         return copied
 
     def save(self, value: Any, path: str) -> None:
-        """torch writes one tensor after another, so only one is in RAM at a time."""
-        with open(path, "wb") as stream:
-            torch.save(value, _ReleasingStream(stream, self))  # type: ignore[arg-type]
-            write_through(stream)
+        """torch reads each tensor whole in one call, so a thread gives its pages back meanwhile."""
+        is_saved = threading.Event()
+
+        def release() -> None:
+            while not is_saved.wait(_RELEASE_SECONDS):
+                self.release_after(_CHUNK_BYTES)
+
+        threading.Thread(target=release, name="nvmebench save", daemon=True).start()
+        try:
+            with open(path, "wb") as stream:
+                torch.save(value, _ReleasingStream(stream, self))  # type: ignore[arg-type]
+                write_through(stream)
+        finally:
+            is_saved.set()
 
 
 class _ReleasingStream:

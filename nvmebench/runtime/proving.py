@@ -34,8 +34,8 @@ def _placement(zero: Any) -> dict[str, str]:
 def _record(placement: str) -> Path:
     """Named after all that the proof depends on, so that a patched DeepSpeed is proven again under the same number."""
     digest = hashlib.sha256(f"{placement} {torch.__version__} {get_accelerator().device_name()}".encode())
-    runtime = Path(deepspeed.__file__).parent / "runtime"
-    for folder in (Path(__file__).parent, runtime, runtime / "zero", runtime / "swap_tensor"):
+    ours, runtime = Path(__file__).parent, Path(deepspeed.__file__).parent / "runtime"
+    for folder in (ours, ours / "swapper", runtime, runtime / "zero", runtime / "swap_tensor"):
         for source in sorted(folder.glob("*.py")):
             digest.update(source.read_bytes())
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
@@ -47,7 +47,7 @@ def _prove(zero: Any, placement: str) -> None:
     drive = next((block.nvme_path for block in blocks if block and block.device == "nvme"), None)
     patching.say(
         f"The repairs have not been tested with DeepSpeed {deepspeed.__version__} on "
-        f"{get_accelerator().device_name()}, so a tiny job first saves, resumes and exports a checkpoint, once."
+        f"{get_accelerator().device_name()}, so a tiny job first trains, saves, resumes and exports a checkpoint, once."
     )
     if drive:
         os.makedirs(drive, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Installing the repairs of DeepSpeed's checkpoints, or stopping a job that they cannot be trusted with.
+"""Installing the swapper and the repairs of checkpoints, or stopping a job that they cannot be trusted with.
 
 docs/deepspeed-faults.md describes each fault. DeepSpeed has no extension point for them, so its functions are wrapped.
 """
@@ -27,12 +27,16 @@ _NEEDED_NAMES = {
     f"{_ENGINE_MODULE}:DeepSpeedEngine": (
         "save_checkpoint load_checkpoint load_module_state_dict load_universal_checkpoint use_node_local_storage "
         "_load_zero_checkpoint _get_ckpt_name _get_zero_param_shapes _copy_recovery_script "
+        "_zero3_consolidated_16bit_state_dict "
         "zero_nvme_offload_optimizer|zero_has_nvme_offload"
     ),
     _STAGE_3: (
         "checkpoint_event_prologue checkpoint_event_epilogue _rigid_load_state_dict _restore_from_bit16_weights "
         "_swappable_optimizer_subgroup _set_fp32_optimizer_param_groups _clear_fp32_optimizer_param_groups "
-        "_reassign_or_swap_out_partitioned_parameters"
+        "_reassign_or_swap_out_partitioned_parameters _create_fp16_partitions_with_defragmentation "
+        "_configure_tensor_swapping _swap_in_sub_group_to_flat_buffer initialize_optimizer_states _prepare_sub_group "
+        "unscale_and_clip_grads _optimizer_step _release_sub_group _unflatten_partitioned_parameters "
+        "_get_fp32_opt_state_partition _optimizer_states_and_gradient_swap_in _optimizer_states_and_gradient_swap_out"
     ),
     "deepspeed.runtime.zero.partition_parameters:Init": "_all_gather",
     "deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine:TorchCheckpointEngine": "save load",
@@ -43,13 +47,16 @@ _NEEDED_NAMES = {
         "flush_gradients _complete_swap_out"
     ),
     "deepspeed.runtime.swap_tensor.partitioned_param_swapper:AsyncPartitionedParameterSwapper": (
-        "get_path synchronize_reads synchronize_writes remove_partition_and_release_buffers _io_aligned_numel"
+        "get_path synchronize_reads synchronize_writes remove_partition_and_release_buffers _io_aligned_numel "
+        "reserve_partitioned_swap_space swap_out_partitioned_params"
     ),
 }
 
 is_enabled = False
 # False in a process whose checkpoints nobody keeps: a trial launch, or the job that is itself the proof.
 needs_proof = True
+# False while the proof trains the same job on DeepSpeed's own swapper.
+replaces_swapper = True
 
 
 def is_marked(config: Any) -> bool:
@@ -98,6 +105,21 @@ def is_repairable(engine: Any) -> bool:
     return isinstance(engine.optimizer, _holder(_STAGE_3))
 
 
+def _choose_swapper(real: Callable[..., None], optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    """ZeRO-3 comes here once it knows its settings, and before it takes any memory for the optimizer."""
+    from .swapper.optimizer import SwappingOptimizer, uncovered_feature
+
+    is_open = optimizer.swap_optimizer and replaces_swapper and not isinstance(optimizer, SwappingOptimizer)
+    feature = uncovered_feature(optimizer) if is_open else None
+    if feature and _holder("deepspeed.comm").get_rank() == 0:
+        patching.say(f"With {feature}, this job keeps DeepSpeed's own optimizer swapper, and no states stay in RAM.")
+    if is_open and not feature:
+        optimizer.__class__ = SwappingOptimizer
+        optimizer._create_fp16_partitions_with_defragmentation(*args, **kwargs)
+    else:
+        real(optimizer, *args, **kwargs)
+
+
 def _start_engine(real: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
     from . import swap_files
 
@@ -109,7 +131,8 @@ def _start_engine(real: Callable[..., None], engine: Any, *args: Any, **kwargs: 
     except Refusal as refusal:
         patching.stop(str(refusal))
     if swap_files.swaps_anything(engine) and engine.global_rank == 0:
-        patching.say("This job saves and loads its checkpoints with nvmebench's repairs.")
+        steps = "steps with nvmebench's swapper, and " if swap_files.states_of(engine.optimizer) else ""
+        patching.say(f"This job {steps}saves and loads its checkpoints with nvmebench's repairs.")
 
 
 def _if_repairable(repair: Callable[..., Any], real: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
@@ -127,13 +150,15 @@ def _gather(real: Callable[..., Any], init: Any, param_list: Any, *args: Any, **
 
 
 def _repair_deepspeed(deepspeed: Any) -> None:
+    _require_known_names()
     # All are imported now, so that an upgrade of nvmebench during a long job cannot mix two releases in it.
     from . import loading, proving, saving  # noqa: F401
 
-    _require_known_names()
     engine = _holder(f"{_ENGINE_MODULE}:DeepSpeedEngine")
     wrap(_holder("deepspeed.runtime.config"), "get_zero_config", _read_zero_config)
+    wrap(_holder(_STAGE_3), "_create_fp16_partitions_with_defragmentation", _choose_swapper)
     wrap(engine, "__init__", _start_engine)
+    wrap(engine, "_zero3_consolidated_16bit_state_dict", saving.gather_16bit_weights)
     wrap(engine, "save_checkpoint", functools.partial(_if_repairable, saving.save_checkpoint))
     wrap(engine, "load_checkpoint", functools.partial(_if_repairable, loading.load_checkpoint))
     wrap(_holder("deepspeed.runtime.zero.partition_parameters:Init"), "_all_gather", _gather)

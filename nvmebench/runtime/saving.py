@@ -16,9 +16,36 @@ from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchChe
 from . import swap_files
 from .mapped_files import MappedFiles, write_through
 from .stored_shards import FROZEN, MASTERS, OFFLOADED, OPTIMIZER, is_optimizer_shard
+from .swapper.optimizer import STATE_NAMES, WEIGHTS
 
 # How the name ends of the hidden folder in which a tag's replacement is put together, and the folders within that.
 _STAGING, _NEW, _OLD = ".nvmebench-saving", "new", "old"
+
+# What the pages on their way into a checkpoint may take of a rank's RAM.
+_PASSING_BYTES = 192 * 2**20
+
+
+def _map_our_file(optimizer: Any, files: MappedFiles) -> dict[int, dict[str, Any]]:
+    """The states of each swapped sub-group, by their names."""
+    states, sizes = optimizer.swapped_states, optimizer.fp16_partitioned_groups_flat_numel
+    states.complete_file()
+    optimizer.budget.make_room(_PASSING_BYTES)
+    part = files.fp32_parts(states.path)
+    return {
+        index: {name: part(states.file_offset(state, start), sizes[index]) for state, name in enumerate(STATE_NAMES)}
+        for index, start in optimizer.state_starts.items()
+    }
+
+
+def _map_deepspeeds_files(optimizer: Any, files: MappedFiles) -> dict[int, dict[str, Any]]:
+    mapped, swapper, sizes = {}, optimizer.optimizer_swapper, optimizer.fp16_partitioned_groups_flat_numel
+    for index, master in enumerate(optimizer.fp32_partitioned_groups_flat):
+        if optimizer._swappable_optimizer_subgroup(index):
+            state = optimizer.optimizer.state.get(master, {})
+            tensors = {WEIGHTS: master, **{name: state[name] for name in swap_files.swapped_state_names(state, master)}}
+            paths = {name: swap_files.swap_file(swapper.swap_folder, each) for name, each in tensors.items()}
+            mapped[index] = {name: files.tensor(path, sizes[index], swapper.dtype) for name, path in paths.items()}
+    return mapped
 
 
 class _Writer(TorchCheckpointEngine):  # type: ignore[misc]
@@ -39,16 +66,12 @@ class _Writer(TorchCheckpointEngine):  # type: ignore[misc]
     def _with_sub_groups(self, shard: dict[str, Any], files: MappedFiles) -> dict[str, Any]:
         optimizer = self._engine.optimizer
         masters, states = list(shard[MASTERS]), dict(shard[OPTIMIZER]["state"])
+        mapped = (_map_our_file if swap_files.states_of(optimizer) else _map_deepspeeds_files)(optimizer, files)
         for index, position in swap_files.state_positions(optimizer).items():
-            if not optimizer._swappable_optimizer_subgroup(index):
-                continue
-            swapper, elements = optimizer.optimizer_swapper, optimizer.fp16_partitioned_groups_flat_numel[index]
-            master = optimizer.fp32_partitioned_groups_flat[index]
-            masters[index] = files.tensor(swap_files.swap_file(swapper.swap_folder, master), elements, swapper.dtype)
-            state = optimizer.optimizer.state.get(master, {})
-            for name in swap_files.swapped_state_names(state, master):
-                values = files.tensor(swap_files.swap_file(swapper.swap_folder, state[name]), elements, swapper.dtype)
-                states[position] = {**states[position], name: values}
+            if index in mapped:
+                masters[index] = mapped[index].pop(WEIGHTS)
+                if position in states:
+                    states[position] = {**states[position], **mapped[index]}
         return {**shard, MASTERS: masters, OPTIMIZER: {**shard[OPTIMIZER], "state": states}}
 
     def save(self, state_dict: dict[str, Any], path: str) -> None:
@@ -109,6 +132,16 @@ def _write_latest(save_dir: str, tag: str) -> None:
         write_through(stream)
     os.replace(partial, os.path.join(save_dir, "latest"))
     _sync_folder(save_dir)
+
+
+def gather_16bit_weights(real: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    """Rank 0 is about to hold the whole model, so the ranks make room for that in equal parts."""
+    if swap_files.states_of(engine.optimizer):
+        parameters = [each for each in engine.module.parameters() if hasattr(each, "ds_id")]
+        model_bytes = sum(each.ds_numel * each.element_size() for each in parameters)
+        engine.optimizer.budget.make_room(model_bytes, is_shared=True)
+        comm.barrier()
+    return real(engine, *args, **kwargs)
 
 
 def save_checkpoint(real: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:

@@ -13,12 +13,18 @@ from deepspeed import comm
 
 from . import Refusal
 from .mapped_files import MappedFiles, write_through
+from .swapper.states import States
 
 
 def swapped_parameters(engine: Any) -> dict[str, Any]:
     """Those whose partition is on NVMe, under the names that checkpoints give them."""
     named = engine.param_names.items()
     return {name: each for each, name in named if hasattr(each, "ds_id") and each.ds_tensor.final_location == "nvme"}
+
+
+def states_of(optimizer: Any) -> States | None:
+    """None unless nvmebench's swapper holds them. The swap files of the optimizer are otherwise DeepSpeed's."""
+    return getattr(optimizer, "swapped_states", None)
 
 
 def swaps_anything(engine: Any) -> bool:

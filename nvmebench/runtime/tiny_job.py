@@ -1,10 +1,10 @@
-"""The job on which the repairs prove themselves. It fails unless it resumes and exports with every bit right."""
+"""The job on which the repairs prove themselves. It fails unless it steps, resumes and exports with every bit right."""
 
 from __future__ import annotations
 
 import json
-import os
 import sys
+import tempfile
 from typing import Any
 
 import deepspeed
@@ -12,7 +12,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
-from . import repairs, synthetic
+from . import repairs, swap_files, synthetic
 
 # Each matrix is a sub-group of its own, and large enough to swap even in 16 bits.
 _WIDTH, _LAYERS, _STEPS = 768, 4, 2
@@ -29,11 +29,12 @@ def _start(folder: str, placement: dict[str, str], seed: int, *, pipelined: bool
         "offload_optimizer": {"pipeline_read": pipelined, "pipeline_write": pipelined, "buffer_count": 12},
         "offload_param": {"max_in_cpu": 0, "buffer_size": 2 * _WIDTH**2, "buffer_count": 2 * _LAYERS},
     }
-    path = os.path.join(folder, f"swap{seed}")
+    path = tempfile.mkdtemp(dir=folder)
     zero = {name: {"device": device, "nvme_path": path, **settings[name]} for name, device in placement.items()}
     config = {
         "train_micro_batch_size_per_gpu": 1,
         "bf16": {"enabled": bool(get_accelerator().is_bf16_supported())},
+        "gradient_clipping": 1e-3,
         "optimizer": {"type": "AdamW", "params": {"lr": 1e-3, "torch_adam": "offload_optimizer" not in placement}},
         "zero_optimization": {"stage": 3, "sub_group_size": _WIDTH**2, "reduce_bucket_size": 2 * _WIDTH**2, **zero},
     }
@@ -72,4 +73,10 @@ def main() -> None:
     resumed = _start(folder, placement, 1, pipelined=False)
     resumed.load_checkpoint(folder)
     _require_equal("Resuming", _train(resumed), final)
+    if swap_files.states_of(unbroken.optimizer):
+        repairs.replaces_swapper = False
+        stock = _start(folder, placement, 0, pipelined=True)
+        _require_equal("nvmebench's swapper", saved, _train(stock))
+        stock.save_checkpoint(folder, "stock")
+        _require_equal("zero_to_fp32", get_fp32_state_dict_from_zero_checkpoint(folder, "stock"), saved)
     torch.distributed.destroy_process_group()

@@ -6,6 +6,7 @@ from functools import cached_property
 from nvmebench.findings import Finding
 from nvmebench.host import limits
 from nvmebench.host.gpu import job_gpus
+from nvmebench.runtime import node_ram
 from nvmebench.workload import Traffic
 from nvmebench.zero.checkpoints import checkpoint_findings
 from nvmebench.zero.fetching import Fetching
@@ -50,7 +51,7 @@ class Machine:
         """This machine as it is now, apart from what is given."""
         gpus = job_gpus()
         return Machine(
-            ram_bytes=ram_bytes or limits.ram_bytes(),
+            ram_bytes=ram_bytes or node_ram.ram_bytes(),
             on_gpu=bool(gpus or gpu_bytes) if on_gpu is None else on_gpu,
             gpu_bytes=gpu_bytes or min((gpu.total_bytes for gpu in gpus), default=0) or None,
             nvme_path=nvme_path,

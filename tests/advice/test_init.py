@@ -8,7 +8,7 @@ import pytest
 
 from nvmebench import check_config, init_config
 from nvmebench.errors import NvmebenchError
-from nvmebench.host import limits
+from nvmebench.runtime import node_ram
 from nvmebench.units import GIB, MIB
 from tests.support import cli
 from tests.support.jobs import needs_memlock, write_json
@@ -113,7 +113,7 @@ def test_a_drive_that_is_too_small_stops_it_but_one_that_is_not_mounted_here_doe
 
 def test_what_the_cgroup_already_uses_is_not_planned_with(monkeypatch, tmp_path):
     """A 100M model's states alone take 1.5 GiB in RAM, and 2.1 GiB are then left."""
-    monkeypatch.setattr(limits, "_cgroup_limits", lambda: {tmp_path: 6 << 30})
+    monkeypatch.setattr(node_ram, "_cgroup_limits", lambda: {tmp_path: 6 << 30})
     for used, device in ((0, "cpu"), (4000 << 20, "nvme")):
         Path("memory.stat").write_text(f"anon {used}\nshmem 0\nfile {1 << 30}\n")
         config = init_config(model="100M", nvme_path=tmp_path).config

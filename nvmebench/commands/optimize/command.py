@@ -26,11 +26,9 @@ from nvmebench.config.launchers.locate import open_config
 from nvmebench.errors import InputError
 from nvmebench.findings import Finding
 from nvmebench.flags import with_keywords
-from nvmebench.host.limits import spare_ram_bytes
 from nvmebench.jobs import synthetic
 from nvmebench.jobs.launch_line import config_file, fingerprint, swap_directories
 from nvmebench.jobs.launcher import LaunchCosts, Launcher, LaunchSampler, forecast, identity
-from nvmebench.jobs.limits import reserved_ram_bytes
 from nvmebench.jobs.messages import WARM_UP_STEPS
 from nvmebench.jobs.samples import change_of, obstacle_to_comparing, outcome_of
 from nvmebench.observer import Observer
@@ -38,6 +36,7 @@ from nvmebench.runs.active import ActiveRun, RunResult, start_run
 from nvmebench.runs.folder import SAMPLES, refuse_unwritable
 from nvmebench.runs.resuming import refuse_change
 from nvmebench.runs.run import Kind
+from nvmebench.runtime.node_ram import reserved_ram_bytes, spare_ram_bytes
 from nvmebench.search.budget import UNLIMITED_BYTES, UNLIMITED_SECONDS, Budget
 from nvmebench.search.samples import Request, Sample
 from nvmebench.units import counted, format_size

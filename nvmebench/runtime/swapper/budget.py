@@ -1,0 +1,171 @@
+"""How much of its optimizer's states a rank keeps in RAM. All else that the job takes is measured while it runs."""
+
+from __future__ import annotations
+
+import math
+import os
+import socket
+import threading
+import time
+import zlib
+from contextlib import suppress
+
+import psutil
+import torch
+from deepspeed import comm
+from deepspeed.accelerator import get_accelerator
+
+from .. import environment, node_ram, patching
+from . import USABLE_SHARE
+from .states import States
+
+_LOOK_SECONDS = 0.05
+# A job's own memory still grows in its first steps, so that many times its peak is kept free in each of them.
+_EARLY_PEAKS = (1.3, 1.1)
+# In the node's reserves: states go back to the drive while less than the first is free, and come in above the second.
+_SHORT_RESERVES, _AMPLE_RESERVES = 1.25, 1.5
+# Counting the memory of data loaders walks their page tables, which may take this share of the time.
+_COUNTING_SHARE = 0.01
+
+
+def _own_memory() -> dict[str, int]:
+    with open("/proc/self/status", "rb") as status:
+        fields = [line.split() for line in status if line.startswith((b"VmHWM", b"VmRSS", b"RssFile"))]
+    return {"RssFile": 0, **{name.decode().rstrip(":"): int(kibibytes) * 1024 for name, kibibytes, _ in fields}}
+
+
+def _children_bytes() -> int:
+    """What forked data loaders add. The pages that they still share with this process are counted once."""
+    own, total = psutil.Process(), 0
+    children = own.children(recursive=True)
+    for process in (own, *children) if children else ():
+        with suppress(psutil.Error):
+            total += process.memory_full_info().pss
+    memory = _own_memory()
+    return max(0, total - (memory["VmRSS"] - memory["RssFile"]))
+
+
+def _launchers_bytes() -> int:
+    """The private memory of the processes between `nvmebench run` and this one."""
+    total = 0
+    for process in psutil.Process().parents():
+        with suppress(psutil.Error):
+            if environment.RAM in process.environ():
+                memory = process.memory_info()
+                total += memory.rss - memory.shared
+    return total
+
+
+def _of_this_node(*numbers: int) -> list[list[int]]:
+    """For each of the numbers, its value on each rank of this node. All ranks have to call it."""
+    host, device = zlib.crc32(socket.gethostname().encode()), get_accelerator().current_device_name()
+    rows = torch.zeros(comm.get_world_size(), 1 + len(numbers), dtype=torch.int64, device=device)
+    rows[comm.get_rank()] = torch.tensor([host, *numbers], device=device)
+    torch.distributed.all_reduce(rows)
+    return [list(column) for column in zip(*(row[1:] for row in rows.tolist() if row[0] == host))]
+
+
+def _in_gib(size_bytes: float) -> str:
+    return f"{size_bytes / 2**30:.2f} GiB"
+
+
+class Budget:
+    """The ranks of a node share what the user's limit leaves. Without one, each has what DeepSpeed's pool takes."""
+
+    def __init__(self, states: States) -> None:
+        self._states, self._limit_bytes = states, int(os.environ.get(environment.RAM) or 0)
+        self._reserve_bytes = node_ram.reserved_ram_bytes()
+        self._steps, self._pid = 0, os.getpid()
+        # The most that this process has needed beside its states, and the most that both may come to.
+        self._peak_bytes, self._ceiling_bytes = 0, math.inf
+        # What saves have announced, by whether the ranks share it. It is free by the next step, so it is no peak.
+        self._saving_bytes: dict[bool, int] = {}
+        self._high_water_bytes, self._states_bytes = _own_memory()["VmHWM"], 0
+        # Files that are mapped after the first step, such as a data set, take no RAM that the kernel cannot take back.
+        self._libraries_bytes = math.inf
+        self._children_bytes, self._count_children_at = 0, 0.0
+        self._node_ranks, self._has_said_short = 1, False
+        self._lock, self._is_closed = threading.RLock(), threading.Event()
+        threading.Thread(target=self._watch, name="nvmebench RAM", daemon=True).start()
+
+    def _measure(self) -> int:
+        """Returns what this process needs now beside its states. A new high-water mark shows what was missed."""
+        memory = _own_memory()
+        states_before, self._states_bytes = self._states_bytes, self._states.ram_bytes
+        left_out = max(states_before, self._states_bytes) + max(0, memory["RssFile"] - self._libraries_bytes)
+        highest = memory["VmHWM"] if memory["VmHWM"] > self._high_water_bytes else memory["VmRSS"]
+        self._high_water_bytes = memory["VmHWM"]
+        if not self._saving_bytes:
+            self._peak_bytes = max(self._peak_bytes, int(highest - left_out))
+        return int(memory["VmRSS"] - left_out)
+
+    def _give_back(self) -> None:
+        states, needed_bytes = self._states, self._measure()
+        # What one rank holds for all, the others have made room for.
+        needed_bytes -= (self._node_ranks - 1) * self._saving_bytes.get(True, 0)
+        room_bytes = self._ceiling_bytes - max(self._peak_bytes + sum(self._saving_bytes.values()), needed_bytes)
+        missing_bytes = _SHORT_RESERVES * self._reserve_bytes - node_ram.spare_ram_bytes() if states.ram_bytes else 0
+        if missing_bytes > 0:
+            room_bytes = min(room_bytes, states.ram_bytes - missing_bytes / self._node_ranks)
+            if not self._has_said_short:
+                self._has_said_short = True
+                patching.say("This node is short of RAM, so optimizer states go back to the drive until it has more.")
+        if room_bytes < states.wanted_bytes:
+            states.keep_in_ram(room_bytes)
+
+    def _watch(self) -> None:
+        while not self._is_closed.wait(_LOOK_SECONDS):
+            with self._lock:
+                if not self._is_closed.is_set():
+                    self._give_back()
+
+    def _count_children(self) -> None:
+        began = time.monotonic()
+        if self._limit_bytes and began >= self._count_children_at:
+            self._children_bytes = max(self._children_bytes, _children_bytes())
+            self._count_children_at = began + (time.monotonic() - began) / _COUNTING_SHARE
+
+    def _report(self, others_bytes: int) -> None:
+        states, ranks = self._states, self._node_ranks
+        total, kept = ranks * states.pieces.total_bytes, ranks * states.wanted_bytes
+        said = f"{kept / total:.0%} of this node's {_in_gib(total)} of optimizer states stay in RAM."
+        if self._limit_bytes and others_bytes > self._limit_bytes:
+            said += f" Without any, the job takes {_in_gib(others_bytes)}, which is above its limit of RAM."
+        elif kept < total and not self._limit_bytes:
+            said += " `nvmebench run --ram SIZE` keeps as many there as fit, which makes the steps faster."
+        patching.say(said)
+
+    def begin_step(self) -> None:
+        """All ranks call this before each optimizer step, when they have seen what the passes take."""
+        self._count_children()
+        with self._lock:
+            self._libraries_bytes = min(self._libraries_bytes, _own_memory()["RssFile"] or math.inf)
+            now_bytes, peak_bytes, self._saving_bytes = self._measure(), self._peak_bytes, {}
+        peaks, rises, launchers = _of_this_node(
+            peak_bytes + self._children_bytes, peak_bytes - now_bytes, _launchers_bytes() if self._limit_bytes else 0
+        )
+        with self._lock:
+            states, self._node_ranks, others_bytes = self._states, len(peaks), sum(peaks) + max(launchers)
+            room_bytes: float = states.pieces.default_ram_bytes
+            if self._limit_bytes:
+                self._ceiling_bytes = peak_bytes + (USABLE_SHARE * self._limit_bytes - others_bytes) / len(peaks)
+                growth = _EARLY_PEAKS[self._steps] if self._steps < len(_EARLY_PEAKS) else 1
+                room_bytes = self._ceiling_bytes - growth * self._peak_bytes
+            spare_bytes = node_ram.spare_ram_bytes() - _AMPLE_RESERVES * self._reserve_bytes - sum(rises)
+            states.keep_in_ram(min(room_bytes, states.ram_bytes + max(0, spare_bytes) / len(peaks)))
+            self._steps += 1
+        if self._steps == len(_EARLY_PEAKS) + 1 and comm.get_rank() == 0:
+            self._report(others_bytes)
+
+    def make_room(self, size_bytes: int, *, is_shared: bool = False) -> None:
+        """For a save, which takes this much more until the next step: on each rank, or on one of the node's."""
+        with self._lock:
+            self._measure()
+            self._saving_bytes[is_shared] = size_bytes // (self._node_ranks if is_shared else 1)
+            self._give_back()
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:  # A fork has neither the threads nor the states.
+            with self._lock:
+                self._is_closed.set()
+                self._states.close()

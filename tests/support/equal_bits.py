@@ -1,0 +1,97 @@
+"""Generated jobs, each trained by stock DeepSpeed without a stop, and under `run` with a save and a resume."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+from nvmebench.host.toolchain import child_environment, installed_version
+from nvmebench.units import MIB
+from tests.support import cli
+from tests.support.jobs import torchrun, write_json, zero3
+
+SCRIPT = Path(__file__).parents[1] / "runtime/jobs/generated.py"
+STEPS = 8
+# Before this release, stock DeepSpeed on NVMe gives unused parameters whatever a recycled buffer holds, and some of
+# its `safe_*` functions crash or are absent, so it has no result to compare with.
+IS_NEWEST = installed_version("deepspeed").release >= (0, 20, 4)
+_WARM_UP = {"warmup_min_lr": 5e-4, "warmup_max_lr": 1e-3, "warmup_num_steps": 20}
+_CYCLE = {"cycle_min_lr": 5e-4, "cycle_max_lr": 1e-3, "cycle_first_step_size": 5, "cycle_momentum": True}
+_VALUES = {
+    # At this loss scale the first steps overflow, and later ones do again.
+    "precision": [
+        {"bf16": {"enabled": True}},
+        {"bf16": {"enabled": True}, "data_types": {"grad_accum_dtype": "fp32"}},
+        {"bf16": {"enabled": False}},
+        {
+            "bf16": {"enabled": False},
+            "fp16": {"enabled": True, "initial_scale_power": 25, "loss_scale_window": 2, "hysteresis": 1},
+        },
+    ],
+    "accumulation": [1, 2, 3],
+    "clipping": [0, 0.01],
+    "scheduler": [None, {"type": "WarmupLR", "params": _WARM_UP}, {"type": "OneCycle", "params": _CYCLE}],
+    "adam": [{}, {"weight_decay": 0.1}, {"weight_decay": 0.1, "adam_w_mode": False}],
+    "param": [None, {"device": "cpu"}, {}, {"max_in_cpu": 1_000_000}],
+    "optimizer": [{}, {"buffer_count": 7}, {"pipeline_read": True, "pipeline_write": True, "buffer_count": 12}],
+    "sub_group_size": [100_000, 700_000, 10**9],
+    "aio": [{}, {"intra_op_parallelism": 3, "thread_count": 3, "block_size": MIB // 4}, {"block_size": 2 * MIB}],
+    "groups": [1, 2, 3],
+    "frozen": [False, True],
+    "tied": [False, True],
+    "unused": [None, "always", "at times"] if IS_NEWEST else [None],
+    "touches": [[], [1, 5]] if IS_NEWEST else [[]],
+    "first_ram": [None, "none", "tight", "ample"],
+    "second_ram": [None, "none", "tight", "ample"],
+    "resumes_at": [None, 0, 1, 3, 4, 5, 7],
+}
+
+
+def case_of(**chosen):
+    """Whatever is not given has its first value."""
+    of = {name: values[0] for name, values in _VALUES.items()} | chosen
+    top = {"gradient_accumulation_steps": of["accumulation"], "gradient_clipping": of["clipping"], "aio": of["aio"]}
+    config = zero3("swap", of["param"], of["optimizer"], {"sub_group_size": of["sub_group_size"]}, **top)
+    config |= of["precision"] | ({"scheduler": of["scheduler"]} if of["scheduler"] else {})
+    config["optimizer"] = {"type": "Adam", "params": {"lr": 1e-3, **of["adam"]}}
+    # A resume is exact only with constant betas, and hands the model a weight that was set one step sooner.
+    can_resume = "OneCycle" not in str(of["scheduler"]) and (of["resumes_at"] or 0) - 1 not in of["touches"]
+    return {
+        **{name: of[name] for name in ("groups", "frozen", "tied", "unused", "touches")},
+        "config": config,
+        "steps": STEPS,
+        "ram": [of["first_ram"], of["second_ram"]],
+        "resumes_at": of["resumes_at"] if can_resume else None,
+        "reads_states": IS_NEWEST,
+    }
+
+
+def generated(count, seed):
+    """Each value is dealt out equally often, in an order of its own."""
+    draws, columns = random.Random(seed), {}
+    for name, values in _VALUES.items():
+        columns[name] = [value for _ in range(count) for value in draws.sample(values, len(values))]
+    return {f"case {n}": case_of(**{name: column[n] for name, column in columns.items()}) for n in range(count)}
+
+
+def trained(folder, cases, ranks, *, under_run, on_gpu=False):
+    if not under_run:
+        cases = {name: {**case, "resumes_at": None, "late": False} for name, case in cases.items()}
+    words = [sys.executable, *(torchrun(ranks) if ranks > 1 else ()), SCRIPT, write_json(folder / "cases.json", cases)]
+    env = child_environment({"GLOO_SOCKET_IFNAME": "lo", **({} if on_gpu else cli.ON_CPU)})
+    command = [*([*cli.NVMEBENCH, "run", "--"] if under_run else ()), *words, "report.json"]
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=3000)
+    assert not done.returncode, done.stderr[-4000:]
+    return json.loads((folder / "report.json").read_text()), done.stderr
+
+
+def assert_equal_bits(folder, cases, ranks, *, on_gpu=False, is_covered=True):
+    """Returns stock DeepSpeed's reports, and the output under `run`."""
+    true, _ = trained(folder, cases, ranks, under_run=False, on_gpu=on_gpu)
+    found, output = trained(folder, cases, ranks, under_run=True, on_gpu=on_gpu)
+    assert [report["error"] for report in (*true.values(), *found.values()) if "error" in report] == []
+    wrong = {name: case for name, case in cases.items() if found[name] != {**true[name], "is_stock": not is_covered}}
+    assert wrong == {}
+    assert all(report["is_stock"] and report["overflows"] < STEPS - 2 for report in true.values())
+    return true, output
