@@ -20,6 +20,8 @@ from deepspeed.accelerator import get_accelerator
 from . import NAME_IN_JOBS, Refusal, environment, patching
 
 TESTED_RELEASE, TESTED_DEVICE = "0.20.4", "cpu"
+# Beside the offload devices of a tiny job that is to use DeepSpeed's own swapper.
+SWAPPER = "swapper"
 _QUOTED_LINES = 15
 _proven: set[str] = set()
 
@@ -67,9 +69,9 @@ def _prove(zero: Any, placement: str) -> None:
         )
 
 
-def require_proof(zero: Any) -> None:
+def require_proof(zero: Any, *, on_stock_swapper: bool = False) -> None:
     """One rank proves it while the others that share its cache wait."""
-    placement = json.dumps(_placement(zero), sort_keys=True)
+    placement = json.dumps({**_placement(zero), **({SWAPPER: "stock"} if on_stock_swapper else {})}, sort_keys=True)
     is_tested = deepspeed.__version__ == TESTED_RELEASE and get_accelerator().device_name() == TESTED_DEVICE
     if is_tested or placement in _proven:
         return

@@ -55,7 +55,7 @@ _NEEDED_NAMES = {
 is_enabled = False
 # False in a process whose checkpoints nobody keeps: a trial launch, or the job that is itself the proof.
 needs_proof = True
-# False while the proof trains the same job on DeepSpeed's own swapper.
+# False in the proof for a job that keeps DeepSpeed's own swapper.
 replaces_swapper = True
 
 
@@ -87,16 +87,20 @@ def _require_known_names() -> None:
                 raise AttributeError(f"{place} has no {name}")
 
 
-def _read_zero_config(real: Callable[[Any], Any], config: dict[str, Any]) -> Any:
-    """Both `zero.Init` and `initialize` come here, before the job has taken its memory."""
+def _require_proof(zero: Any, *, on_stock_swapper: bool = False) -> None:
     from . import proving
 
-    zero = real(without_mark(config))
     if zero.stage == 3 and needs_proof:
         try:
-            proving.require_proof(zero)
+            proving.require_proof(zero, on_stock_swapper=on_stock_swapper)
         except Refusal as refusal:
             patching.stop(str(refusal))
+
+
+def _read_zero_config(real: Callable[[Any], Any], config: dict[str, Any]) -> Any:
+    """Both `zero.Init` and `initialize` come here, before the job has taken its memory."""
+    zero = real(without_mark(config))
+    _require_proof(zero)
     return zero
 
 
@@ -122,6 +126,7 @@ def _choose_swapper(real: Callable[..., None], optimizer: Any, *args: Any, **kwa
 
 def _start_engine(real: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
     from . import swap_files
+    from .swapper.optimizer import SwappingOptimizer
 
     real(engine, *args, **kwargs)
     if not is_repairable(engine):
@@ -130,8 +135,11 @@ def _start_engine(real: Callable[..., None], engine: Any, *args: Any, **kwargs: 
         swap_files.require_supported(engine)
     except Refusal as refusal:
         patching.stop(str(refusal))
+    is_ours = isinstance(engine.optimizer, SwappingOptimizer)
+    if engine.optimizer.swap_optimizer and not is_ours:
+        _require_proof(engine._config.zero_config, on_stock_swapper=True)
     if swap_files.swaps_anything(engine) and engine.global_rank == 0:
-        steps = "steps with nvmebench's swapper, and " if swap_files.states_of(engine.optimizer) else ""
+        steps = "steps with nvmebench's swapper, and " if is_ours else ""
         patching.say(f"This job {steps}saves and loads its checkpoints with nvmebench's repairs.")
 
 

@@ -12,7 +12,7 @@ import torch
 from deepspeed.accelerator import get_accelerator
 from deepspeed.utils.zero_to_fp32 import get_fp32_state_dict_from_zero_checkpoint
 
-from . import repairs, swap_files, synthetic
+from . import proving, repairs, swap_files, synthetic
 
 # Each matrix is a sub-group of its own, and large enough to swap even in 16 bits.
 _WIDTH, _LAYERS, _STEPS = 768, 4, 2
@@ -58,7 +58,7 @@ def _require_equal(what: str, found: dict[str, torch.Tensor], true: dict[str, to
 
 def main() -> None:
     folder, placement = sys.argv[1], json.loads(sys.argv[2])
-    repairs.needs_proof = False
+    repairs.needs_proof, repairs.replaces_swapper = False, placement.pop(proving.SWAPPER, None) is None
     synthetic.start_as_only_rank()
 
     unbroken = _start(folder, placement, 0, pipelined=True)
@@ -74,9 +74,6 @@ def main() -> None:
     resumed.load_checkpoint(folder)
     _require_equal("Resuming", _train(resumed), final)
     if swap_files.states_of(unbroken.optimizer):
-        repairs.replaces_swapper = False
-        stock = _start(folder, placement, 0, pipelined=True)
-        _require_equal("nvmebench's swapper", saved, _train(stock))
-        stock.save_checkpoint(folder, "stock")
-        _require_equal("zero_to_fp32", get_fp32_state_dict_from_zero_checkpoint(folder, "stock"), saved)
+        in_ram = _start(folder, {**placement, "offload_optimizer": "cpu"}, 0, pipelined=False)
+        _require_equal("nvmebench's swapper", saved, _train(in_ram))
     torch.distributed.destroy_process_group()

@@ -194,7 +194,7 @@ def test_on_an_untested_release_it_proves_itself_once_and_stops_the_job_if_that_
     assert "cannot be trusted with DeepSpeed 0.99.0" in failed.stderr and "Resuming gave wrong weights" in failed.stderr
     first, second = (run("--", sys.executable, "-c", code) for _ in range(2))
     assert (first.returncode, second.returncode) == (0, 0), first.stderr[-3000:]
-    assert "a tiny job first saves" in first.stderr and "tiny job" not in second.stderr
+    assert "a tiny job first trains" in first.stderr and "tiny job" not in second.stderr
     assert not list(drive.glob(".nvmebench*"))
 
 

@@ -1,5 +1,6 @@
 """Generated jobs, each trained by stock DeepSpeed without a stop, and under `run` with a save and a resume."""
 
+import copy
 import json
 import random
 import subprocess
@@ -13,8 +14,8 @@ from tests.support.jobs import torchrun, write_json, zero3
 
 SCRIPT = Path(__file__).parents[1] / "runtime/jobs/generated.py"
 STEPS = 8
-# Before this release, stock DeepSpeed on NVMe gives unused parameters whatever a recycled buffer holds, and some of
-# its `safe_*` functions crash or are absent, so it has no result to compare with.
+# Earlier releases cannot swap at all without a GPU, so there the truth has its optimizer in RAM. They also give unused
+# parameters stale gradients, and lack some `safe_*` functions.
 IS_NEWEST = installed_version("deepspeed").release >= (0, 20, 4)
 _WARM_UP = {"warmup_min_lr": 5e-4, "warmup_max_lr": 1e-3, "warmup_num_steps": 20}
 _CYCLE = {"cycle_min_lr": 5e-4, "cycle_max_lr": 1e-3, "cycle_first_step_size": 5, "cycle_momentum": True}
@@ -33,7 +34,7 @@ _VALUES = {
     "clipping": [0, 0.01],
     "scheduler": [None, {"type": "WarmupLR", "params": _WARM_UP}, {"type": "OneCycle", "params": _CYCLE}],
     "adam": [{}, {"weight_decay": 0.1}, {"weight_decay": 0.1, "adam_w_mode": False}],
-    "param": [None, {"device": "cpu"}, {}, {"max_in_cpu": 1_000_000}],
+    "param": [None, {"device": "cpu"}, *([{}, {"max_in_cpu": 1_000_000}] if IS_NEWEST else [])],
     "optimizer": [{}, {"buffer_count": 7}, {"pipeline_read": True, "pipeline_write": True, "buffer_count": 12}],
     "sub_group_size": [100_000, 700_000, 10**9],
     "aio": [{}, {"intra_op_parallelism": 3, "thread_count": 3, "block_size": MIB // 4}, {"block_size": 2 * MIB}],
@@ -63,7 +64,6 @@ def case_of(**chosen):
         "steps": STEPS,
         "ram": [of["first_ram"], of["second_ram"]],
         "resumes_at": of["resumes_at"] if can_resume else None,
-        "reads_states": IS_NEWEST,
     }
 
 
@@ -75,9 +75,19 @@ def generated(count, seed):
     return {f"case {n}": case_of(**{name: column[n] for name, column in columns.items()}) for n in range(count)}
 
 
+def _for_stock(case):
+    case = copy.deepcopy({**case, "resumes_at": None, "late": False})
+    block = case["config"]["zero_optimization"]["offload_optimizer"]
+    if case["touches"]:  # DeepSpeed's pipelined swapper crashes there.
+        block.update(pipeline_read=False, pipeline_write=False)
+    if not IS_NEWEST:
+        block["device"] = "cpu"
+    return case
+
+
 def trained(folder, cases, ranks, *, under_run, on_gpu=False):
     if not under_run:
-        cases = {name: {**case, "resumes_at": None, "late": False} for name, case in cases.items()}
+        cases = {name: _for_stock(case) for name, case in cases.items()}
     words = [sys.executable, *(torchrun(ranks) if ranks > 1 else ()), SCRIPT, write_json(folder / "cases.json", cases)]
     env = child_environment({"GLOO_SOCKET_IFNAME": "lo", **({} if on_gpu else cli.ON_CPU)})
     command = [*([*cli.NVMEBENCH, "run", "--"] if under_run else ()), *words, "report.json"]

@@ -68,11 +68,8 @@ for number in range(given.steps):
     engine.backward(engine(torch.randn(WIDTH).to(engine.device)).square().mean())
     passed = time.perf_counter()
     engine.step()
-    ended, read, written = (
-        time.perf_counter(),
-        counter("io", "read_bytes") - read,
-        counter("io", "write_bytes") - written,
-    )
+    ended = time.perf_counter()
+    read, written = counter("io", "read_bytes") - read, counter("io", "write_bytes") - written
     steps.append({"seconds": ended - began, "optimizer_seconds": ended - passed, "read": read, "written": written})
 timed = steps[3 : -1 if given.save else None] or steps
 result = {name: statistics.median(step[name] for step in timed) for name in steps[0]}

@@ -136,13 +136,13 @@ def run(name, case):
     for key, parameter in engine.module.named_parameters():
         with deepspeed.zero.GatheredParameters(parameter):
             state[f"16 bits of {key}"] = digest(parameter)
-        if parameter.requires_grad and case["reads_states"]:
+        if parameter.requires_grad:
             state[key] = digest(utils.safe_get_full_fp32_param(parameter))
             for moment in ("exp_avg", "exp_avg_sq"):
                 state[f"{moment} of {key}"] = digest(utils.safe_get_full_optimizer_state(parameter, moment))
     overflows, swapper = engine.skipped_steps, type(engine.optimizer.optimizer_swapper).__module__
     engine.destroy()
-    return {"state": state, "seen": seen, "overflows": overflows, "is_stock": swapper.startswith("deepspeed.")}
+    return {"state": state, "seen": seen, "overflows": overflows, "is_stock": "nvmebench" not in swapper}
 
 
 reports = {}
