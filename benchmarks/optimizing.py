@@ -23,7 +23,7 @@ from nvmebench.search.stats import paired_gain
 from nvmebench.units import GIB, MIB
 from nvmebench.zero.fitting import buffer_changes
 from nvmebench.zero.job import Job
-from nvmebench.zero.memory import peak_ram_bytes
+from nvmebench.zero.memory import least_ram_bytes
 from nvmebench.zero.models.reading import read_model
 from tests.support.jobs import write_json
 from tests.support.real_jobs import SCRIPT, Real, launcher_variables, run_job
@@ -127,7 +127,7 @@ def random_side(case: Case, guide: Path, draws: random.Random, number: int) -> S
     job = Job(json.loads(guide.read_text()), None, model=read_model(str(case.model))).changed(changes)
     job = job.changed(buffer_changes(job))
     path = write_json(case.folder / f"random{number}.json", job.config)
-    if peak_ram_bytes(job, on_gpu=False) > 1.05 * SMALL_LIMIT or errors_in(
+    if least_ram_bytes(job, on_gpu=False) > 1.05 * SMALL_LIMIT or errors_in(
         check_config(path, model=case.model).findings
     ):
         return None

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping, Sequence
 
 from nvmebench.errors import InputError
+from nvmebench.units import size_word
 
 # Any other variable is a list with colons, to which a value is added.
 _SINGLE_VALUED = ("OMP_NUM_THREADS", "NVMEBENCH_RAM")
@@ -16,9 +17,10 @@ def command_line(*words: object) -> str:
     return shlex.join(texts)
 
 
-def run_line(best: os.PathLike[str] | None = None, command: str = "COMMAND") -> str:
-    """The line that launches a job with the repairs of checkpoints, and with the environment of `best`."""
-    return f"{command_line('nvmebench', 'run', *(('--best', best) if best else ()))} -- {command}"
+def run_line(best: os.PathLike[str] | None = None, command: str = "COMMAND", ram_bytes: int | None = None) -> str:
+    """The line that launches a job with the swapper and the repairs, and with the environment of `best`."""
+    flags = (*(("--best", best) if best else ()), *(("--ram", size_word(ram_bytes)) if ram_bytes else ()))
+    return f"{command_line('nvmebench', 'run', *flags)} -- {command}"
 
 
 def cannot_start(command: Sequence[str], error: OSError, name: str) -> InputError:

@@ -77,6 +77,13 @@ def format_size(size_bytes: float) -> str:
     return f"{size_bytes:.0f} B"
 
 
+def size_word(size_bytes: int) -> str:
+    """For a command line, such as `2.5G`. It is rounded down, so that it never allows more."""
+    letter, scale = next((each for each in _SCALES.items() if size_bytes >= each[1]), ("", 1))
+    step = 1 if size_bytes >= 100 * scale else 10 if size_bytes >= 10 * scale else 100
+    return f"{(size_bytes + 1) * step // scale / step:g}{letter.upper()}"
+
+
 def format_speed(bytes_per_second: float | None, interval: tuple[float, float] | None = None) -> str:
     if bytes_per_second is None:
         return "not measured"

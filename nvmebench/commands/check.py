@@ -20,6 +20,7 @@ from nvmebench.files import STDIN
 from nvmebench.findings import Finding, errors_in
 from nvmebench.flags import with_keywords
 from nvmebench.observer import Observer
+from nvmebench.shell import run_line
 from nvmebench.units import counted
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.checkpoints import checkpoint_findings, trainer_save_findings
@@ -231,6 +232,7 @@ def check(options: CheckOptions, observer: Observer) -> CheckResult:
         options.fresh,
         options.stock,
     )
+    before = replace(gate.planned(before), ram_limit_bytes=options.ram)
     if fix and (risk := gate.risk(before)):
         raise NvmebenchError(f"--stock {risk} The config is unchanged. Give --fresh if there is none to resume.")
     if fix:
@@ -240,8 +242,9 @@ def check(options: CheckOptions, observer: Observer) -> CheckResult:
     job = repaired.job
     estimates = summarize(Estimate(job, machine), measured) if job.has_layout and _offload_is_known(job) else None
     estimates, of_wear = with_drive_life(estimates, job, measured) if estimates else (None, [])
+    line = run_line(ram_bytes=options.ram if estimates and estimates.launches else None)
     found = [
-        *(checkpoint_findings(job) if gate.trains or job.requires_run else ()),
+        *(checkpoint_findings(job, line) if gate.trains or job.requires_run else ()),
         *(opened.notes(text.data) if opened else ()),
         *inferred,
         *(_as_advised(finding, opened) for finding in repaired.findings),

@@ -1,6 +1,8 @@
 """An estimate as `check` and `init` show it, with the I/O time and wear that follow from a drive's speeds."""
 
 import os
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -8,12 +10,52 @@ from nvmebench.drive.best import Best
 from nvmebench.findings import Finding
 from nvmebench.host.drives import describe_drive
 from nvmebench.host.health import Health, health_findings, read_health
-from nvmebench.units import SECONDS_PER_DAY, counted, format_size
+from nvmebench.units import SECONDS_PER_DAY, counted, format_size, size_word
 from nvmebench.zero.estimate import Estimate
 from nvmebench.zero.job import Job
+from nvmebench.zero.memory import STATES
 
 _DRIVE_LIFE = "drive life"
 _SHORT_LIFE_DAYS = 365
+
+
+def _seconds(seconds: float | None) -> str | None:
+    return None if seconds is None else f"{seconds:.1f} s"
+
+
+@dataclass(frozen=True)
+class LaunchEstimate:
+    """One way to launch a job whose optimizer is on NVMe."""
+
+    under_run: bool
+    ram_limit_bytes: int | None
+    peak_ram_bytes: int
+    # Of the swapped states of the optimizer.
+    share_in_ram: float
+    disk_bytes: int
+    read_bytes_per_step: int
+    written_bytes_per_step: int
+    io_seconds_per_step: float | None
+
+    def column(self, stock: "LaunchEstimate") -> dict[str, str | None]:
+        limit = f" --ram {size_word(self.ram_limit_bytes)}" if self.ram_limit_bytes else ""
+        return {
+            "Launched with": f"run{limit}" if self.under_run else "DeepSpeed alone",
+            "Peak RAM": format_size(self.peak_ram_bytes),
+            "Swapped states in RAM": f"{self.share_in_ram:.0%}",
+            "Swap space": format_size(self.disk_bytes),
+            "Read in each step": format_size(self.read_bytes_per_step),
+            "Written in each step": format_size(self.written_bytes_per_step),
+            "Wear for each step": f"{self.written_bytes_per_step / stock.written_bytes_per_step:.0%}",
+            "I/O time in each step": _seconds(self.io_seconds_per_step),
+        }
+
+
+def _side_by_side(launches: Sequence[LaunchEstimate]) -> list[str]:
+    columns = [launch.column(launches[0]) for launch in launches]
+    rows = [(name, *(column[name] or "" for column in columns)) for name, value in columns[0].items() if value]
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 @dataclass(frozen=True)
@@ -44,6 +86,8 @@ class EstimateSummary:
     trainable_parameters: int = 0
     # The least and the most until the drive's rated writes are used up, at `written_bytes_per_day`.
     drive_life_days: tuple[float, float] | None = None
+    # If nvmebench's swapper suits the job: under DeepSpeed alone, under `run`, and under `run --ram`.
+    launches: tuple[LaunchEstimate, ...] = field(default=(), repr=False)
 
     @property
     def drive_life(self) -> str:
@@ -66,13 +110,13 @@ class EstimateSummary:
             ("Most of that", ", ".join(f"{name} {format_size(size)}" for name, size in largest)),
             ("RAM locked with mlock", format_size(e.locked_bytes)),
             ("RAM pinned by CUDA, on GPUs only", format_size(e.cuda_pinned_bytes)),
-            ("Swap space", format_size(e.disk_bytes)),
+            ("Swap space", not e.launches and format_size(e.disk_bytes)),
             (
                 "Kept in RAM by the block size",
                 kept and f"{len(kept)} tensors, {format_size(e.kept_in_ram_bytes)}, such as {kept[0]}",
             ),
-            ("I/O in each step", traffic),
-            ("I/O time in each step", e.io_seconds_per_step and f"{e.io_seconds_per_step:.1f} s"),
+            ("I/O in each step", not e.launches and traffic),
+            ("I/O time in each step", not e.launches and e.io_seconds_per_step and _seconds(e.io_seconds_per_step)),
             ("Written in a day", e.written_bytes_per_day and f"up to {e.written_bytes_per_day / 1e12:.1f} TB"),
             ("The drive's remaining life at that rate", e.drive_life),
         ]
@@ -82,18 +126,44 @@ class EstimateSummary:
         rows, guessed = self.rows(), "" if self.exact_shapes else " in guessed shapes"
         width = max(len(name) for name, _ in rows)
         title = f"Estimates for {self.parameters:,} parameters{guessed}, on a node of {counted(ranks, 'rank')}:"
-        return "\n".join([title, *(f"{name:<{width}}  {value}" for name, value in rows)])
+        launches = ["", *_side_by_side(self.launches)] if self.launches else []
+        return "\n".join([title, *(f"{name:<{width}}  {value}" for name, value in rows), *launches])
 
 
 def _io_seconds(estimate: Estimate, best: Best | None) -> float | None:
-    if not (best and best.read_bytes_per_second and best.write_bytes_per_second and estimate.traffic):
+    if not (best and best.read_bytes_per_second and best.write_bytes_per_second):
         return None
+    if not estimate.traffic:
+        return 0.0 if estimate.states_in_ram_bytes else None
     read = estimate.read_bytes_per_step
     # A write speed that was measured with reads beside it already pays for those reads.
     if any(part.get("overlapped") for part in best.workload.get("traffic", ())):
         read -= estimate.overlapped_read_bytes
     seconds = read / best.read_bytes_per_second + estimate.written_bytes_per_step / best.write_bytes_per_second
     return seconds * max(1, best.hosts)  # The stored speeds are totals over all hosts.
+
+
+def _launch_estimate(estimate: Estimate, best: Best | None) -> LaunchEstimate:
+    return LaunchEstimate(
+        under_run=estimate.job.uses_our_swapper,
+        ram_limit_bytes=estimate.job.ram_limit_bytes,
+        peak_ram_bytes=estimate.peak_ram_bytes,
+        share_in_ram=estimate.states_in_ram_bytes / max(1, estimate.swapped_states_bytes),
+        disk_bytes=estimate.disk_bytes,
+        read_bytes_per_step=estimate.read_bytes_per_step,
+        written_bytes_per_step=estimate.written_bytes_per_step,
+        io_seconds_per_step=_io_seconds(estimate, best),
+    )
+
+
+def _launches(estimate: Estimate, best: Best | None) -> tuple[LaunchEstimate, ...]:
+    job, machine = estimate.job, estimate.machine
+    if not (job.layout.swapped_groups and job.suits_our_swapper):
+        return ()
+    limit_bytes = job.ram_limit_bytes or machine.offered_ram_bytes
+    ways = ((False, None), (True, None), (True, limit_bytes))
+    jobs = (replace(job, under_run=under_run, ram_limit_bytes=limit) for under_run, limit in ways)
+    return tuple(_launch_estimate(Estimate(each, machine), best) for each in jobs)
 
 
 def summarize(estimate: Estimate, best: Best | None) -> EstimateSummary:
@@ -115,10 +185,11 @@ def summarize(estimate: Estimate, best: Best | None) -> EstimateSummary:
         written_bytes_per_step=estimate.written_bytes_per_step,
         io_seconds_per_step=seconds,
         written_bytes_per_day=estimate.written_bytes_per_step / seconds * SECONDS_PER_DAY if seconds else None,
-        peak_ram_bytes=estimate.ram_bytes,
+        peak_ram_bytes=estimate.peak_ram_bytes,
         on_gpu=estimate.machine.on_gpu,
-        peak_ram_bytes_on_gpus=on_gpus.ram_bytes,
-        ram_parts=estimate.ram_parts,
+        peak_ram_bytes_on_gpus=on_gpus.peak_ram_bytes,
+        ram_parts=dict(Counter(estimate.ram_parts) + Counter({STATES: estimate.states_in_ram_bytes})),
+        launches=_launches(estimate, best),
         trainable_parameters=sum(model.elements[name] for name in model.trainable),
     )
 

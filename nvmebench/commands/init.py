@@ -121,7 +121,7 @@ def _aio_of(recommended: Recommendation, job: Job, machine: Machine) -> tuple[An
 
 def _shortfall(placement: Placement, estimate: Estimate) -> str:
     """What is short with a placement that does not fit, or not with a margin."""
-    machine, ram = estimate.machine, estimate.ram_bytes
+    machine, ram = estimate.machine, estimate.least_ram_bytes
     where = f"With {placement.described(trains=estimate.job.trains)}"
     if not estimate.fits_gpu:
         needed = estimate.gpu_needed_bytes
@@ -138,8 +138,11 @@ def _shortfall(placement: Placement, estimate: Estimate) -> str:
 def _placement_reason(estimate: Estimate, tried: Sequence[tuple[Placement, Estimate]]) -> Reason:
     """`tried` ends with the placement that was chosen."""
     layout, machine = estimate.job.layout, estimate.machine
-    peak = f"about {format_size(estimate.ram_bytes)} of a node's {format_size(machine.ram_bytes)} of RAM"
+    peak = f"about {format_size(estimate.least_ram_bytes)} of a node's {format_size(machine.ram_bytes)} of RAM"
     sentences = [f"With {tried[-1][0].described(trains=layout.trains)}, the job takes {peak}."]
+    if states_bytes := estimate.states_in_ram_bytes:
+        share = states_bytes / estimate.swapped_states_bytes
+        sentences.append(f"Under `nvmebench run --ram`, the rest holds {share:.0%} of the optimizer's states.")
     if machine.gpu_bytes:
         sentences.append(
             f"It takes about {format_size(estimate.gpu_bytes)} of each GPU's {format_size(machine.gpu_bytes)}; "
@@ -161,7 +164,7 @@ def _key_reasons(estimate: Estimate, *, has_best: bool) -> Iterator[Reason]:
     if job.trains:
         is_reduced = job.sub_group_elements < NEW_SUB_GROUP_SIZE
         yield reason(SUB_GROUP, "More would not fit." if is_reduced else "DeepSpeed's default is 1e9.")
-        if job.swaps(OPTIMIZER):
+        if job.swaps(OPTIMIZER) and not job.uses_our_swapper:
             yield reason(OPTIMIZER_COUNT, "Pipelining is off, since it takes more RAM.")
         if job.requires_run:
             yield reason(RUN_MARK)
@@ -210,7 +213,7 @@ def _findings(estimate: Estimate, nvme_path: str | None) -> list[Finding]:
     # A directory that is not here may be on a larger drive where the job runs, as seen from a login node.
     if full and nvme_path and os.path.isdir(nvme_path):
         raise NvmebenchError(f"Nothing fits, so no config was written. {full}")
-    if (peak := estimate.ram_bytes) * RAM_TOLERANCE > machine.ram_bytes:
+    if (peak := estimate.least_ram_bytes) * RAM_TOLERANCE > machine.ram_bytes:
         seen = (
             f"It peaks at an estimated {format_size(peak)} of {format_size(machine.ram_bytes)}, which is within the "
             "estimate's error, and no config takes much less."
@@ -254,12 +257,13 @@ def init(options: InitOptions, observer: Observer) -> InitResult:
     )
     job = _without_offload(job, plain=options.plain)
     aio, on_aio = _aio_of(recommended, job, machine) if recommended else (None, [])
-    job = job.changed({"aio": aio or None})
+    limit_bytes = options.ram or machine.offered_ram_bytes
+    gate = Gate.of(job, fresh=True, stock=stock)
+    job = replace(gate.planned(job).changed({"aio": aio or None}), ram_limit_bytes=limit_bytes)
     placed = place(job, machine)
     if not placed.estimate:
         raise _nothing_fits(*placed.tried[-1])
-    gate, job = Gate.of(job, fresh=True, stock=stock), placed.estimate.job
-    job = job.changed(gate.mark_changes(job))
+    job = placed.estimate.job.changed(gate.mark_changes(placed.estimate.job))
     job = _in_place_of(output, job, fresh=options.fresh, stock=stock)
     config, estimate = dict(job.config), Estimate(job, machine)
     if not job.swapping:
@@ -271,10 +275,11 @@ def init(options: InitOptions, observer: Observer) -> InitResult:
         )
     env, of_env = usable_env(measured, job)
     exports, requires_run = launch_lines(env, None), job.requires_run
+    ram_bytes = limit_bytes if job.uses_our_swapper else None
     if stock or best is STDIN:
-        launch = [*exports, *([run_line()] if requires_run else [])]
+        launch = [*exports, *([run_line(ram_bytes=ram_bytes)] if requires_run else [])]
     else:
-        launch = [run_line(best if env else None)] if env or requires_run else []
+        launch = [run_line(best if env else None, ram_bytes=ram_bytes)] if env or requires_run else []
     result = InitResult(
         config,
         [

@@ -13,6 +13,7 @@ from nvmebench.host.limits import (
     MALLOC_RETURNS_ALL,
     THREADS_VARIABLE,
 )
+from nvmebench.runtime.environment import RAM
 from nvmebench.units import format_size
 from nvmebench.zero.estimate import Estimate
 from nvmebench.zero.job import Job
@@ -27,8 +28,10 @@ from nvmebench.zero.keys import (
     PARAM_COUNT,
     PARAM_SIZE,
     PIPELINES,
+    REFLOW,
     RUN_MARK,
     SUB_GROUP,
+    WITHOUT_TIMER,
     ZERO,
 )
 
@@ -58,6 +61,8 @@ def _pin_memory(block: str, estimate: Estimate) -> str:
 
 def _sub_group_size(estimate: Estimate) -> str:
     elements = estimate.job.sub_group_elements
+    if estimate.job.uses_our_swapper:
+        return f"The parameters are grouped by {elements:,}, and max_in_cpu keeps only whole groups in RAM."
     return f"The optimizer steps through {elements:,} parameters at a time, and its buffers grow with that."
 
 
@@ -90,6 +95,14 @@ def _block_size(estimate: Estimate) -> str:
     return f"Tensors smaller than a block are not swapped, which keeps {format_size(kept)} in RAM on each rank."
 
 
+def _run_mark(estimate: Estimate) -> str:
+    faster = "steps with a faster swapper, " if estimate.job.uses_our_swapper else ""
+    return (
+        "DeepSpeed alone would silently spoil this job's checkpoints, so with this key it refuses to start. "
+        f"`nvmebench run` {faster}repairs them, and takes the key out in memory."
+    )
+
+
 # By config key, without the optional `stage3_`.
 _KEYS: dict[str, str | Callable[[Estimate], str]] = {
     **{f"{block}.device": partial(_device, block) for block in (PARAM, OPTIMIZER)},
@@ -101,10 +114,12 @@ _KEYS: dict[str, str | Callable[[Estimate], str]] = {
         PIPELINES,
         "Pipelining overlaps I/O with Adam, but takes more RAM, and spoils exported weights without `nvmebench run`.",
     ),
-    RUN_MARK: (
-        "DeepSpeed alone would silently spoil this job's checkpoints, so with this key it refuses to start. "
-        "`nvmebench run` repairs them, and takes the key out in memory."
+    RUN_MARK: _run_mark,
+    f"{REFLOW}.pin_main_thread": (
+        "This block turns on DeepSpeed's Reflow, which runs Adam during the backward pass and writes no gradient "
+        "files. The job's own threads stay free to use any core."
     ),
+    **dict.fromkeys(WITHOUT_TIMER, "Without a GPU, Reflow crashes in DeepSpeed's throughput timer."),
     PARAM_SIZE: "A buffer only has to hold the largest partition.",
     PARAM_COUNT: "There are enough buffers for all that is fetched at once, and each is locked in RAM.",
     MAX_IN_CPU: _max_in_cpu,
@@ -160,6 +175,9 @@ def reasons_for_change(
         reasons[HUGE_PAGES_VARIABLE] = " ".join(why for value, why in _TUNABLES.items() if value in tunables)
     if THREADS_VARIABLE in change.env:
         reasons[THREADS_VARIABLE] = f"Each rank computed with only {threads} of the cores that it could use."
+    if RAM in change.env:
+        limit = format_size(int(change.env[RAM]))
+        reasons[RAM] = f"This is `run --ram`: whatever the job leaves of {limit} holds states of the optimizer."
     if change.cpus:
         reasons["cpus"] = "These CPUs are on the drive's NUMA node."
     return reasons

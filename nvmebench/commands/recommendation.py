@@ -14,9 +14,10 @@ from nvmebench.drive.best import Best
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.files import read_text
 from nvmebench.findings import Finding
+from nvmebench.runtime.environment import RAM
 from nvmebench.units import few_of
 from nvmebench.zero.aio import KNOWN_KEYS, meant_values
-from nvmebench.zero.keys import TUNED_BLOCKS
+from nvmebench.zero.keys import TUNED_BLOCKS, WITHOUT_TIMER
 
 # What a terminal, a batch system or a paste puts before each line: an indent, and labels such as srun's `0: `,
 # pdsh's `node1: `, torchrun's `[rank0]:` and a log's `[time]`.
@@ -120,8 +121,11 @@ def recommendation_in(data: dict[str, Any], path: str, *, for_speeds: bool = Fal
     if isinstance(best, JobBest):
         if best.cpus and not re.fullmatch(r"\d{1,6}(,\d{1,6})*", best.cpus, re.ASCII):
             raise InputError(f"{path} is damaged: cpus is no list of CPU numbers, such as 0,1,2. Measure again.")
+        if not re.fullmatch(r"[1-9]\d{0,18}", best.env.get(RAM, "1"), re.ASCII):
+            raise InputError(f"{path} is damaged: {RAM} is no number of bytes. Measure again.")
         keys = [*best.changes, *(best.keeping_layout.changes if best.keeping_layout else ())]
-        if other := [key for key in keys if not key.startswith(tuple(f"{block}." for block in TUNED_BLOCKS))]:
+        tuned = tuple(f"{block}." for block in TUNED_BLOCKS)
+        if other := [key for key in keys if not key.startswith(tuned) and key not in WITHOUT_TIMER]:
             raise InputError(f"{path} is damaged: `optimize` never changes {other[0]!r}. Measure again.")
     recommendation = Recommendation(values, best)
     fault = recommendation.setting.fault()

@@ -146,6 +146,7 @@ class Launcher:
             steps=1,
             rank_steps=middle,
             peak_ram_bytes=sum(process.peak_ram_bytes for process in profile.processes),
+            least_ram_bytes=profile.observed.least_ram_bytes,
             peak_gpu_bytes=profile.peak_gpu_bytes,
             parameters=sum(map(math.prod, profile.model.shapes.values())),
         )

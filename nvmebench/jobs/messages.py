@@ -24,6 +24,8 @@ class Process:
     # The launcher's number for it, which tells two launchers on one host apart.
     node: str = ""
     peak_ram_bytes: int
+    # With nvmebench's swapper: the same without the states that it kept in RAM.
+    least_ram_bytes: int | None = None
     gpu: str | None = None
     peak_gpu_bytes: int | None = None
     threads: int
@@ -49,6 +51,8 @@ class Profile:
     engines: int
     # Whether the job had the repairs of `nvmebench run`.
     is_repaired: bool = False
+    # That command's --ram.
+    ram_limit_bytes: int | None = None
     # In a trial: of each backward pass. If nothing trains, the last values that each forward pass returns.
     losses: tuple[float, ...]
     outputs: tuple[float, ...]
@@ -71,6 +75,7 @@ class Profile:
             nodes=len(nodes),
             on_gpu=processes[0].gpu is not None,
             peak_ram_bytes=sum(process.peak_ram_bytes for process in nodes[0]),
+            least_ram_bytes=sum(process.least_ram_bytes or 0 for process in nodes[0]) or None,
             param_buffers_in_use=max(process.param_buffers_in_use for process in processes),
             optimizer_buffers_in_use=max(process.optimizer_buffers_in_use for process in processes),
         )

@@ -40,6 +40,10 @@ def with_repairs(env: Mapping[str, str]) -> dict[str, str]:
     return {**with_first_on_path(env, HOOK_FOLDER), _ALARM_VARIABLE: _ALARM + _users_timeout(env)}
 
 
+def ram_limit_bytes() -> int | None:
+    return int(os.environ.get(RAM) or 0) or None
+
+
 def bind_to_cpus(env: Mapping[str, str]) -> None:
     """Within the CPUs that this process may use. If it may use none of them, its launcher has bound it elsewhere."""
     wanted = {int(cpu) for cpu in env.get(CPUS, "").split(":") if cpu} & os.sched_getaffinity(0)

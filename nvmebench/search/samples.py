@@ -89,6 +89,8 @@ class Sample:
     peak_ram_bytes: int = 0
     peak_gpu_bytes: int = 0
     parameters: int = 0
+    # With nvmebench's swapper: the peak without the optimizer's states that it kept in RAM.
+    least_ram_bytes: int | None = None
     # The step that `seconds` is for, on each rank.
     rank_steps: tuple[Step, ...] = ()
     checkpoint: CheckpointTest | None = None

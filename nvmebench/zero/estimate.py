@@ -7,17 +7,21 @@ from nvmebench.findings import Finding
 from nvmebench.host import limits
 from nvmebench.host.gpu import job_gpus
 from nvmebench.runtime import node_ram
+from nvmebench.runtime.swapper import USABLE_SHARE
+from nvmebench.units import parse_size, size_word
 from nvmebench.workload import Traffic
 from nvmebench.zero.checkpoints import checkpoint_findings
 from nvmebench.zero.fetching import Fetching
 from nvmebench.zero.job import Job
-from nvmebench.zero.memory import COPIES, HEAP, Memory, gpu_bytes, peak_ram_bytes
+from nvmebench.zero.memory import COPIES, HEAP, Memory, gpu_bytes, least_ram_bytes
 from nvmebench.zero.traffic import step_traffic
 
 # How far the real peak may be above the estimate.
 RAM_TOLERANCE = 1.15
 # The rest of a GPU is left for activations, which depend on the batch.
 GPU_SHARE = 0.6
+# Of a node's RAM: what a job is offered where the user sets no limit.
+OFFERED_RAM_SHARE = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +63,11 @@ class Machine:
             free_aio_slots=limits.free_aio_slots(),
         )
 
+    @property
+    def offered_ram_bytes(self) -> int:
+        """A round figure for `nvmebench run --ram`, where the user has set no limit."""
+        return parse_size(size_word(int(OFFERED_RAM_SHARE * self.ram_bytes)))
+
     def with_margin(self) -> "Machine":
         """A job whose estimate fits this one fits the real one, even with the estimate's error."""
         return replace(self, ram_bytes=int(self.ram_bytes / RAM_TOLERANCE))
@@ -72,13 +81,37 @@ class Estimate:
     machine: Machine
 
     @cached_property
-    def ram_bytes(self) -> int:
-        """The peak, start-up included, and corrected by what a profile measured."""
-        return peak_ram_bytes(self.job, on_gpu=self.machine.on_gpu)
+    def least_ram_bytes(self) -> int:
+        """What it needs: the peak, start-up included, with no swapped states in RAM. A profile corrects it."""
+        return least_ram_bytes(self.job, on_gpu=self.machine.on_gpu)
+
+    @property
+    def swapped_states_bytes(self) -> int:
+        """Those that nvmebench's swapper may keep in RAM."""
+        pieces = self.job.layout.pieces
+        return self.job.ranks * pieces.total_bytes if pieces else 0
+
+    def states_in_ram_beside(self, least_bytes: float) -> int:
+        """The bytes of them that it keeps there, if the rest of the job takes this much."""
+        job, pieces = self.job, self.job.layout.pieces
+        if not pieces:
+            return 0
+        ceiling_bytes = USABLE_SHARE * min(job.ram_limit_bytes or self.machine.ram_bytes, self.machine.ram_bytes)
+        room_bytes = (ceiling_bytes - least_bytes) / job.ranks
+        wanted_bytes = room_bytes if job.ram_limit_bytes else min(room_bytes, pieces.default_ram_bytes)
+        return job.ranks * pieces.number_within(wanted_bytes) * pieces.piece_bytes
+
+    @property
+    def states_in_ram_bytes(self) -> int:
+        return self.states_in_ram_beside(self.least_ram_bytes)
+
+    @property
+    def peak_ram_bytes(self) -> int:
+        return self.least_ram_bytes + self.states_in_ram_bytes
 
     @cached_property
     def ram_parts(self) -> dict[str, int]:
-        """What the peak is made of, before any correction by a profile."""
+        """What `least_ram_bytes` is made of, before any correction by a profile."""
         parts = Memory(self.job.layout, self.machine.on_gpu).parts
         return {part: self.job.ranks * size for part, size in parts.items()}
 
@@ -119,7 +152,7 @@ class Estimate:
 
     def fits(self, ram_bytes: float) -> bool:
         """Whether it fits the machine's GPUs, and this much RAM."""
-        return self.fits_gpu and self.ram_bytes <= ram_bytes
+        return self.fits_gpu and self.least_ram_bytes <= ram_bytes
 
     @property
     def disk_bytes(self) -> int:
@@ -128,7 +161,7 @@ class Estimate:
     @cached_property
     def traffic(self) -> tuple[Traffic, ...]:
         """One rank's transfers in a step."""
-        return step_traffic(self.job.layout)
+        return step_traffic(self.job.layout, self.states_in_ram_bytes // self.job.ranks)
 
     @property
     def overlapped_read_bytes(self) -> int:

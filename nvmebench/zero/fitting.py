@@ -107,7 +107,7 @@ def _optimizer_buffers(job: Job) -> int:
 def sized_buffers(job: Job, least_param_buffers: int, *, spare_optimizer_buffers: bool = False) -> Changes:
     """The buffers of a job whose own do not matter: no larger than they must be, and enough of them."""
     changes: Changes = {}
-    if job.swaps(OPTIMIZER) and job.trains:
+    if job.swaps(OPTIMIZER) and job.trains and not job.uses_our_swapper:
         changes[OPTIMIZER_COUNT] = _optimizer_buffers(job) * (1 + spare_optimizer_buffers)
     if not job.swaps(PARAM):
         return changes
@@ -182,8 +182,12 @@ def placements(job: Job, machine: Machine) -> list[Placement]:
     states = layout.trainable_elements * FP32_BYTES * (job.states + 1)
     parameters = layout.elements(layout.partitions) * layout.element_bytes
 
+    # Our swapper keeps as many states in RAM as fit, so they go to NVMe before the parameters do.
+    on_nvme = min(states, parameters - 1) if job.under_run and job.suits_our_swapper else states
+
     def offloaded_bytes(each: Placement) -> list[int]:
-        return [states * (each.optimizer == to) + parameters * (each.parameters == to) for to in ("nvme", "cpu")]
+        sizes = {"nvme": on_nvme, "cpu": states}
+        return [size * (each.optimizer == to) + parameters * (each.parameters == to) for to, size in sizes.items()]
 
     found = [Placement(*pair) for pair in product(devices, devices) if pair[0] != "none" or pair[1] == "none"]
     return sorted(found, key=offloaded_bytes)
@@ -252,8 +256,10 @@ def place(job: Job, machine: Machine) -> Placed:
         if tried[-1][1].fits(safe_bytes):
             forms = (_placed(job, placement, variant, machine) for variant in _variants(job, placement, machine))
             return Placed(next(form for form in forms if form.fits(safe_bytes)), tried)
-    nearest = min(tried, key=lambda each: (max(each[1].gpu_needed_bytes, machine.gpu_bytes or 0), each[1].ram_bytes))
-    tight_bytes = min(machine.ram_bytes, int(nearest[1].ram_bytes * _SAME_RAM_RATIO))
+    nearest = min(
+        tried, key=lambda each: (max(each[1].gpu_needed_bytes, machine.gpu_bytes or 0), each[1].least_ram_bytes)
+    )
+    tight_bytes = min(machine.ram_bytes, int(nearest[1].least_ram_bytes * _SAME_RAM_RATIO))
     for count, (_, lean) in enumerate(tried, 1):
         if lean.fits(tight_bytes):
             return Placed(lean, tried[:count])
@@ -352,7 +358,7 @@ def _placed_anew(job: Job, machine: Machine) -> Remedy:
 
     def peak(each: Job) -> int:
         estimate = Estimate(each, machine)
-        return estimate.ram_bytes if estimate.fits_gpu or estimate.gpu_bytes <= own_gpu_bytes else sys.maxsize
+        return estimate.least_ram_bytes if estimate.fits_gpu or estimate.gpu_bytes <= own_gpu_bytes else sys.maxsize
 
     as_new = {**job.layout.automatic_sizes, **_without_pipelining(job)}
     if job.switch(FAST_INIT):
@@ -375,7 +381,7 @@ def fit(job: Job, machine: Machine, is_allowed: Callable[[Job], bool] = lambda j
     """
 
     def peak(each: Job) -> int:
-        return Estimate(each, machine).ram_bytes
+        return Estimate(each, machine).least_ram_bytes
 
     def will_do(remedy: Remedy) -> bool:
         return remedy.cost_bytes <= machine.ram_bytes and is_allowed(job.changed(remedy.changes))

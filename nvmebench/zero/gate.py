@@ -49,6 +49,11 @@ class Gate:
         is_moved = after.swaps(OPTIMIZER) or (after.swaps(PARAM) and not before.swaps(PARAM))
         return after.requires_run or (bool(self.trains) and is_moved and not before.swaps(OPTIMIZER))
 
+    def planned(self, job: Job) -> Job:
+        """For estimates of its changed forms, which get the mark only once they are written."""
+        marks_a_move = self.trains and not self.before.swaps(OPTIMIZER)
+        return replace(job, under_run=not self.stock) if self.stock or marks_a_move else job
+
     def mark_changes(self, after: Job) -> Changes:
         """What makes `after` say whether it needs `nvmebench run`."""
         if self.requires_run(after) == after.requires_run:
@@ -89,6 +94,8 @@ class Gate:
         if self.fresh or self.trains is False or self.before.stage != 3:
             return []
         found = [] if self.requires_run(after) else list(self._for_stock_deepspeed(after))
+        if after.uses_reflow != self.before.uses_reflow:
+            found.append(f"turns Reflow {'on' if after.uses_reflow else 'off'}")
         is_regrouped = after.sub_group_elements != self.before.sub_group_elements
         if is_regrouped or _may_differ(self.before, after, SUB_GROUP):
             found.insert(0, "changes sub_group_size")

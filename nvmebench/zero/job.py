@@ -17,9 +17,11 @@ from nvmebench.config.launchers.found import ANY_LAUNCH, Launch
 from nvmebench.config.placeholders import Placeholder
 from nvmebench.errors import InputError
 from nvmebench.runtime.repairs import is_marked
+from nvmebench.runtime.swapper import BUFFER_COUNT
 from nvmebench.units import parse_switch, round_up
 from nvmebench.zero.aio import THREADS, effective_setting, threads_key
 from nvmebench.zero.keys import (
+    HALVED_MASTERS,
     LEGACY_KEYS,
     OPTIMIZER,
     OPTIMIZER_COUNT,
@@ -27,6 +29,7 @@ from nvmebench.zero.keys import (
     PARAM_COUNT,
     PARAM_SIZE,
     PIPELINES,
+    REFLOW,
     STAGE,
     STEPS,
     SUB_GROUP,
@@ -42,9 +45,10 @@ _MLOCKS_SINCE = Version("0.19.4")
 NO_HUGE_PAGES_FROM_CUDA = (
     f"before DeepSpeed {_MLOCKS_SINCE}, a GPU job's swap buffers come from CUDA and cannot get them"
 )
+_FORCES_ADAM = "zero_force_ds_cpu_optimizer"
 _TRAINING_KEYS = (
     *("optimizer", "scheduler", "gradient_clipping", STEPS),
-    *("activation_checkpointing", "zero_allow_untested_optimizer", "zero_force_ds_cpu_optimizer"),
+    *("activation_checkpointing", "zero_allow_untested_optimizer", _FORCES_ADAM),
     *(OPTIMIZER, LEGACY_KEYS[OPTIMIZER], SUB_GROUP),
 )
 
@@ -91,6 +95,10 @@ class Job:
     other_ranks: int = 0
     # False if nothing shows the ranks, so that one is only assumed.
     knows_ranks: bool = True
+    # Whether it is launched under `nvmebench run`. With None, it is if its config requires that.
+    under_run: bool | None = None
+    # That command's --ram.
+    ram_limit_bytes: int | None = None
 
     def __post_init__(self) -> None:
         if self.model:
@@ -125,7 +133,8 @@ class Job:
         seen = self.model.observed if self.model else None
         if seen is None:
             return None
-        return replace(self, config=seen.config, ranks=seen.ranks, other_ranks=seen.ranks * (seen.nodes - 1))
+        others, under_run = seen.ranks * (seen.nodes - 1), seen.least_ram_bytes is not None
+        return replace(self, config=seen.config, ranks=seen.ranks, other_ranks=others, under_run=under_run)
 
     def changed(self, changes: Mapping[str, Any]) -> "Job":
         editor = DictEditor(self.config)
@@ -215,6 +224,29 @@ class Job:
         """Whether the config has the key with which it starts only under `nvmebench run`."""
         return is_marked(dict(self.config))
 
+    @property
+    def uses_reflow(self) -> bool:
+        return isinstance(self.get(REFLOW), dict)
+
+    @property
+    def suits_our_swapper(self) -> bool:
+        """Whether `nvmebench run` would replace DeepSpeed's optimizer swapper. In doubt, it is taken not to."""
+        named, autocast = self.get("optimizer.type"), str(self.get("torch_autocast.dtype")).lower()
+        # DeepSpeed takes no other optimizer from a script than its own CPU Adam, unless this key allows it.
+        is_adam = str(named).lower() in ("adam", "adamw") if named else self.switch(_FORCES_ADAM, default=True)
+        others = (
+            *map(self.switch, ("optimizer.params.torch_adam", f"{OPTIMIZER}.super_offload", *HALVED_MASTERS)),
+            self.uses_reflow or isinstance(self.get(f"{ZERO}.zenflow"), dict),
+            self.count(f"{OPTIMIZER}.ratio", 1) != 1,
+            self.switch("torch_autocast.enabled") and "bf" not in autocast,
+        )
+        return is_adam and not any(others)
+
+    @cached_property
+    def uses_our_swapper(self) -> bool:
+        under_run = self.requires_run if self.under_run is None else self.under_run
+        return under_run and self.swaps(OPTIMIZER) and self.suits_our_swapper
+
     def offloads(self, block: str) -> bool:
         return self.device(block) in ("cpu", "nvme")
 
@@ -281,7 +313,8 @@ class Job:
     @property
     def aio_slots(self) -> int:
         """For one rank. The optimizer always swaps through libaio."""
-        optimizer = self.aio.on_libaio.aio_slots * (1 + bool(self.pipelines))
+        handles = BUFFER_COUNT if self.uses_our_swapper else 1 + bool(self.pipelines)
+        optimizer = handles * self.aio.on_libaio.aio_slots
         return 2 * self.aio.aio_slots * self.swaps(PARAM) + optimizer * self.swaps(OPTIMIZER)
 
     @property

@@ -27,6 +27,7 @@ _KEYS: dict[str, str] = {
     "aio": " ".join(KNOWN_KEYS),
     **dict.fromkeys(["fp16", "bf16", "bfloat16"], _PRECISION),
     "data_types": "grad_accum_dtype",
+    "torch_autocast": "enabled dtype",
     "optimizer": "type legacy_fusion",
     "optimizer.params": "lr betas eps weight_decay momentum bias_correction amsgrad adam_w_mode adamw_mode "
     "torch_adam fp32_optimizer_states",

@@ -10,6 +10,8 @@ STAGE = f"{ZERO}.stage"
 SUB_GROUP = f"{ZERO}.sub_group_size"
 BUCKET = f"{ZERO}.reduce_bucket_size"
 OVERLAP = f"{ZERO}.overlap_comm"
+REFLOW = f"{ZERO}.reflow"
+HALVED_MASTERS = ("fp16.fp16_master_weights_and_grads", "bf16.bf16_master_weights_and_grads")
 
 PARAM = f"{ZERO}.offload_param"
 PARAM_COUNT = f"{PARAM}.buffer_count"
@@ -26,5 +28,7 @@ RUN_MARK = f"{OPTIMIZER}.{MARK}"
 LEGACY_KEYS = {OPTIMIZER: f"{ZERO}.cpu_offload", PARAM: f"{ZERO}.cpu_offload_param"}
 # Nothing else bears on offloading.
 TUNED_BLOCKS = (ZERO, "aio")
+# Without a GPU, Reflow crashes in DeepSpeed's throughput timer.
+WITHOUT_TIMER = {"timers.throughput.enabled": False, "timers.throughput.synchronized": False}
 # The top-level keys whose values are judged, or enter an estimate.
 READ_KEYS = (*TUNED_BLOCKS, "fp16", "bf16", TOTAL, MICRO, STEPS)

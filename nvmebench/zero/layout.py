@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from nvmebench.change import Changes
+from nvmebench.runtime.swapper import Pieces
 from nvmebench.units import round_up
 from nvmebench.zero.keys import BUCKET, FAST_INIT, MAX_IN_CPU, MICRO, OPTIMIZER, PARAM, STEPS, TOTAL
 from nvmebench.zero.models.model import Model
@@ -154,20 +155,32 @@ class Layout:
         return [group for group in groups if self.elements(group) * FP32_BYTES >= self._threshold]
 
     @cached_property
+    def pieces(self) -> Pieces | None:
+        """How nvmebench's swapper cuts up their states, if the job uses it."""
+        job, sizes = self.job, list(map(self.elements, self.swapped_groups))
+        if not (sizes and job.uses_our_swapper):
+            return None
+        return Pieces.of(sizes, job.optimizer_buffers, max(1, job.aio.intra_op_parallelism))
+
+    @cached_property
     def state_files(self) -> list[int]:
-        """Bytes of one state of each of those sub-groups."""
-        return [self.padded(self.elements(group) * FP32_BYTES) for group in self.swapped_groups]
+        """Bytes of one state of each of those sub-groups, with DeepSpeed's own swapper."""
+        return [self.padded(self.elements(group) * FP32_BYTES) for group in self.swapped_groups if not self.pieces]
+
+    @property
+    def _groups_with_gradient_files(self) -> list[list[str]]:
+        return [] if self.pieces or self.job.uses_reflow else self.swapped_groups
 
     @cached_property
     def gradient_files(self) -> list[int]:
         """A gradient's unaligned tail stays in RAM."""
-        sizes = (self.partitions[name] * FP32_BYTES for group in self.swapped_groups for name in group)
+        sizes = (self.partitions[name] * FP32_BYTES for group in self._groups_with_gradient_files for name in group)
         return [aligned for size in sizes if (aligned := size - size % self._alignment) >= self._threshold]
 
     @cached_property
     def unswapped_gradient_bytes(self) -> int:
         """fp32 copies of those that are too small to swap. They wait on the accelerator for the optimizer's step."""
-        in_swapped_groups = sum(map(self.elements, self.swapped_groups)) * FP32_BYTES
+        in_swapped_groups = sum(map(self.elements, self._groups_with_gradient_files)) * FP32_BYTES
         return in_swapped_groups - sum(self.gradient_files)
 
     @cached_property
@@ -190,7 +203,7 @@ class Layout:
     @property
     def least_param_buffer_elements(self) -> int:
         least = max((self.partitions[name] for name in self.param_files), default=0)
-        if self.job.switch(FAST_INIT) and self.beyond_ram and self.swapped_groups:
+        if self.job.switch(FAST_INIT) and self.beyond_ram and self.state_files:
             least = max(least, max(self.state_files) // FP32_BYTES)
         # Before 0.17.1 the buffer had to be strictly larger.
         return least + bool(least and self.job.is_before((0, 17, 1)))
@@ -198,7 +211,7 @@ class Layout:
     @property
     def least_optimizer_buffers(self) -> int:
         """States and gradient for the current sub-group, and again for each one that a pipeline holds."""
-        return (self.job.states + 1) * min(len(self.swapped_groups), 1 + self.job.pipelines)
+        return (self.job.states + 1) * min(len(self.state_files), 1 + self.job.pipelines)
 
     @property
     def param_pool_bytes(self) -> int:
@@ -208,24 +221,26 @@ class Layout:
     @property
     def staging_bytes(self) -> int:
         """For writing parameters back. DeepSpeed sizes this by whole parameters, not by partitions."""
+        if self.job.uses_our_swapper and self.beyond_ram:
+            return self.padded(max(self.partitions[name] for name in self.model.trainable) * self.element_bytes)
         sizes = (self.padded(self.model.elements[name] * self.element_bytes) for name in self.largest_sub_group)
         return sum(sizes) if self.beyond_ram else 0
 
     @property
     def optimizer_pool_bytes(self) -> int:
+        """That of DeepSpeed's own swapper."""
         each = self.padded(self.elements(self.largest_sub_group) * FP32_BYTES)
-        return self.job.optimizer_buffers * each * self.job.swaps(OPTIMIZER)
-
-    @property
-    def swap_buffer_bytes(self) -> int:
-        return self.param_pool_bytes + self.staging_bytes + self.optimizer_pool_bytes
+        return self.job.optimizer_buffers * each * (self.job.swaps(OPTIMIZER) and not self.job.uses_our_swapper)
 
     @property
     def locked_bytes(self) -> int:
-        return self.swap_buffer_bytes if self.job.mlocks else 0
+        pools = self.param_pool_bytes + self.staging_bytes + self.optimizer_pool_bytes
+        return pools * self.job.mlocks + (self.pieces.locked_bytes if self.pieces else 0)
 
     @property
     def optimizer_disk_bytes(self) -> int:
+        if self.pieces:
+            return self.pieces.total_bytes
         return self.job.states * sum(self.state_files) + sum(self.gradient_files)
 
     @property

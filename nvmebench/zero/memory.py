@@ -14,6 +14,7 @@ from nvmebench.zero.job import Job
 from nvmebench.zero.keys import OPTIMIZER, PARAM, ZERO
 from nvmebench.zero.layout import FP32_BYTES, Layout
 
+STATES = "optimizer states"
 # The two parts of the peak that do not follow exactly from the source.
 HEAP, COPIES = "freed memory that malloc keeps", "copies within a step"
 # Python with torch, DeepSpeed and transformers, once a job has taken a step.
@@ -27,6 +28,8 @@ _HEAP_FROZEN_SHARE = 0.5
 # A gradient's norm is taken in float64, in pieces of this many elements.
 _NORM_BYTES, _NORM_ELEMENTS = 8, 250_000_000
 _PINS_BY_DEFAULT_SINCE = (0, 19, 5)
+# In earlier releases, nvmebench's swapper cannot keep DeepSpeed from making fp32 copies for its gradient files.
+_WIDENS_IN_A_METHOD_SINCE = (0, 20, 4)
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,7 @@ class Memory:
         yield _Allocation("parameter buffers", layout.param_pool_bytes, pinned)
         yield _Allocation("parameter buffers", layout.staging_bytes, pinned)
         yield _Allocation("optimizer buffers", layout.optimizer_pool_bytes // count, pinned, count)
+        yield _Allocation("optimizer buffers", layout.pieces.buffer_bytes if layout.pieces else 0)
 
     def _parameters(self) -> Iterator[_Allocation]:
         layout, size, pinned = self.layout, self.layout.element_bytes, self._pins(PARAM)
@@ -82,10 +86,11 @@ class Memory:
     def _optimizer(self) -> Iterator[_Allocation]:
         layout, job, pinned = self.layout, self.layout.job, self._pins(OPTIMIZER)
         yield _Allocation("gradients", layout.trainable_elements * layout.gradient_bytes, pinned)
+        yield _Allocation("gradients", layout.trainable_elements * layout.element_bytes * job.uses_reflow, pinned)
         for elements in self._unswapped_groups:
             yield _Allocation("gradients", elements * FP32_BYTES * job.offloads(OPTIMIZER), pinned)
-            yield _Allocation("optimizer states", elements * FP32_BYTES, pinned)
-            yield _Allocation("optimizer states", elements * FP32_BYTES, count=job.states - 1)
+            yield _Allocation(STATES, elements * FP32_BYTES, pinned)
+            yield _Allocation(STATES, elements * FP32_BYTES, count=job.states - 1)
 
     @cached_property
     def _lasting(self) -> list[_Allocation]:
@@ -109,7 +114,7 @@ class Memory:
     def _optimizer_step(self) -> int:
         """In the first step, the moments are made outside the buffers. The pipelined swapper never frees them."""
         layout, job = self.layout, self.layout.job
-        swapped = [layout.elements(group) for group in layout.swapped_groups]
+        swapped = [layout.elements(group) for group in layout.swapped_groups if not layout.pieces]
         moments = (sum(swapped) if job.pipelines else max(swapped, default=0)) * FP32_BYTES * (job.states - 1)
         flattened = 0 if job.offloads(OPTIMIZER) or self.on_gpu else self._largest_group * FP32_BYTES
         return max(moments, flattened)
@@ -128,7 +133,8 @@ class Memory:
         largest = max((layout.model.elements[name] for name in layout.model.trainable), default=0)
         reduced = max(self._bucket_elements, largest)
         partition = -(-reduced // layout.job.world_size)
-        copies = partition * FP32_BYTES * layout.job.swaps(OPTIMIZER)
+        is_widened = not layout.pieces or layout.job.is_before(_WIDENS_IN_A_METHOD_SINCE)
+        copies = partition * FP32_BYTES * (layout.job.swaps(OPTIMIZER) and is_widened)
         norm = min(-(-largest // layout.job.world_size), _NORM_ELEMENTS) * _NORM_BYTES
         return gathered + reduced * size + max(copies, norm)
 
@@ -161,12 +167,13 @@ class Memory:
         return {part: size for part, size in parts.items() if size}
 
 
-def peak_ram_bytes(job: Job, *, on_gpu: bool) -> int:
-    """For a node. What a profile measured beyond the estimate for its own config is added."""
+def least_ram_bytes(job: Job, *, on_gpu: bool) -> int:
+    """A node's peak if no swapped states stay in RAM. What a profile measured beyond its own estimate is added."""
     each = sum(Memory(job.layout, on_gpu).parts.values())
     observed, seen = job.layout.model.observed, job.profiled
     if observed and seen and observed.peak_ram_bytes and observed.on_gpu == on_gpu:
-        each += observed.peak_ram_bytes // observed.ranks - sum(Memory(seen.layout, on_gpu).parts.values())
+        measured_bytes = observed.least_ram_bytes or observed.peak_ram_bytes
+        each += measured_bytes // observed.ranks - sum(Memory(seen.layout, on_gpu).parts.values())
     return job.ranks * max(each, _PROCESS_BYTES // 2)
 
 

@@ -8,7 +8,7 @@ from nvmebench.workload import Traffic, Workload, generic_workload
 from nvmebench.zero.fetching import Fetching
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import OPTIMIZER, PARAM, STAGE
-from nvmebench.zero.layout import Layout
+from nvmebench.zero.layout import FP32_BYTES, Layout
 from nvmebench.zero.models.reading import read_model
 
 _ASSUMED_MODEL = "7B"
@@ -20,7 +20,7 @@ def _typical(sizes: Collection[int]) -> int:
     return next(size for size, total in zip(ordered, accumulate(ordered), strict=True) if total >= half)
 
 
-def step_traffic(layout: Layout) -> tuple[Traffic, ...]:
+def step_traffic(layout: Layout, states_in_ram_bytes: int = 0) -> tuple[Traffic, ...]:
     job, traffic = layout.job, []
     params = layout.swapped_params
     if params:
@@ -28,6 +28,8 @@ def step_traffic(layout: Layout) -> tuple[Traffic, ...]:
         written = sum(layout.written_params.values())
         per_wait = max(1, min(job.param_buffers, len(params)))
         traffic.append(Traffic("parameters", reads, written, _typical(params.values()), per_wait))
+    if layout.pieces and (moved := layout.pieces.total_bytes - states_in_ram_bytes):
+        traffic.append(Traffic("states", 0, moved, layout.pieces.elements * FP32_BYTES, job.states, overlapped=True))
     if layout.state_files:
         moved = job.states * sum(layout.state_files)
         overlapped = bool(job.pipelines) and len(layout.state_files) > 1
@@ -41,7 +43,7 @@ def step_traffic(layout: Layout) -> tuple[Traffic, ...]:
 
 
 def launch_bytes(job: Job, steps: int) -> int:
-    """What all ranks write in a launch of so many steps. Starting writes no swap file more than once."""
+    """The most that all ranks write in a launch of so many steps. Starting writes no swap file more than once."""
     layout = job.layout
     return job.world_size * (layout.disk_bytes + steps * sum(part.write_bytes for part in step_traffic(layout)))
 

@@ -22,6 +22,7 @@ from nvmebench.drive.best import UNLIKE_A_JOB, Best
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding
 from nvmebench.host.drives import describe_drive
+from nvmebench.runtime.environment import RAM
 from nvmebench.units import format_size
 from nvmebench.zero.checks import job_findings
 from nvmebench.zero.gate import Gate
@@ -200,6 +201,11 @@ def write_result(
         candidates = from_sweep(recommended, job, before.aio, config, lambda c: not risk_of(c), force=options.force)
     elif offload:
         raise InputError("BEST comes from `optimize`, which has chosen what to offload. Leave out --offload.")
+    elif options.stock and RAM in best.env:
+        raise InputError(
+            "BEST was measured with nvmebench's swapper, so it holds only under `nvmebench run`. Leave out --stock, or "
+            "tune for DeepSpeed alone with `nvmebench optimize --stock`."
+        )
     else:
         candidates = from_optimize(best, job)
     _refuse_placeholders(job, candidates, options)

@@ -16,6 +16,8 @@ from nvmebench.host.limits import (
     MALLOC_RETURNS_ALL,
     THREADS_VARIABLE,
 )
+from nvmebench.runtime.environment import RAM
+from nvmebench.runtime.swapper import USABLE_SHARE
 from nvmebench.units import format_size
 from nvmebench.zero.estimate import Estimate, Machine
 from nvmebench.zero.gate import Gate
@@ -71,6 +73,8 @@ def summary(candidate: Candidate) -> str:
     traits = [
         layout.trains and f"optimizer {place_of(OPTIMIZER, candidate.whole)}",
         f"parameters {place_of(PARAM, candidate.whole)}",
+        job.uses_our_swapper and "nvmebench's swapper",
+        job.uses_reflow and "Reflow",
         layout.trains and f"sub-groups of {job.sub_group_elements / 1e6:g}M",
         layout.trains and f"buckets of {layout.bucket_elements / 1e6:.3g}M",
         job.swapping and f"{format_size(job.aio.block_size)} blocks",
@@ -90,11 +94,15 @@ class Candidates:
         self.profiled: ProfiledJob = plan.profiled
         profiled, observed = self.profiled, self.profiled.observed
         self.machine = Machine(
-            ram_bytes=plan.ram_bytes, on_gpu=observed.on_gpu, gpu_bytes=plan.gpu_bytes, nvme_path=plan.machine.nvme_path
+            ram_bytes=max(plan.ram_bytes, plan.machine.ram_bytes),
+            on_gpu=observed.on_gpu,
+            gpu_bytes=plan.gpu_bytes,
+            nvme_path=plan.machine.nvme_path,
         )
         model = profiled.model.as_model(observed)
         whole = replace(profiled.whole.as_model(observed), observed=None) if profiled.whole else model
         self.own = Job(profiled.config, Version(profiled.deepspeed), model=whole, ranks=plan.ranks)
+        self.own = replace(self.own, under_run=profiled.is_repaired or None, ram_limit_bytes=profiled.ram_limit_bytes)
         self._launched_job, self._share = replace(self.own, model=model), model.parameters / whole.parameters
         # A model that stands in for the user's script does not show what that script freezes.
         watched = replace(model, observed=None) if plan.stand_in else model
@@ -102,16 +110,31 @@ class Candidates:
         self._known: dict[str, Candidate] = {}
         self.baseline = self.of(profiled.repairs)
 
+    def _estimate(self, job: Job, change: Change) -> Estimate:
+        limit_bytes = int(change.env[RAM]) if RAM in change.env else job.ram_limit_bytes
+        return Estimate(replace(job.changed(change.changes), ram_limit_bytes=limit_bytes), self.machine)
+
+    def _cut_down(self, change: Change, whole: Estimate) -> Change:
+        """With a limit of RAM that leaves it the same share of its states as the whole model has."""
+        launch = scaled_to(self._share, self.own, change)
+        if RAM not in launch.env:
+            return launch
+        cut = self._estimate(self._launched_job, launch)
+        states_bytes = cut.swapped_states_bytes * whole.states_in_ram_bytes / max(1, whole.swapped_states_bytes)
+        return replace(launch, env={**launch.env, RAM: str(int((cut.least_ram_bytes + states_bytes) / USABLE_SHARE))})
+
     def of(self, change: Change) -> Candidate:
         name = json.dumps(asdict(change), sort_keys=True)
         if name not in self._known:
-            whole = Estimate(self.own.changed(change.changes), self.machine)
-            launch = scaled_to(self._share, self.own, change)
-            launched = (
-                Estimate(self._launched_job.changed(launch.changes), self.machine) if self.profiled.whole else whole
-            )
+            whole = self._estimate(self.own, change)
+            launch = self._cut_down(change, whole) if self.profiled.whole else change
+            launched = self._estimate(self._launched_job, launch) if self.profiled.whole else whole
             self._known[name] = Candidate(change, whole, as_launched(launch, self.gate), launched)
         return self._known[name]
+
+    @property
+    def may_use_our_swapper(self) -> bool:
+        return self.own.trains and self.own.suits_our_swapper and not self.plan.options.stock
 
     def keeps_layout(self, job: Job) -> bool:
         """Whether the checkpoints of the user's job still load."""

@@ -40,14 +40,12 @@ from nvmebench.runtime.node_ram import reserved_ram_bytes, spare_ram_bytes
 from nvmebench.search.budget import UNLIMITED_BYTES, UNLIMITED_SECONDS, Budget
 from nvmebench.search.samples import Request, Sample
 from nvmebench.units import counted, format_size
-from nvmebench.zero.estimate import Machine
+from nvmebench.zero.estimate import OFFERED_RAM_SHARE, Machine
 from nvmebench.zero.job import Job
 from nvmebench.zero.paths import nearest_folder, parse_nvme_path
 from nvmebench.zero.reading import describe_job, read_known_job
 from nvmebench.zero.traffic import launch_bytes
 
-# Of what the machine has free, unless --ram is given.
-_DEFAULT_RAM_SHARE = 0.9
 # Of a time budget, for ending the last launch and drawing the report.
 _ENDING_SECONDS = 8.0
 # A launch writes its swap files once, and again in each step. The fewest launches for a verdict are six.
@@ -94,7 +92,7 @@ def _first_plan(run: _Run, options: OptimizeOptions) -> tuple[OptimizePlan, Job 
     """What is known before any launch: the plan, the job, and the share of its model that will be launched."""
     known, findings = _known_job(options)
     free = spare_ram_bytes() - reserved_ram_bytes()
-    ram, stand_in, share = options.ram or int(_DEFAULT_RAM_SHARE * free), None, 1.0
+    ram, stand_in, share = options.ram or int(OFFERED_RAM_SHARE * free), None, 1.0
     if known and not options.command:
         swap_bytes = _left(run, options).written_bytes / _MIN_LAUNCHES / (1 + WARM_UP_STEPS + options.steps)
         stand_in, share = make_stand_in(known, free, swap_bytes, is_for_here=ram <= free)

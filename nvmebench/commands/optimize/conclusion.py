@@ -7,6 +7,7 @@ from nvmebench.change import Change
 from nvmebench.commands.best import KeptLayout
 from nvmebench.commands.optimize.candidates import Candidates
 from nvmebench.commands.optimize.plan import BASELINE, JobFigures, OptimizePlan, OptimizeResult
+from nvmebench.commands.optimize.prediction import needed_bytes
 from nvmebench.commands.optimize.proposal import is_unbeatable
 from nvmebench.commands.optimize.ranking import LaunchRanking
 from nvmebench.findings import Finding
@@ -98,7 +99,7 @@ def _advice(ranking: LaunchRanking, chosen: str, after: JobFigures) -> Iterator[
 
 def _varying_peak(ranking: LaunchRanking, key: str) -> Iterator[Finding]:
     peaks, limit = (
-        [sample.peak_ram_bytes for sample in ranking.launches[key]],
+        list(map(needed_bytes, ranking.launches[key])),
         ranking.candidates.plan.ram_bytes,
     )
     if max(peaks) <= limit < 2 * max(peaks) - min(peaks):

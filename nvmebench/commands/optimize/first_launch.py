@@ -13,13 +13,16 @@ from nvmebench.commands.optimize.plan import (
     ProfiledJob,
 )
 from nvmebench.commands.optimize.stand_in import as_profiled
+from nvmebench.commands.options import OptimizeOptions
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.findings import Finding, errors_in
 from nvmebench.host.drives import describe_drive
 from nvmebench.host.limits import HUGE_PAGES_VARIABLE, cpus_beside, huge_pages_obstacle, usable_cores
 from nvmebench.jobs.launcher import Launched, Launcher
 from nvmebench.jobs.limits import OutOfRam
+from nvmebench.runtime.repairs import MARK
 from nvmebench.search.budget import NOTHING, Budget
+from nvmebench.units import format_size
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.checks import repair
 from nvmebench.zero.checks.resources import buffer_findings
@@ -67,7 +70,7 @@ class FirstLaunch:
     def _fitted(self, job: Job, *, ran_out_of_ram: bool) -> Job:
         """With the buffers that its model needs, and within the machine's RAM."""
         job, machine = job.changed(buffer_changes(job)), self._machine
-        peak = Estimate(job, machine).ram_bytes
+        peak = Estimate(job, machine).least_ram_bytes
         if self._share == 1 and (ran_out_of_ram or peak > machine.ram_bytes):
             # If it ran out although its estimate fits, it has to take less than that estimate.
             job = job.changed(fit(job, replace(machine, ram_bytes=min(machine.ram_bytes, peak))).changes)
@@ -131,6 +134,20 @@ def _notes(launched: Launched, plan: OptimizePlan) -> Iterator[Finding]:
         yield Finding("note", "layout", seen, code="layout-kept")
 
 
+def _refuse_contradictions(options: OptimizeOptions, profiled: ProfiledJob) -> None:
+    """What the job itself says of `nvmebench run` would hold in every candidate's launch."""
+    if options.stock and profiled.is_repaired:
+        raise InputError(
+            "--stock tunes for DeepSpeed alone, but this job starts with `nvmebench run` or `nvmebench.enable()`, or "
+            f"its config has {MARK}. Take those out, or leave out --stock."
+        )
+    if options.ram and profiled.ram_limit_bytes not in (None, options.ram):
+        raise InputError(
+            f"The job sets its own limit of {format_size(profiled.ram_limit_bytes or 0)}, with `nvmebench run` or "
+            "`nvmebench.enable`, which contradicts --ram. Leave out one of the two."
+        )
+
+
 def with_launch(plan: OptimizePlan, launched: Launched, whole: Job | None, path: str | None) -> OptimizePlan:
     watched, profile = launched.watched, launched.watched.profile
     assert profile and watched.config
@@ -145,7 +162,10 @@ def with_launch(plan: OptimizePlan, launched: Launched, whole: Job | None, path:
         peak_gpu_bytes=profile.peak_gpu_bytes,
         whole=as_profiled(whole.layout.model) if whole else None,
         is_repaired=profile.is_repaired,
+        ram_limit_bytes=profile.ram_limit_bytes if profile.is_repaired else None,
     )
+    _refuse_contradictions(plan.options, profiled)
+    unlimited_bytes = max(plan.ram_bytes, profiled.observed.peak_ram_bytes)
     own = Job(watched.config, None)
     own_paths = (own.nvme_path(block) for block in (OPTIMIZER, PARAM) if own.swaps(block))
     path = next(filter(None, own_paths), path)
@@ -161,7 +181,7 @@ def with_launch(plan: OptimizePlan, launched: Launched, whole: Job | None, path:
     return replace(
         plan,
         ranks=len(processes),
-        ram_bytes=plan.ram_bytes if plan.options.ram else max(plan.ram_bytes, profiled.observed.peak_ram_bytes),
+        ram_bytes=plan.options.ram or profiled.ram_limit_bytes or unlimited_bytes,
         gpu_bytes=(plan.gpu_bytes or profiled.peak_gpu_bytes) if profiled.observed.on_gpu else None,
         machine=machine,
         profiled=profiled,

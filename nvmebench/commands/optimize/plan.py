@@ -49,6 +49,8 @@ class ProfiledJob:
     whole: ProfiledModel | None = None
     # Whether its launch line or its config brings the repairs of `nvmebench run`.
     is_repaired: bool = False
+    # The limit that its launch line or its script gives that command.
+    ram_limit_bytes: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

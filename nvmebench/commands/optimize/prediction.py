@@ -34,6 +34,11 @@ def _has(candidate: Candidate, tunable: str) -> float:
     return float(tunable in candidate.change.env.get(HUGE_PAGES_VARIABLE, ""))
 
 
+def needed_bytes(sample: Sample) -> int:
+    """Its peak, without the states that nvmebench's swapper kept in spare RAM."""
+    return sample.least_ram_bytes or sample.peak_ram_bytes
+
+
 def headroom(candidate: Candidate) -> float:
     """The peak differs from launch to launch, and by a third if malloc gives nothing back."""
     return 1.4 if _has(candidate, MALLOC_KEEPS_ALL) else 1.04
@@ -47,14 +52,16 @@ class Prediction:
         launched = [(candidates.of(change_of(sample)), sample) for sample in samples]
         worked = [(candidate, sample) for candidate, sample in launched if not sample.error]
         first = next(sample for candidate, sample in worked if candidate is candidates.baseline)
-        self._read_first(first)
+        self._unexplained_bytes = needed_bytes(first) - sum(candidates.baseline.launched.ram_parts.values())
         self._time_point, self._ram_point = cache(self._time_terms), cache(self._ram_terms)
-        times = [math.log(sample.seconds) for _, sample in worked]
-        self._time = Regression([self._time_point(each) for each, _ in worked], times, [_TIME_NOISE] * len(worked))
-        peaks = [(each, sample.peak_ram_bytes) for each, sample in worked]
+        peaks = [(each, needed_bytes(sample)) for each, sample in worked]
         self._fit_ram(peaks)
         stopped = [(each, _BEYOND_THE_STOP * s.peak_ram_bytes) for each, s in launched if s.error and s.peak_ram_bytes]
-        self._fit_ram([*peaks, *((each, least) for each, least in stopped if least > self.ram_bytes(each))])
+        self._fit_ram([*peaks, *((each, least) for each, least in stopped if least > self.least_ram_bytes(each))])
+        # What a candidate needs of the RAM decides how many states it keeps there, and so its time.
+        self._read_first(first)
+        times = [math.log(sample.seconds) for _, sample in worked]
+        self._time = Regression([self._time_point(each) for each, _ in worked], times, [_TIME_NOISE] * len(worked))
 
     def _fit_ram(self, peaks: Sequence[tuple[Candidate, float]]) -> None:
         points, sizes = [self._ram_point(each, False) for each, _ in peaks], [peak for _, peak in peaks]
@@ -70,18 +77,30 @@ class Prediction:
         # The job's own transfers are smaller than a sweep's, and partly overlap its work.
         expected = self._drive_seconds(self._candidates.baseline)
         self._wait_ratio = waited / expected if expected and waited else 1.0
-        self._unexplained_bytes = first.peak_ram_bytes - sum(self._candidates.baseline.launched.ram_parts.values())
 
     def _has_swept_aio(self, candidate: Candidate) -> bool:
         now, own = candidate.job.aio, self._candidates.baseline.job.aio
         return any(a != b for a, b in zip(now.handle_arguments[1:], own.handle_arguments[1:], strict=True))
 
-    def _drive_seconds(self, candidate: Candidate) -> float:
+    def _more_states_on_drive(self, candidate: Candidate) -> int:
+        """Than by its estimate, which the launches have not corrected."""
+        estimate = candidate.launched
+        return estimate.states_in_ram_bytes - estimate.states_in_ram_beside(self.least_ram_bytes(candidate))
+
+    def written_bytes(self, candidate: Candidate) -> int:
+        """In a step."""
+        return candidate.launched.written_bytes_per_step + self._more_states_on_drive(candidate)
+
+    def _drive_seconds(self, candidate: Candidate, states_in_ram_bytes: int | None = None) -> float:
         estimate, (read_speed, write_speed) = candidate.launched, self._speeds
-        seconds = estimate.read_bytes_per_step / read_speed + estimate.written_bytes_per_step / write_speed
+        more_bytes = self._more_states_on_drive(candidate)
+        if states_in_ram_bytes is not None:
+            more_bytes = estimate.states_in_ram_bytes - states_in_ram_bytes
+        seconds = (estimate.read_bytes_per_step + more_bytes) / read_speed
+        seconds += (estimate.written_bytes_per_step + more_bytes) / write_speed
         return seconds / self._plan.drive.gain if self._has_swept_aio(candidate) else seconds
 
-    def _time_terms(self, candidate: Candidate) -> Point:
+    def _time_terms(self, candidate: Candidate, states_in_ram_bytes: int | None = None) -> Point:
         """The means come from launches of several architectures on a CPU. On a GPU they are guesses."""
         layout, job, on_gpu, env = (
             candidate.launched.job.layout,
@@ -89,15 +108,15 @@ class Prediction:
             self._candidates.machine.on_gpu,
             candidate.change.env,
         )
-        waiting = self._wait_ratio * self._drive_seconds(candidate)
+        waiting = self._wait_ratio * self._drive_seconds(candidate, states_in_ram_bytes)
         seconds = self._compute_seconds + waiting
         io_share, trained = waiting / seconds, max(1, layout.trainable_elements)
         swapped = layout.elements(layout.swapped_params) / layout.elements(layout.partitions)
         is_remote = on_gpu or job.ranks > 1
         threads = int(env.get(THREADS_VARIABLE, self._profiled.threads))
-        swaps_states = job.swaps(OPTIMIZER) and layout.trains
+        swaps_states = job.swaps(OPTIMIZER) and layout.trains and not layout.pieces
         prefetch = min(1.0, layout.prefetch_elements / (4 * max(layout.model.elements.values()))) ** 0.25
-        largest_group = max(1, layout.elements(layout.largest_sub_group))
+        largest_group = layout.pieces.elements if layout.pieces else max(1, layout.elements(layout.largest_sub_group))
         terms = (
             Term(1, 0, 1),
             Term(math.log(seconds), 1, 0),
@@ -109,6 +128,8 @@ class Prediction:
             Term(1 - self._profiled.threads / threads, -0.3, 0.3),
             Term(bool(candidate.change.cpus), 0, 0.1),
             Term(swaps_states, 0.1, 0.1),
+            Term(bool(layout.pieces), -0.1, 0.15),
+            Term(job.uses_reflow, -0.3 if on_gpu else -0.05, 0.15),
             Term(on_gpu and layout.trains and job.offloads(OPTIMIZER), 0.4, 0.3),
             Term(on_gpu and job.offloads(PARAM), 0.2, 0.2),
             Term(swapped, 0.1, 0.1),
@@ -118,7 +139,7 @@ class Prediction:
             Term(len(layout.sub_groups) * 1e-3 / seconds, 1, 1),
             Term(layout.unswapped_gradient_bytes / FP32_BYTES / trained, -0.02, 0.05),
             Term(swaps_states and job.optimizer_buffers > max(job.states + 1, layout.least_optimizer_buffers), 0, 0.04),
-            Term(bool(swaps_states and job.pipelines) * io_share, -0.3, 0.2),
+            Term(bool(layout.pieces or (swaps_states and job.pipelines)) * io_share, -0.3, 0.2),
             Term(self._has_swept_aio(candidate) * io_share, 0, 0.1),
             Term(math.log2(job.aio.swap_threshold_bytes / MIB) * io_share, 0, 0.02),
             Term(layout.trains * math.log10(max(1, min(layout.bucket_elements, trained))), -0.02, 0.03),
@@ -148,16 +169,22 @@ class Prediction:
     def log_seconds(self, candidate: Candidate) -> float:
         return self._time.mean(self._time_point(candidate))
 
+    def log_ratio_with(self, candidate: Candidate, states_in_ram_bytes: int) -> float:
+        """The log of its step time with so many of its states in RAM, over that with its own share."""
+        return self._time.mean(self._time_terms(candidate, states_in_ram_bytes)) - self.log_seconds(candidate)
+
     def deviation(self, candidate: Candidate, other: Candidate) -> float:
         """The standard deviation of the log of the ratio of their times."""
         return self._time.deviation_from(self._time_point(candidate), self._time_point(other))
 
-    def ram_bytes(self, candidate: Candidate) -> float:
-        """As it is launched."""
-        return self._ram.mean(self._ram_point(candidate, False))
+    def least_ram_bytes(self, candidate: Candidate, *, whole: bool = False) -> float:
+        """What it needs as it is launched, or with the whole model."""
+        return self._ram.mean(self._ram_point(candidate, whole and candidate.whole is not candidate.launched))
 
-    def whole_ram_bytes(self, candidate: Candidate) -> float:
-        return self._ram.mean(self._ram_point(candidate, candidate.whole is not candidate.launched))
+    def peak_ram_bytes(self, candidate: Candidate, *, whole: bool = False) -> float:
+        """With the states that it keeps in spare RAM."""
+        least_bytes = self.least_ram_bytes(candidate, whole=whole)
+        return least_bytes + (candidate.whole if whole else candidate.launched).states_in_ram_beside(least_bytes)
 
     def gpu_bytes(self, candidate: Candidate) -> int:
         return self._profiled.peak_gpu_bytes + candidate.whole.gpu_bytes - self._candidates.baseline.whole.gpu_bytes

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from nvmebench.commands.optimize.candidates import Candidate, Candidates
 from nvmebench.commands.optimize.plan import BASELINE
-from nvmebench.commands.optimize.prediction import Prediction, headroom
+from nvmebench.commands.optimize.prediction import Prediction, headroom, needed_bytes
 from nvmebench.findings import Finding
 from nvmebench.jobs.samples import change_of, losses_agree, obstacle_to_comparing
 from nvmebench.search.samples import Sample, failed_keys
@@ -39,7 +39,13 @@ class LaunchRanking:
 
     def ram_bytes(self, key: str) -> float:
         """Measured, unless the model is cut down."""
-        return self.prediction.whole_ram_bytes(self.by_key[key]) if self.candidates.profiled.whole else self.peak(key)
+        is_cut_down = self.candidates.profiled.whole
+        return self.prediction.peak_ram_bytes(self.by_key[key], whole=True) if is_cut_down else self.peak(key)
+
+    def _least_ram_bytes(self, key: str) -> float:
+        if self.candidates.profiled.whole:
+            return self.prediction.least_ram_bytes(self.by_key[key], whole=True)
+        return max(map(needed_bytes, self.launches[key]))
 
     def fits(self, key: str, margin: float = 1.0) -> bool:
         """The user's own job has run, so it fits any limit that the user did not set."""
@@ -47,7 +53,8 @@ class LaunchRanking:
         gpu = self.prediction.gpu_bytes(self.by_key[key]) if self.candidates.profiled.whole else self.gpu_peak(key)
         fits_gpu = gpu <= GPU_TOLERANCE * (plan.gpu_bytes or math.inf) or (is_own and not plan.options.gpu_memory)
         is_exempt = is_own and not plan.options.ram and not self.candidates.profiled.whole
-        return fits_gpu and (is_exempt or self.ram_bytes(key) * margin <= plan.ram_bytes)
+        peak_bytes = max(self.ram_bytes(key), margin * self._least_ram_bytes(key))
+        return fits_gpu and (is_exempt or peak_bytes <= plan.ram_bytes)
 
     def estimated_ratio(self, key: str) -> float:
         """The baseline's time over its own."""
@@ -57,11 +64,11 @@ class LaunchRanking:
     def advantages(self, key: str) -> list[str]:
         """What it does better than the baseline, apart from speed."""
         candidates, own, candidate = self.candidates, self.candidates.baseline, self.by_key[key]
+        written = self.prediction.written_bytes
         reasons = {
             "fit your limits": not self.fits(BASELINE),
             "save RAM": self.ram_bytes(key) <= _LEANER_SHARE * self.ram_bytes(BASELINE),
-            "spare the drive": candidate.launched.written_bytes_per_step
-            < _LEANER_SHARE * own.launched.written_bytes_per_step,
+            "spare the drive": written(candidate) < _LEANER_SHARE * written(own),
             "resume safely": candidates.spoils_checkpoints(own) and not candidates.spoils_checkpoints(candidate),
         }
         return [reason for reason, holds in reasons.items() if holds]
@@ -85,10 +92,10 @@ class LaunchRanking:
 
     def footprint(self, candidate: Candidate) -> float:
         """RAM and wear, each as a share of the baseline's."""
-        baseline, ram = self.candidates.baseline, self.prediction.whole_ram_bytes
-        return ram(candidate) / ram(baseline) + candidate.launched.written_bytes_per_step / max(
-            1, baseline.launched.written_bytes_per_step, candidate.launched.written_bytes_per_step
-        )
+        pair = (candidate, self.candidates.baseline)
+        ram, own_ram = (self.prediction.peak_ram_bytes(each, whole=True) for each in pair)
+        written, own_written = map(self.prediction.written_bytes, pair)
+        return ram / own_ram + written / max(1, own_written, written)
 
     def leader(self, among: Iterable[str]) -> str | None:
         """One that needs no NVMe, if any does without; then the fastest; among ties the one that takes least."""

@@ -30,12 +30,14 @@ from nvmebench.runs.report import (
     subject,
 )
 from nvmebench.runs.run import Conclusion
+from nvmebench.runtime.swapper import USABLE_SHARE
 from nvmebench.search.samples import Sample
 from nvmebench.shell import command_line, launch_lines, run_line
 from nvmebench.units import GIB, format_duration, format_size
 
 _COLOURS = {"before": "#D55E00", "after": "#0072B2"}
 _TERABYTE = 1e12
+_CURVE_STEPS = 16
 
 
 def _spelled(value: object) -> str:
@@ -97,8 +99,29 @@ def _changes(best: OptimizeResult) -> list[str]:
     return lines
 
 
-def _remarks(plan: OptimizePlan, best: OptimizeResult) -> list[str]:
+def _by_ram_limit(best: OptimizeResult, ranking: LaunchRanking | None) -> list[tuple[float, float]]:
+    """Peak RAM and step time of a result with nvmebench's swapper, from no states in RAM to all of them.
+
+    The times are predicted, as multiples of the one that was measured.
+    """
+    if not (ranking and best.key and best.step_seconds) or ranking.candidates.profiled.whole:
+        return []
+    prediction, chosen, points = ranking.prediction, ranking.by_key[best.key], []
+    least_bytes, states_bytes = prediction.least_ram_bytes(chosen), chosen.launched.swapped_states_bytes
+    for step in range(_CURVE_STEPS + 1) if states_bytes else ():
+        peak_bytes = least_bytes + states_bytes * step / _CURVE_STEPS
+        ratio = math.exp(prediction.log_ratio_with(chosen, states_bytes * step // _CURVE_STEPS))
+        points.append((peak_bytes, ratio * best.step_seconds))
+    return points
+
+
+def _remarks(plan: OptimizePlan, best: OptimizeResult, ranking: LaunchRanking | None) -> list[str]:
     kept, remarks = best.keeping_layout, []
+    if (curve := _by_ram_limit(best, ranking)) and (roomy_bytes := curve[-1][0] / USABLE_SHARE) > plan.ram_bytes:
+        remarks.append(
+            f"From about {format_size(roomy_bytes)} of RAM on, all of the optimizer's states would stay in it, and a "
+            f"step is predicted to take {format_duration(curve[-1][1])}."
+        )
     if best.losses_agree and best.key != BASELINE:
         remarks.append("The losses agree.")
     if kept:
@@ -200,7 +223,7 @@ def _trade_off_section(plan: OptimizePlan, best: OptimizeResult, ranking: Launch
     prediction, tried = ranking.prediction, set(ranking.by_key.values())
     looked_at = [each for each in Proposal(Space(ranking.candidates), ranking, 0).scores if each not in tried]
     panel, axes = new_panel("trade-off", "Step time against RAM", "peak RAM (GiB)", "time for one step (s)")
-    predicted = [(prediction.ram_bytes(each) / GIB, math.exp(prediction.log_seconds(each))) for each in looked_at]
+    predicted = [(prediction.peak_ram_bytes(each) / GIB, math.exp(prediction.log_seconds(each))) for each in looked_at]
     if predicted:
         axes.plot(*zip(*predicted, strict=True), "o", color=GREY, mfc="none", ms=3, alpha=0.4, label="predicted")
     measured = {
@@ -211,8 +234,11 @@ def _trade_off_section(plan: OptimizePlan, best: OptimizeResult, ranking: Launch
     axes.plot(*zip(*measured.values(), strict=True), "o", color="black", ms=4, label="launched")
     for (name, side), marker, label in zip(_sides(best).items(), "s*", _side_labels(plan, best), strict=False):
         axes.plot(*measured[side.key], marker, color=_COLOURS[name], ms=11, mfc="none", mew=1.5, label=label)
-    from_zero(axes, x=True)
     caption = "Hollow grey points were only predicted, and never launched."
+    if curve := [(peak_bytes / GIB, seconds) for peak_bytes, seconds in _by_ram_limit(best, ranking)]:
+        axes.plot(*zip(*curve, strict=True), color=_COLOURS["after"], linewidth=1, label="with another --ram")
+        caption += " The solid line is predicted too, from none of the optimizer's states in RAM to all of them."
+    from_zero(axes, x=True)
     if not plan.profiled or (not plan.profiled.whole and plan.ram_bytes / GIB < axes.get_xlim()[1]):
         axes.axvline(plan.ram_bytes / GIB, color=GREY, linestyle="--", linewidth=1)
         caption += " The dashed line is the limit."
@@ -232,7 +258,7 @@ def report(conclusion: Conclusion[OptimizePlan, OptimizeResult]) -> Report:
         best=best,
         headline=_headline(best, ranking),
         tone=best.verdict,
-        remarks=_remarks(plan, best),
+        remarks=_remarks(plan, best, ranking),
         table=_table(plan, best),
         next_step=partial(_next_step, plan, best, ranking),
         subject=subject(run, job),

@@ -21,6 +21,8 @@ from nvmebench.zero.estimate import Machine
 
 _MIN_PAIRS, _USUAL_PAIRS, _MAX_PAIRS = 2, 4, 5
 SEARCH_LAUNCHES = MAX_LAUNCHES - 2 * _USUAL_PAIRS
+# Its share in RAM is predicted, and the sizes of DeepSpeed's sub-groups and buffers no longer matter.
+_LAUNCHES_WITH_OUR_SWAPPER = 4
 # Beyond this ratio, either way, three pairs tell the sides apart. Within the second, all that are left may be needed.
 _OBVIOUS_RATIO, _CLOSE_RATIO = 2.0, 1.3
 # A challenger that is applied for its RAM alone only has to be no slower. Beyond this ratio, three pairs show that.
@@ -78,8 +80,11 @@ class Search:
 
     def _explore(self) -> None:
         while ((left := self._launches_left) > 0 or not self._ranking.usable) and not self._ranking.obstacle:
-            is_greedy = left <= _LAST_LAUNCHES or not self._ranking.usable
-            if left <= -_USUAL_PAIRS or not self._try_next(0 if is_greedy else _OPTIMISM):
+            ranking = self._ranking
+            is_ours = any(ranking.by_key[key].job.uses_our_swapper for key in ranking.usable)
+            is_greedy = left <= _LAST_LAUNCHES or is_ours or not ranking.usable
+            is_enough = is_ours and SEARCH_LAUNCHES - left >= _LAUNCHES_WITH_OUR_SWAPPER
+            if is_enough or left <= -_USUAL_PAIRS or not self._try_next(0 if is_greedy else _OPTIMISM):
                 break
 
     def _challenger(self) -> str:
@@ -92,7 +97,7 @@ class Search:
         if leader or ranking.fits(BASELINE):
             return leader or BASELINE
         proposal = Proposal(self._space, ranking, 0)
-        peaks = (headroom(each) * ranking.prediction.whole_ram_bytes(each) for each in proposal.scores)
+        peaks = (headroom(each) * ranking.prediction.least_ram_bytes(each, whole=True) for each in proposal.scores)
         least = min(peaks, default=math.inf)
         limit = f"{format_size(plan.ram_bytes)} of RAM"
         limit += f" and {format_size(plan.gpu_bytes)} on a GPU" if plan.gpu_bytes else ""

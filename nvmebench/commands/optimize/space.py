@@ -16,6 +16,7 @@ from nvmebench.host.limits import (
     MALLOC_RETURNS_ALL,
     THREADS_VARIABLE,
 )
+from nvmebench.runtime.environment import RAM
 from nvmebench.units import MIB, round_up
 from nvmebench.zero.checks.resources import persistence_findings
 from nvmebench.zero.fitting import (
@@ -34,12 +35,16 @@ from nvmebench.zero.keys import (
     OVERLAP,
     PARAM,
     PIPELINES,
+    REFLOW,
+    RUN_MARK,
     SUB_GROUP,
+    WITHOUT_TIMER,
 )
 from nvmebench.zero.layout import FP32_BYTES
 
 _SUB_GROUP_SIZES = (3 * 10**8, 10**8, 3 * 10**7, 2 * 10**7, 10**7, 5 * 10**6)
 _BUCKET_SIZES = (10**6, 10**7, 5 * 10**7)
+_REFLOW_SINCE = (0, 20, 4)
 _MAX_BLOCK_BYTES, _MAX_BLOCK_SIZES = 256 * MIB, 5
 _AMPLE_PREFETCH, _AMPLE_PARAM_BUFFERS, _FEW_PARAM_BUFFERS = 5 * 10**7, 12, 3
 
@@ -58,6 +63,7 @@ class Choice:
     swept_aio: bool = False
     spare_optimizer_buffers: bool = False
     pipelined: bool = False
+    reflow: bool = False
     bucket: int | None = None
     overlaps_communication: bool | None = None
     pinned: bool | None = None
@@ -75,11 +81,22 @@ class Space:
         self.candidate_for = cache(self._candidate_for)
         self._cached_job_with = cache(self._job_with)
 
+    def _uses_our_swapper(self, placement: Placement) -> bool:
+        """It then replaces DeepSpeed's in every candidate, since it moves fewer bytes in any RAM."""
+        return placement.optimizer == "nvme" and self._candidates.may_use_our_swapper
+
+    @property
+    def _may_use_reflow(self) -> bool:
+        """It needs 16-bit parameters, and otherwise what our swapper needs."""
+        job = self._job
+        suits = job.trains and job.suits_our_swapper and job.element_bytes == 2 and not job.is_before(_REFLOW_SINCE)
+        return suits and self._plan.options.stock
+
     def _worthwhile_block_sizes(self, placement: Placement) -> list[int]:
         """Each is just above the size of some tensors, which then stay in RAM. The heaviest sizes count."""
         layout, weights = self._job.layout, dict[int, int]()
         sizes = [n * layout.element_bytes for n in layout.partitions.values() if placement.parameters == "nvme"]
-        if placement.optimizer == "nvme":
+        if placement.optimizer == "nvme" and not self._uses_our_swapper(placement):
             sizes += [layout.partitions[name] * FP32_BYTES for name in layout.model.trainable]
         for size in sizes:
             if MIB <= size < _MAX_BLOCK_BYTES:
@@ -89,11 +106,13 @@ class Space:
     @property
     def placements(self) -> list[Placement]:
         """From the fewest bytes on NVMe to the most."""
-        return placements(self._job, self._machine)
+        return placements(replace(self._job, under_run=self._candidates.may_use_our_swapper), self._machine)
 
     def sizes(self, choice: Choice) -> Iterator[Choice]:
         """The sub-group size limits both the block size and what fits into max_in_cpu, so it varies with them."""
-        for size in [None, *(size for size in _SUB_GROUP_SIZES if size < self._job.layout.trainable_elements)]:
+        matters = choice.placement.parameters == "nvme" or not self._uses_our_swapper(choice.placement)
+        smaller = [size for size in _SUB_GROUP_SIZES if matters and size < self._job.layout.trainable_elements]
+        for size in [None, *smaller]:
             if choice.placement.parameters == "nvme":
                 yield from (replace(choice, sub_group_size=size, resident_share=each) for each in RESIDENT_SHARES)
             else:
@@ -104,13 +123,15 @@ class Space:
         plan, profiled, machine, both = self._plan, self._profiled, self._plan.machine, (False, True)
         trains, on_gpu = self._job.trains, self._machine.on_gpu
         optimizer, parameters = (each == "nvme" for each in (choice.placement.optimizer, choice.placement.parameters))
+        on_stock_swapper = optimizer and not self._uses_our_swapper(choice.placement)
         applies = {
             "block_size": (optimizer or parameters, (None, *self._block_sizes(choice.placement))),
             "fetching": (parameters or on_gpu or plan.ranks > 1, (None, "none", "ahead")),
             "keeps_for_reuse": (parameters, both),
             "swept_aio": ((optimizer or parameters) and plan.drive.aio, both),
-            "spare_optimizer_buffers": (optimizer, both),
-            "pipelined": (optimizer and plan.options.allow_pipelining, both),
+            "spare_optimizer_buffers": (on_stock_swapper, both),
+            "pipelined": (on_stock_swapper and plan.options.allow_pipelining, both),
+            "reflow": (self._may_use_reflow and choice.placement.optimizer != "none", both),
             "bucket": (trains, (None, *_BUCKET_SIZES)),
             "overlaps_communication": (trains and on_gpu, (None, *both)),
             "pinned": (on_gpu, (None, *both)),
@@ -139,9 +160,11 @@ class Space:
         setting = job.aio
         if choice.swept_aio and swept:
             setting = replace(swept, use_gds=setting.use_gds)
-            if self._plan.keep_layout or choice.sub_group_size is None:
+            is_stock = not self._uses_our_swapper(choice.placement)  # Under `run`, checkpoints load with any values.
+            if is_stock and (self._plan.keep_layout or choice.sub_group_size is None):
                 setting = replace(setting, intra_op_parallelism=job.aio.intra_op_parallelism)
-            if setting.swap_threshold_bytes != job.aio.swap_threshold_bytes and choice.sub_group_size is None:
+            moves_threshold = setting.swap_threshold_bytes != job.aio.swap_threshold_bytes
+            if is_stock and moves_threshold and choice.sub_group_size is None:
                 setting = replace(setting, block_size=job.aio.block_size)
         if choice.block_size and choice.block_size != setting.swap_threshold_bytes:
             setting = replace(setting, block_size=choice.block_size)
@@ -150,15 +173,19 @@ class Space:
     def _placed(self, choice: Choice) -> Changes:
         job, placement = self._job, choice.placement
         if not self._machine.on_gpu:  # What is not offloaded is in RAM already.
-            if placement.optimizer == "cpu" and not job.offloads(OPTIMIZER):
+            if placement.optimizer == "cpu" and not job.offloads(OPTIMIZER) and not choice.reflow:
                 placement = replace(placement, optimizer="none")
             if placement.parameters == "cpu" and not job.offloads(PARAM):
                 placement = replace(placement, parameters="none")
         changes = placing_changes(job, placement, self._machine, pinned=choice.pinned)
         optional = {SUB_GROUP: choice.sub_group_size, BUCKET: choice.bucket, OVERLAP: choice.overlaps_communication}
         changes |= {key: value for key, value in optional.items() if value is not None}
-        if choice.placement.optimizer == "nvme":
+        if self._uses_our_swapper(choice.placement):
+            changes[RUN_MARK] = True
+        elif choice.placement.optimizer == "nvme":
             changes |= {key: choice.pipelined for key in PIPELINES if job.switch(key) != choice.pipelined}
+        if choice.reflow:
+            changes[f"{REFLOW}.pin_main_thread"] = False
         return changes | self._fetching(choice)
 
     def _fetching(self, choice: Choice) -> Changes:
@@ -209,6 +236,8 @@ class Space:
         if tunables:
             env[HUGE_PAGES_VARIABLE] = ":".join(tunables)
         cores = min(machine.cores, len(machine.near_cpus)) if choice.near_drive else machine.cores
+        if self._uses_our_swapper(choice.placement):
+            env[RAM] = str(self._plan.ram_bytes)
         if choice.all_cores:
             env[THREADS_VARIABLE] = str(max(1, cores // self._plan.ranks))
         return env, ",".join(map(str, machine.near_cpus)) if choice.near_drive else None
@@ -221,4 +250,7 @@ class Space:
         job = self._cached_job_with(replace(choice, huge_pages=False, malloc=None, all_cores=False, near_drive=False))
         if job is None:
             return None
-        return self._candidates.of(Change(self._candidates.own.changes_to(job), *self._environment(choice)))
+        changes = self._candidates.own.changes_to(job)
+        if choice.reflow and not self._machine.on_gpu:
+            changes |= WITHOUT_TIMER
+        return self._candidates.of(Change(changes, *self._environment(choice)))

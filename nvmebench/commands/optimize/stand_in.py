@@ -51,7 +51,7 @@ def _can_run(job: Job, ram_bytes: int, write_bytes: float, *, may_repair: bool) 
     estimate = Estimate(job, machine)
     paths = [path for block in job.swapping if (path := job.nvme_path(block))]
     room = min([write_bytes, *(describe_drive(Path(path)).free_bytes for path in paths)])
-    peak = fit(job, machine).cost_bytes if may_repair else estimate.ram_bytes
+    peak = fit(job, machine).cost_bytes if may_repair else estimate.least_ram_bytes
     return peak <= machine.with_margin().ram_bytes and estimate.disk_bytes <= room
 
 

@@ -141,7 +141,7 @@ def require_room(plan: SyntheticPlan) -> None:
         job = plan.job_of(side)
         if problems := errors_in(capacity_findings(job, machine, in_scratch=True)):
             raise NvmebenchError(f"{side.name} cannot run here. {' '.join(map(str, problems))}")
-        if (needed := Estimate(job, machine).ram_bytes) > machine.ram_bytes:
+        if (needed := Estimate(job, machine).least_ram_bytes) > machine.ram_bytes:
             raise NvmebenchError(
                 f"With {side.name}, the synthetic job would take about {format_size(needed)} of RAM, and there are "
                 f"{format_size(machine.ram_bytes)}. Lower --size. With --model, a small job stands in for a large one."

@@ -73,14 +73,15 @@ class Budget:
     """The ranks of a node share what the user's limit leaves. Without one, each has what DeepSpeed's pool takes."""
 
     def __init__(self, states: States) -> None:
-        self._states, self._limit_bytes = states, int(os.environ.get(environment.RAM) or 0)
+        self._states, self._limit_bytes = states, environment.ram_limit_bytes()
         self._reserve_bytes = node_ram.reserved_ram_bytes()
         self._steps, self._pid = 0, os.getpid()
         # The most that this process has needed beside its states, and the most that both may come to.
         self._peak_bytes, self._ceiling_bytes = 0, math.inf
         # What saves have announced, by whether the ranks share it. It is free by the next step, so it is no peak.
         self._saving_bytes: dict[bool, int] = {}
-        self._high_water_bytes, self._states_bytes = _own_memory()["VmHWM"], 0
+        self._start_up_bytes = self._high_water_bytes = _own_memory()["VmHWM"]
+        self._states_bytes = 0
         # Files that are mapped after the first step, such as a data set, take no RAM that the kernel cannot take back.
         self._libraries_bytes = math.inf
         self._children_bytes, self._count_children_at = 0, 0.0
@@ -163,6 +164,12 @@ class Budget:
             self._measure()
             self._saving_bytes[is_shared] = size_bytes // (self._node_ranks if is_shared else 1)
             self._give_back()
+
+    def least_ram_bytes(self) -> int:
+        """This process's peak so far, had it kept no states in RAM."""
+        with self._lock:
+            self._measure()
+            return max(self._start_up_bytes, self._peak_bytes)
 
     def close(self) -> None:
         if os.getpid() == self._pid:  # A fork has neither the threads nor the states.

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import repairs
+from .. import environment, repairs
 from ..patching import after_import, wrap
 from . import configs, parent, ranks, saves, swapping, trackers, trials
 from .clock import CLOCK, OTHER, summary
@@ -98,13 +98,16 @@ class Watch:
             "evaluation_passes": self._evaluations,
             "engines": len(_engines),
             "is_repaired": repairs.is_enabled,
+            "ram_limit_bytes": environment.ram_limit_bytes(),
             **trials.results(),
             "timeline": {name: [(round(a, 6), round(b, 6)) for a, b in found] for name, found in spans.items()},
         }
 
     def _finish(self) -> None:
+        budget = getattr(self.engine.optimizer, "budget", None)
         try:
             record = {
+                "least_ram_bytes": budget and budget.least_ram_bytes(),
                 **ranks.describe_process(self.engine.device),
                 "param_buffers_in_use": swapping.BUFFERS_IN_USE["param"],
                 "optimizer_buffers_in_use": swapping.BUFFERS_IN_USE["optimizer"],

@@ -29,6 +29,7 @@ from nvmebench.zero.keys import (
     PARAM,
     PARAM_COUNT,
     PARAM_SIZE,
+    RUN_MARK,
     STAGE,
     SUB_GROUP,
     ZERO,
@@ -83,7 +84,7 @@ def _has_exact_layout(job: Job) -> bool:
 def _optimizer_count(job: Job) -> Iterator[Finding]:
     each = job.states + 1
     least = job.layout.least_optimizer_buffers if _has_exact_layout(job) else each * (1 + job.pipelines)
-    if job.has_layout and not job.trains:
+    if job.uses_our_swapper or (job.has_layout and not job.trains):
         return
     if job.swaps(OPTIMIZER) and job.optimizer_buffers < least and not job.is_unknown(OPTIMIZER_COUNT):
         seen = f"{job.optimizer_buffers:,} is too small: each sub-group takes {each} buffers"
@@ -181,7 +182,8 @@ class _RamCheck:
             fix = "No offload setting saves more. `nvmebench profile` measures the peak."
         else:
             after = self._job.changed(remedy.changes)
-            fix = f"Set {in_words(remedy.changes)}, for a peak of about {format_size(remedy.cost_bytes)}."
+            mark = {RUN_MARK: True} if after.uses_our_swapper and not after.requires_run else {}
+            fix = f"Set {in_words(remedy.changes | mark)}, for a peak of about {format_size(remedy.cost_bytes)}."
             if _SOME_DIRECTORY in remedy.changes.values():
                 fix += f" {_SOME_DIRECTORY} is a directory on an NVMe drive."
             if risk := self._gate.if_resumed().risk(after):
@@ -191,12 +193,16 @@ class _RamCheck:
             else:
                 fix += " So --fix does it only with --fresh." if risk else ""
                 repair = None if self._gate.obstacles(after) else Change(remedy.changes)
+        under_run = Estimate(replace(self._job, under_run=True), self._machine)
+        may_switch = under_run.swapped_states_bytes and not self._job.uses_our_swapper and not self._gate.stock
+        if may_switch and finding.key == "RAM" and under_run.fits(self._machine.with_margin().ram_bytes):
+            fix += f" Under `nvmebench run` it fits as it is, in {format_size(under_run.least_ram_bytes)} or more."
         return _if_known(replace(finding, fix=fix, repair=repair), self._job, _MEMORY_KEYS)
 
     def _peak(self) -> Iterator[Finding]:
         job, ram = self._job, self._machine.ram_bytes
         estimate = Estimate(job, self._machine)
-        peak, parts = estimate.ram_bytes, estimate.ram_parts
+        peak, parts = estimate.least_ram_bytes, estimate.ram_parts
         if peak * RAM_TOLERANCE <= ram:
             return
         largest = max(parts, key=parts.__getitem__)
@@ -207,7 +213,7 @@ class _RamCheck:
         finding = Finding("error", "RAM", seen, code="ram")
         if peak <= ram:
             finding = Finding("warning", "RAM", f"{seen} That is within the estimate's error.", code="ram-unsure")
-        elif (on_gpus := estimate.on_gpus().ram_bytes) <= ram:
+        elif (on_gpus := estimate.on_gpus().least_ram_bytes) <= ram:
             seen += f" That is without a GPU, as none is visible here. With GPUs it is about {format_size(on_gpus)}."
             finding = replace(finding, seen=seen)
             if not job.offloads(PARAM) or (job.trains and not job.offloads(OPTIMIZER)):
@@ -224,7 +230,7 @@ class _RamCheck:
         """No repair of the buffers takes the job beyond its RAM if another would fit."""
         job, machine, found = self._job, self._machine, buffer_findings(self._job)
         needed = {key: value for each in found if each.repair for key, value in each.repair.changes.items()}
-        is_tight = needed and Estimate(job.changed(needed), machine).ram_bytes > machine.ram_bytes
+        is_tight = needed and Estimate(job.changed(needed), machine).least_ram_bytes > machine.ram_bytes
         remedy = self._remedy if is_tight and job.layout.model.exact else None
         if remedy and remedy.cost_bytes <= machine.ram_bytes and not remedy.is_placed_anew:
             found = [self._with_remedy(each) if each.repair else each for each in found]
@@ -296,8 +302,9 @@ def _drives(job: Job, *, in_scratch: bool) -> Iterator[Finding]:
             needs[drive.fs_id] += job.ranks * each
     for named, (key, drive) in drives.items():
         needed = needs.pop(drive.fs_id, 0)
-        # An earlier run's swap files are overwritten, so their space counts as free.
-        old_files = Path(named).glob("zero_stage_3/*/*/*.swp") if needed and not in_scratch else ()
+        # An earlier run's swap files are overwritten, so their space counts as free. Our swapper has its own file.
+        folders = "*params" if job.uses_our_swapper else "*"
+        old_files = Path(named).glob(f"zero_stage_3/{folders}/*/*.swp") if needed and not in_scratch else ()
         old = sum(file.stat().st_size for file in old_files)
         if needed > drive.free_bytes + old:
             seen = (

@@ -21,7 +21,19 @@ from nvmebench.stored import adapter_for
 from nvmebench.zero import aio
 from nvmebench.zero.checks.findings import YAML_SWITCHES, error, shown, unless_unknown
 from nvmebench.zero.job import Job, is_unresolved, number
-from nvmebench.zero.keys import LEGACY_KEYS, MICRO, OPTIMIZER, PARAM, RUN_MARK, STAGE, STEPS, TOTAL, ZERO
+from nvmebench.zero.keys import (
+    HALVED_MASTERS,
+    LEGACY_KEYS,
+    MICRO,
+    OPTIMIZER,
+    PARAM,
+    REFLOW,
+    RUN_MARK,
+    STAGE,
+    STEPS,
+    TOTAL,
+    ZERO,
+)
 from nvmebench.zero.schema import (
     MODELS,
     Accepted,
@@ -41,7 +53,7 @@ _PLAIN_BLOCKS = (
 BLOCKS = (*MODELS, *_PLAIN_BLOCKS, "optimizer.params", "scheduler.params")
 _MAY_BE_NULL = (
     *("aio", "bf16", "optimizer.params"),
-    *(PARAM, OPTIMIZER, f"{ZERO}.leaf_module", f"{ZERO}.zenflow", f"{ZERO}.reflow"),
+    *(PARAM, OPTIMIZER, f"{ZERO}.leaf_module", f"{ZERO}.zenflow", REFLOW),
 )
 # By annotation: its type, its name for a user, and a value of it.
 _KINDS: dict[str, tuple[type, str, Any]] = {
@@ -340,7 +352,6 @@ def training_findings(job: Job, text: DictEditor) -> Iterator[Finding]:
 
 HPZ = f"{ZERO}.zero_hpz_partition_size"
 _OLD_GATHER, _GATHER = "stage3_gather_fp16_weights_on_model_save", "gather_16bit_weights_on_model_save"
-_MASTERS = ("fp16.fp16_master_weights_and_grads", "bf16.bf16_master_weights_and_grads")
 _STATES = "bf16.bf16_optimizer_states"
 
 
@@ -368,8 +379,8 @@ def _deprecated(job: Job) -> Iterator[Finding]:
 def _precision(job: Job) -> Iterator[tuple[str, str, str]]:
     if job.switch("fp16.enabled") and job.switch("bf16.enabled"):
         yield "fp16.enabled", "DeepSpeed refuses fp16 and bf16 together.", "Write false, to keep bf16."
-    if _is_on(job, _STATES) and not job.switch(_MASTERS[1]) and not job.is_unknown(_MASTERS[1]):
-        yield _STATES, f"This needs {name_of(_MASTERS[1])}.", "Write false, or turn that on too."
+    if _is_on(job, _STATES) and not job.switch(HALVED_MASTERS[1]) and not job.is_unknown(HALVED_MASTERS[1]):
+        yield _STATES, f"This needs {name_of(HALVED_MASTERS[1])}.", "Write false, or turn that on too."
     is_dynamic = _fraction(job, "fp16.loss_scale", 0) == 0 and not job.is_unknown("fp16.loss_scale")
     for key in ("loss_scale_window", "min_loss_scale") if is_dynamic and _is_on(job, "fp16.enabled") else ():
         if _fraction(job, f"fp16.{key}", 1) <= 0:
@@ -383,7 +394,7 @@ def _by_stage(job: Job) -> Iterator[tuple[str, str, str]]:
     norm = f"{ZERO}.compute_grad_norm"
     if job.stage in (0, 3) and not job.switch(norm, default=True) and name_of(norm) in accepted_keys(ZERO):
         yield norm, "Only stages 1 and 2 can do without the gradients' norm.", "Write true."
-    for key in _MASTERS:
+    for key in HALVED_MASTERS:
         if job.stage == 0 and _is_on(job, key):
             yield key, "16-bit master weights need stage 1, 2 or 3.", "Write false."
     if (
@@ -399,9 +410,9 @@ def _by_stage(job: Job) -> Iterator[tuple[str, str, str]]:
 
 
 def _reflow(job: Job) -> Iterator[tuple[str, str, str]]:
-    if not isinstance(job.get(f"{ZERO}.reflow"), dict) or not accepted_keys(f"{ZERO}.reflow"):
+    if not isinstance(job.get(REFLOW), dict) or not accepted_keys(REFLOW):
         return
-    is_halved = any(_is_on(job, key) for key in _MASTERS)
+    is_halved = any(_is_on(job, key) for key in HALVED_MASTERS)
     needs = {
         "stage 3": job.stage == 3,
         "an offloaded optimizer": job.offloads(OPTIMIZER) or job.may_swap(OPTIMIZER),
@@ -412,7 +423,7 @@ def _reflow(job: Job) -> Iterator[tuple[str, str, str]]:
         "32-bit master weights": not is_halved,
     }
     if unmet := [need for need, is_met in needs.items() if not is_met]:
-        yield f"{ZERO}.reflow", f"Reflow needs {' and '.join(unmet)}.", "Remove it, or change that."
+        yield REFLOW, f"Reflow needs {' and '.join(unmet)}.", "Remove it, or change that."
 
 
 def combination_findings(job: Job) -> Iterator[Finding]:

@@ -61,6 +61,8 @@ class Observed:
     on_gpu: bool = False
     # For the node with the most.
     peak_ram_bytes: int = 0
+    # The same without the optimizer's states that nvmebench's swapper kept in RAM. None if the job did not use that.
+    least_ram_bytes: int | None = None
     # The most that one rank held at once.
     param_buffers_in_use: int = 0
     optimizer_buffers_in_use: int = 0
