@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import Refusal, patching
+from . import Refusal, environment, patching
 from .patching import after_import, wrap
 
 # Stock DeepSpeed rejects unknown keys in an offload block, so a config with this key starts only with the repairs.
@@ -114,14 +114,27 @@ def _choose_swapper(real: Callable[..., None], optimizer: Any, *args: Any, **kwa
     from .swapper.optimizer import SwappingOptimizer, uncovered_feature
 
     is_open = optimizer.swap_optimizer and replaces_swapper and not isinstance(optimizer, SwappingOptimizer)
-    feature = uncovered_feature(optimizer) if is_open else None
-    if feature and _holder("deepspeed.comm").get_rank() == 0:
-        patching.say(f"With {feature}, this job keeps DeepSpeed's own optimizer swapper, and no states stay in RAM.")
-    if is_open and not feature:
+    if is_open and not uncovered_feature(optimizer):
         optimizer.__class__ = SwappingOptimizer
         optimizer._create_fp16_partitions_with_defragmentation(*args, **kwargs)
     else:
         real(optimizer, *args, **kwargs)
+
+
+def _announcement(engine: Any) -> str:
+    """The one line that a job prints as it starts. It is empty if nothing differs from DeepSpeed alone."""
+    from . import swap_files
+    from .swapper.optimizer import SwappingOptimizer, uncovered_feature
+
+    optimizer, repairs = engine.optimizer, "saves and loads its checkpoints with nvmebench's repairs."
+    if isinstance(optimizer, SwappingOptimizer):
+        return f"This job steps with nvmebench's swapper, and {repairs}"
+    said = [f"This job {repairs}"] if is_repairable(engine) and swap_files.swaps_anything(engine) else []
+    if said and optimizer.swap_optimizer and replaces_swapper:
+        said.append(f"With {uncovered_feature(optimizer)}, it keeps DeepSpeed's own optimizer swapper.")
+    if environment.ram_limit_bytes() and getattr(optimizer, "param_groups", None):
+        said.append("Its RAM is not limited: --ram needs nvmebench's swapper, with the optimizer on NVMe.")
+    return " ".join(said)
 
 
 def _start_engine(real: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
@@ -129,18 +142,15 @@ def _start_engine(real: Callable[..., None], engine: Any, *args: Any, **kwargs: 
     from .swapper.optimizer import SwappingOptimizer
 
     real(engine, *args, **kwargs)
-    if not is_repairable(engine):
-        return
-    try:
-        swap_files.require_supported(engine)
-    except Refusal as refusal:
-        patching.stop(str(refusal))
-    is_ours = isinstance(engine.optimizer, SwappingOptimizer)
-    if engine.optimizer.swap_optimizer and not is_ours:
-        _require_proof(engine._config.zero_config, on_stock_swapper=True)
-    if swap_files.swaps_anything(engine) and engine.global_rank == 0:
-        steps = "steps with nvmebench's swapper, and " if is_ours else ""
-        patching.say(f"This job {steps}saves and loads its checkpoints with nvmebench's repairs.")
+    if is_repairable(engine):
+        try:
+            swap_files.require_supported(engine)
+        except Refusal as refusal:
+            patching.stop(str(refusal))
+        if engine.optimizer.swap_optimizer and not isinstance(engine.optimizer, SwappingOptimizer):
+            _require_proof(engine._config.zero_config, on_stock_swapper=True)
+    if engine.global_rank == 0 and (said := _announcement(engine)):
+        patching.say(said)
 
 
 def _if_repairable(repair: Callable[..., Any], real: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:

@@ -100,6 +100,9 @@ def under_run(ranks):
         jobs[f"saves {name}"] = job(changes, ["train", SAVED], ["save", name])
         jobs[name] = resuming(name, changes)
     jobs["from pipelined"] = resuming("run pipelined", PLACES["pipelined"])
+    for name in ("both on NVMe", "pipelined"):
+        jobs[f"saves {name} on DeepSpeed's swapper"] = saving(f"hooks {name}", PLACES[name]) | {"hooks": True}
+        jobs[f"resumed {name} on DeepSpeed's swapper"] = resuming(f"hooks {name}", PLACES[name]) | {"hooks": True}
     jobs["back in time"] = job({}, ["train", 1], ["load", "run pipelined", {}], ["train", LAST], ["state", "end"])
     for name in ("load_module_only", "load_optimizer_states"):
         flags = {name: name == "load_module_only"}
@@ -157,7 +160,7 @@ def without_16_bits(state):
 
 def test_it_resumes_bit_for_bit_wherever_the_states_were_and_are_now(launched):
     names = [name for name in launched["run"] if name.startswith(("resumed", "from stock", "from pipelined", "back"))]
-    assert len(names) == 16
+    assert len(names) == 18
     wrong = {name: launched["run"][name] for name in names if launched["run"][name].get("end") != truth(launched)}
     assert wrong == {}
     assert "left 1 of the frozen tensors out of this checkpoint, such as layers.0.weight" in launched["run"]["output"]

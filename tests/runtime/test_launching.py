@@ -176,9 +176,9 @@ def test_in_an_environment_without_nvmebench_it_reaches_the_job_and_refuses_what
 @needs_memlock
 @pytest.mark.any_deepspeed
 def test_on_an_untested_release_it_proves_itself_once_and_stops_the_job_if_that_fails(drive, monkeypatch):
-    # Without a GPU, the oldest DeepSpeed cannot train with anything on NVMe.
+    # Without a GPU, the oldest DeepSpeed cannot train with parameters on NVMe.
     in_ram = {"device": "cpu"} if target_version() == OLDEST_DEEPSPEED else {}
-    write_json("c.json", zero3(drive, in_ram, {**in_ram, **MARKED}))
+    write_json("c.json", zero3(drive, in_ram, MARKED))
     code = f"{START}deepspeed.__version__ = '0.99.0'; start()"
     # The proof is remembered in a cache of this test's own, which shares only the compiled operators.
     Path("cache").mkdir()

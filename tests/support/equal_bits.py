@@ -27,7 +27,7 @@ _VALUES = {
         {"bf16": {"enabled": False}},
         {
             "bf16": {"enabled": False},
-            "fp16": {"enabled": True, "initial_scale_power": 25, "loss_scale_window": 2, "hysteresis": 1},
+            "fp16": {"enabled": True, "initial_scale_power": 29, "loss_scale_window": 2, "hysteresis": 1},
         },
     ],
     "accumulation": [1, 2, 3],
@@ -45,6 +45,7 @@ _VALUES = {
     "touches": [[], [1, 5]] if IS_NEWEST else [[]],
     "first_ram": [None, "none", "tight", "ample"],
     "second_ram": [None, "none", "tight", "ample"],
+    "late": [False, True],
     "resumes_at": [None, 0, 1, 3, 4, 5, 7],
 }
 
@@ -56,10 +57,12 @@ def case_of(**chosen):
     config = zero3("swap", of["param"], of["optimizer"], {"sub_group_size": of["sub_group_size"]}, **top)
     config |= of["precision"] | ({"scheduler": of["scheduler"]} if of["scheduler"] else {})
     config["optimizer"] = {"type": "Adam", "params": {"lr": 1e-3, **of["adam"]}}
-    # A resume is exact only with constant betas, and hands the model a weight that was set one step sooner.
-    can_resume = "OneCycle" not in str(of["scheduler"]) and (of["resumes_at"] or 0) - 1 not in of["touches"]
+    # A resume is exact only with constant betas. It also hands the model a weight that was set at once, which
+    # otherwise takes until the next step that does not overflow.
+    is_set_before = of["touches"] and ("fp16" in of["precision"] or (of["resumes_at"] or 0) - 1 in of["touches"])
+    can_resume = "OneCycle" not in str(of["scheduler"]) and not is_set_before
     return {
-        **{name: of[name] for name in ("groups", "frozen", "tied", "unused", "touches")},
+        **{name: of[name] for name in ("groups", "frozen", "tied", "unused", "touches", "late")},
         "config": config,
         "steps": STEPS,
         "ram": [of["first_ram"], of["second_ram"]],
@@ -88,6 +91,8 @@ def _for_stock(case):
 def trained(folder, cases, ranks, *, under_run, on_gpu=False):
     if not under_run:
         cases = {name: _for_stock(case) for name, case in cases.items()}
+    elif on_gpu:  # There the gradients really do arrive late.
+        cases = {name: {**case, "late": False} for name, case in cases.items()}
     words = [sys.executable, *(torchrun(ranks) if ranks > 1 else ()), SCRIPT, write_json(folder / "cases.json", cases)]
     env = child_environment({"GLOO_SOCKET_IFNAME": "lo", **({} if on_gpu else cli.ON_CPU)})
     command = [*([*cli.NVMEBENCH, "run", "--"] if under_run else ()), *words, "report.json"]
@@ -100,8 +105,9 @@ def assert_equal_bits(folder, cases, ranks, *, on_gpu=False, is_covered=True):
     """Returns stock DeepSpeed's reports, and the output under `run`."""
     true, _ = trained(folder, cases, ranks, under_run=False, on_gpu=on_gpu)
     found, output = trained(folder, cases, ranks, under_run=True, on_gpu=on_gpu)
-    assert [report["error"] for report in (*true.values(), *found.values()) if "error" in report] == []
+    errors = [report["error"] for report in (*true.values(), *found.values()) if "error" in report]
+    assert not errors, errors[0]
     wrong = {name: case for name, case in cases.items() if found[name] != {**true[name], "is_stock": not is_covered}}
-    assert wrong == {}
+    assert not wrong, wrong
     assert all(report["is_stock"] and report["overflows"] < STEPS - 2 for report in true.values())
     return true, output

@@ -16,12 +16,15 @@ import deepspeed
 import torch
 
 WIDTH = 2048
+# How the names of the figures begin: for a whole step, and for the optimizer's part of it.
+PARTS = ("", "optimizer_")
 parser = argparse.ArgumentParser()
 parser.add_argument("config")
 parser.add_argument("layers", type=int, help=f"each has {WIDTH} x {WIDTH} weights")
 parser.add_argument("--steps", type=int, default=8)
 parser.add_argument("--save", action="store_true", help="save a checkpoint and the 16-bit model before the last step")
 parser.add_argument("--digest", action="store_true", help="report a digest of the weights at the end")
+parser.add_argument("--after", nargs=2, action="append", default=[], metavar=("STEP", "PYTHON"), help="run this then")
 given = parser.parse_args()
 config = json.loads(Path(given.config).read_text())
 
@@ -51,6 +54,14 @@ def counter(file, name):
     return next(int(line.split()[1]) for line in Path("/proc/self", file).open() if line.startswith(f"{name}:"))
 
 
+def mark():
+    return {
+        "seconds": time.perf_counter(),
+        "read": counter("io", "read_bytes"),
+        "written": counter("io", "write_bytes"),
+    }
+
+
 if "RANK" not in os.environ:
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
     backend = "nccl" if torch.cuda.is_available() else "gloo"
@@ -64,15 +75,18 @@ for number in range(given.steps):
     if given.save and number == given.steps - 1:
         engine.save_checkpoint("checkpoints")
         engine.save_16bit_model("checkpoints")
-    began, read, written = time.perf_counter(), counter("io", "read_bytes"), counter("io", "write_bytes")
+    marks = [mark()]
     engine.backward(engine(torch.randn(WIDTH).to(engine.device)).square().mean())
-    passed = time.perf_counter()
+    marks.append(mark())
     engine.step()
-    ended = time.perf_counter()
-    read, written = counter("io", "read_bytes") - read, counter("io", "write_bytes") - written
-    steps.append({"seconds": ended - began, "optimizer_seconds": ended - passed, "read": read, "written": written})
+    last = mark()
+    steps.append({pre + name: last[name] - at[name] for pre, at in zip(PARTS, marks, strict=True) for name in last})
+    for step, code in given.after:
+        if int(step) == number:
+            exec(code)
 timed = steps[3 : -1 if given.save else None] or steps
 result = {name: statistics.median(step[name] for step in timed) for name in steps[0]}
+result["steps"], result["descriptors"] = steps, len(os.listdir("/proc/self/fd"))
 result["peak"] = 1024 * counter("status", "VmHWM")
 if given.digest:
     digest = hashlib.sha256()

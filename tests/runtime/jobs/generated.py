@@ -53,25 +53,39 @@ def digest(tensor):
     return hashlib.sha256(tensor.detach().float().cpu().contiguous().numpy().data).hexdigest()[:16]
 
 
-def gradients_arrive_late():
-    """As on a GPU: after a copy into it, ZeRO's gradient buffer holds rubbish until the device is waited for."""
+def gradients_arrive_late(*, waiting_helps):
+    """As on a GPU: after a copy into it, a gradient's place in RAM holds rubbish until the device is waited for.
+
+    DeepSpeed's own waits do not count, since they depend on its timers' settings.
+    """
     stack, late, real = ExitStack(), {}, DeepSpeedZeroOptimizer_Stage3.partition_grads
 
-    def arrive(*args, **kwargs):
-        while late:
-            buffer, values = late.popitem()
-            buffer.copy_(values)
+    def arrive():
+        arrived = [place.copy_(values) for place, values in late.values()]
+        late.clear()
+        return arrived
 
-    def partition_grads(optimizer, *args):
-        arrive()  # Work on the same stream sees the earlier copies.
-        result = real(optimizer, *args)
-        buffer = optimizer.grad_partitions_flat_buffer
-        late[buffer] = buffer.clone()
-        buffer.fill_(7)
+    def partition_grads(optimizer, parameters, gradients):
+        earlier = arrive()  # Work on the same stream sees the earlier copies.
+        result = real(optimizer, parameters, gradients)
+        places = optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+        own = [places[each.ds_id][: len(gradient)] for each, gradient in zip(parameters, gradients, strict=True)]
+        late.update({place.data_ptr(): (place, place.clone()) for place in (*earlier, *own)})
+        for place, _ in late.values():
+            place.fill_(7)
         return result
 
+    def synchronize(*_):
+        if waiting_helps and "swapper" in Path(sys._getframe(1).f_code.co_filename).parts:
+            arrive()
+
+    def forward(engine, *args, real=deepspeed.DeepSpeedEngine.forward):
+        arrive()
+        return real(engine, *args)
+
     stack.enter_context(mock.patch.object(DeepSpeedZeroOptimizer_Stage3, "partition_grads", partition_grads))
-    stack.enter_context(mock.patch.object(get_accelerator(), "synchronize", arrive))
+    stack.enter_context(mock.patch.object(deepspeed.DeepSpeedEngine, "forward", forward))
+    stack.enter_context(mock.patch.object(get_accelerator(), "synchronize", synchronize))
     return stack
 
 
@@ -88,7 +102,11 @@ def start(case, seed, ram):
         2: [{"params": matrices}, {"params": biases, "weight_decay": 0.0}],
         3: [{"params": biases}, {"params": matrices[:1], "lr": 3e-3}, {"params": matrices[1:], "betas": (0.8, 0.95)}],
     }
-    return deepspeed.initialize(model=model, model_parameters=groups[case["groups"]], config=case["config"])[0]
+    parameters, optimizer = groups[case["groups"]], None
+    if case.get("hooks"):
+        optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(parameters)
+        optimizer.register_step_post_hook(lambda *_: None)
+    return deepspeed.initialize(model=model, model_parameters=parameters, optimizer=optimizer, config=case["config"])[0]
 
 
 def touch_gradients(first, other, seen):
@@ -148,7 +166,7 @@ def run(name, case):
 reports = {}
 for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
     try:
-        with gradients_arrive_late() if case.get("late") else ExitStack():
+        with gradients_arrive_late(waiting_helps=case["late"] is True) if case["late"] else ExitStack():
             reports[name] = run(name, case)
     except Exception:
         reports[name] = {"error": traceback.format_exc()}

@@ -94,7 +94,11 @@ def run(job, report):
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     trained = trained[::-1] if job.get("reversed") else trained
     groups = [{"params": [each for each in trained if each.dim() == dimensions]} for dimensions in (2, 1)]
-    engine = deepspeed.initialize(model=model, model_parameters=groups, config=job["config"])[0]
+    optimizer = None
+    if job.get("hooks"):  # With these, a job keeps DeepSpeed's own swapper under `run`.
+        optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(groups, lr=job["config"]["optimizer"]["params"]["lr"])
+        optimizer.register_step_post_hook(lambda *_: None)
+    engine = deepspeed.initialize(model=model, model_parameters=groups, optimizer=optimizer, config=job["config"])[0]
     for action, *values in job["do"]:
         if action == "train":
             train(engine, *values)

@@ -1,0 +1,154 @@
+"""nvmebench's optimizer swapper in real jobs: its bits, its bytes, its RAM, and drives that fail."""
+
+import shlex
+import subprocess
+import time
+from contextlib import ExitStack, suppress
+
+import psutil
+import pytest
+
+from nvmebench.units import GIB, MIB
+from tests.support import cli, gpu_like
+from tests.support.equal_bits import assert_equal_bits, case_of, generated, trained
+from tests.support.gpu_like import LAYER_PARAMETERS, launch, under_run
+from tests.support.jobs import needs_memlock, zero3
+from tests.support.rig import RigUnavailable
+
+pytestmark = [needs_memlock, pytest.mark.slow]
+LAYERS = 12
+STATES_BYTES = 12 * LAYERS * LAYER_PARAMETERS
+
+
+def config(drive, **zero):
+    return zero3(drive, {"device": "cpu"}, zero={"sub_group_size": LAYER_PARAMETERS, **zero})
+
+
+@pytest.mark.any_deepspeed
+@pytest.mark.parametrize(("ranks", "count"), [(1, 12), (2, 4), (3, 3)])
+def test_generated_jobs_end_with_the_bits_of_stock_deepspeed(tmp_path, _operator, ranks, count):
+    true, _ = assert_equal_bits(tmp_path, generated(count, seed=ranks), ranks)
+    assert ranks > 1 or any(report["overflows"] for report in true.values())
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_generated_jobs_end_with_the_bits_of_stock_deepspeed(tmp_path, _operator, pytestconfig):
+    assert_equal_bits(tmp_path, generated(12, seed=0), 1, on_gpu=not pytestconfig.getoption("--without-gpu"))
+
+
+def test_the_stand_in_for_non_blocking_copies_spoils_a_step_that_does_not_wait_for_them(tmp_path, _operator):
+    cases = {"waits": case_of(late=True), "does not wait": case_of(late="for ever"), "on time": case_of()}
+    reports, _ = trained(tmp_path, cases, 1, under_run=True)
+    assert reports["on time"]["state"] == reports["waits"]["state"] != reports["does not wait"]["state"]
+
+
+def test_what_it_does_not_cover_keeps_deepspeeds_swapper_and_says_so(tmp_path, _operator):
+    of_torch = case_of(adam={"torch_adam": True})
+    hooks = case_of(resumes_at=3, first_ram="ample") | {"hooks": True}
+    _, output = assert_equal_bits(tmp_path, {"torch": of_torch, "hooks": hooks}, 1, is_covered=False)
+    assert output.count("With the optimizer AdamW, it keeps DeepSpeed's own optimizer swapper.") == 1
+    assert "With hooks on the optimizer's step, it keeps" in output and output.count("RAM is not limited") == 1
+
+
+def test_its_bytes_follow_the_share_in_ram_and_its_peak_keeps_to_the_limit_through_a_save(tmp_path, drive):
+    def run(prefix):
+        return launch(tmp_path, config(drive), LAYERS, "--steps", 6, "--save", "--digest", prefix=prefix)
+
+    stock, plain, starved, ample = run(()), run(under_run()), run(under_run("1M")), run(under_run("20G"))
+    limit = starved["peak"] + STATES_BYTES // 2
+    half = run(under_run(limit))
+    assert plain["digest"] == starved["digest"] == half["digest"] == ample["digest"] == stock["digest"]
+    assert (starved["read"], starved["written"]) == pytest.approx((STATES_BYTES, STATES_BYTES), rel=0.05)
+    assert "above its limit of RAM" in starved["output"]
+    assert ample["read"] + ample["written"] < MIB and "100% of this node's 0.56 GiB" in ample["output"]
+    assert half["peak"] <= limit and 0.2 * STATES_BYTES < half["written"] < 0.8 * STATES_BYTES
+    said_share = int(half["output"].partition("% of this node's")[0].split()[-1]) / 100
+    assert half["written"] == pytest.approx((1 - said_share) * STATES_BYTES, abs=0.1 * STATES_BYTES)
+    assert plain["peak"] <= stock["peak"] and "--ram SIZE" in plain["output"]
+    assert list(drive.rglob("*.swp")) != [] and all("optimizer" in str(each) for each in drive.rglob("*.swp"))
+
+
+def _node_bytes(process):
+    """As the kernel shares out the pages of all the job's processes."""
+    total = 0
+    with suppress(psutil.Error):
+        for each in (psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)):
+            with suppress(psutil.Error):
+                total += each.memory_full_info().pss
+    return total
+
+
+def test_the_limit_is_for_all_ranks_and_their_launcher_and_data_loaders_together(tmp_path, drive):
+    loader = (
+        "loader = iter(torch.utils.data.DataLoader(range(9), num_workers=1, persistent_workers=True,"
+        "worker_init_fn=lambda _: globals().update(held=b'1' * 150 * 2**20))); next(loader)"
+    )
+
+    def run(limit):
+        process = gpu_like.start(
+            tmp_path, config(drive), LAYERS, "--after", 0, loader, prefix=under_run(limit), ranks=2
+        )
+        highest = 0
+        while process.poll() is None:
+            highest = max(highest, _node_bytes(process))
+            time.sleep(0.2)
+        return gpu_like.finish(tmp_path, process), highest
+
+    _, least_bytes = run("1M")
+    limit = least_bytes + STATES_BYTES
+    result, peak_bytes = run(limit)
+    assert peak_bytes <= limit and result["written"] < 0.9 * STATES_BYTES / 2
+
+
+def test_states_go_back_to_the_drive_while_the_node_is_short_of_ram_and_return_afterwards(tmp_path, drive):
+    """Another process of the node takes so much that the kernel would kill one of the two, and later ends."""
+    grow = "import time; held = [(b'1' * 2**24, time.sleep(0.04)) for _ in range(85)]; print(flush=True); input()"
+    takes = f"import subprocess, sys; other = subprocess.Popen([sys.executable, '-c', {grow!r}], stdin=-1, stdout=-1)"
+    flags = ["--steps", 12, "--digest", "--after", 3, f"{takes}; assert other.stdout.readline()"]
+    flags += ["--after", 7, "other.communicate(b'\\n'); assert other.returncode == 0"]
+    env = {"MALLOC_MMAP_THRESHOLD_": "131072"}
+    with ExitStack() as stack:
+        try:
+            prefix = stack.enter_context(gpu_like.memory_cgroup(int(2.3 * GIB)))
+        except RigUnavailable as reason:
+            pytest.skip(str(reason))
+        result = launch(tmp_path, config(drive), LAYERS, *flags, prefix=[*prefix, *under_run("20G")], env=env)
+    written = [step["written"] / STATES_BYTES for step in result["steps"]]
+    assert written[3] < 0.01 and written[6] > 0.5 and written[11] < 0.01, written
+    assert result["output"].count("This node is short of RAM") == 1
+    assert result["digest"] == launch(tmp_path, config(drive), LAYERS, "--steps", 12, "--digest")["digest"]
+
+
+def test_a_script_sets_the_limit_with_enable(tmp_path, drive):
+    code = "import nvmebench, runpy, sys; nvmebench.enable(ram='20G'); del sys.argv[:2]; runpy.run_path(sys.argv[0])"
+    result = launch(tmp_path, config(drive), 4, "--steps", 5, prefix=[cli.NVMEBENCH[0], "-c", code])
+    assert result["written"] < MIB and "100% of this node's" in result["output"]
+
+
+def _stopped(folder, *arguments):
+    process = gpu_like.start(folder, *arguments, prefix=under_run("1M"))
+    output, _ = process.communicate(timeout=600)
+    assert process.returncode == 1 and not list(folder.glob("result*")), output[-3000:]
+    return output
+
+
+@pytest.mark.any_deepspeed
+def test_a_drive_without_room_stops_the_job_before_its_first_step(tmp_path, mount):
+    output = _stopped(tmp_path, config(mount("400M", 512)), LAYERS)
+    assert "Cannot take 0.56 GiB for the optimizer's states" in output and "No space left on device" in output
+
+
+@pytest.mark.any_deepspeed
+@pytest.mark.parametrize("fails", ["reads and writes", "only writes"])
+def test_a_drive_that_fails_stops_the_job_aloud(tmp_path, mount, fails):
+    point = mount("1G", 512)
+    device = subprocess.check_output(["findmnt", "--noheadings", "--output", "SOURCE", point], text=True).strip()
+    image = shlex.quote(str(point.with_suffix(".img")))
+    # The loop device is this test's own. It shrinks, or its image no longer takes writes.
+    fault = f"truncate --size 200M {image} && losetup --set-capacity {device}"
+    with ExitStack() as undo:
+        if fails == "only writes":
+            fault = f"chattr +i {image}"
+            undo.callback(subprocess.run, ["chattr", "-i", point.with_suffix(".img")], check=True)
+        output = _stopped(tmp_path, config(point), 6, "--after", 2, f"assert os.system({fault!r}) == 0")
+    assert "has failed or is full" in output and "resume from your last checkpoint" in output
