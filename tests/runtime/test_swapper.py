@@ -24,8 +24,7 @@ def config(drive, **zero):
     return zero3(drive, {"device": "cpu"}, zero={"sub_group_size": LAYER_PARAMETERS, **zero})
 
 
-@pytest.mark.any_deepspeed
-@pytest.mark.parametrize(("ranks", "count"), [(1, 12), (2, 4), (3, 3)])
+@pytest.mark.parametrize(("ranks", "count"), [pytest.param(1, 12, marks=pytest.mark.any_deepspeed), (2, 4), (3, 3)])
 def test_generated_jobs_end_with_the_bits_of_stock_deepspeed(tmp_path, _operator, ranks, count):
     true, _ = assert_equal_bits(tmp_path, generated(count, seed=ranks), ranks)
     assert ranks > 1 or any(report["overflows"] for report in true.values())

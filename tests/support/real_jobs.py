@@ -31,12 +31,12 @@ def launcher_variables(ranks):
     return {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
 
 
-def run_job(folder, config, model, flags=(), ranks=1, variables=None):
-    """`config` and `model` are files. A config that requires `nvmebench run` gets it."""
+def run_job(folder, config, model, flags=(), ranks=1, variables=None, prefix=()):
+    """`config` and `model` are files. A config that requires `nvmebench run` gets it, unless there is a `prefix`."""
     shared = launcher_variables(ranks) | (variables or {})
     shared |= {"OMP_NUM_THREADS": 1} if ranks > 1 else {}  # As torchrun does.
     is_marked = "requires_nvmebench_run" in Path(folder, config).read_text()
-    prefix, processes = [*NVMEBENCH, "run", "--"] if is_marked else [], []
+    prefix, processes = prefix or ([*NVMEBENCH, "run", "--"] if is_marked else []), []
     for rank in range(ranks):
         env = {name: str(value) for name, value in {**shared, "RANK": rank, "LOCAL_RANK": rank}.items()}
         with Path(folder, f"rank{rank}.log").open("w") as log:

@@ -58,6 +58,9 @@ class _Buffer:
     def __init__(self, handle: Any, elements: int) -> None:
         self.handle, example = handle, torch.empty(0, dtype=torch.float32, device="cpu")
         self.tensors = [handle.new_cpu_locked_tensor(elements, example) for _ in range(STATE_COUNT)]
+        # An I/O thread that drops a tensor's last C++ reference needs the GIL, which `wait` holds before DeepSpeed
+        # 0.18.4. Each of these views is such a reference, so the two cannot deadlock.
+        self._views = [tensor.view(-1) for tensor in self.tensors]
         for tensor in self.tensors:
             # Huge pages make fewer and larger requests. A fork must not share pages that the drive is writing to.
             _advise(tensor, _MADV_WIPEONFORK, mmap.MADV_HUGEPAGE, _MADV_COLLAPSE)

@@ -3,6 +3,7 @@
 It shares no code with nvmebench. A case that has `resumes_at` is saved there, and goes on in a new engine.
 """
 
+import copy
 import hashlib
 import json
 import os
@@ -106,7 +107,8 @@ def start(case, seed, ram):
     if case.get("hooks"):
         optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(parameters)
         optimizer.register_step_post_hook(lambda *_: None)
-    return deepspeed.initialize(model=model, model_parameters=parameters, optimizer=optimizer, config=case["config"])[0]
+    config = copy.deepcopy(case["config"])  # Old releases take keys out of it.
+    return deepspeed.initialize(model=model, model_parameters=parameters, optimizer=optimizer, config=config)[0]
 
 
 def touch_gradients(first, other, seen):
