@@ -222,5 +222,5 @@ def test_init_marks_a_job_that_trains_on_nvme(options, marked, is_warned):
     result = init_config("7B", "/absent/nvme", **options)
     assert ("nvme" in result.text.replace(MARK, "")) == (options["ram"] != "1T")
     assert result.requires_run == is_marked(result.config) == marked
-    assert result.launch == ["nvmebench run -- COMMAND"] * marked
+    assert result.launch == ["nvmebench run --ram 40G -- COMMAND"] * marked
     assert any("silently" in finding.seen for finding in result.findings) == is_warned

@@ -57,14 +57,14 @@ def by_code(result):
 def followed(config, finding):
     """The config after a user has done what the finding says."""
     config = json.loads(json.dumps(config))
-    changes = re.findall(r"([\w.]+) to (\d+|false|nvme|cpu|DIR|/[^ ,]+)", finding.fix.partition(", for a peak")[0])
+    changes = re.findall(r"([\w.]+) to (\d+|true|false|nvme|cpu|DIR|/[^ ,]+)", finding.fix.partition(", for a peak")[0])
     assert changes
     for key, value in changes:
         block, _, name = key.rpartition(".")
         top = config if block == "aio" else config["zero_optimization"]
         parent = top.setdefault(block, {}) if block else top
         value = str(Path.cwd()) if value == "DIR" else value
-        parent[name] = json.loads(value) if value.isdecimal() or value == "false" else value
+        parent[name] = json.loads(value) if value.isdecimal() or value in ("true", "false") else value
     return config
 
 

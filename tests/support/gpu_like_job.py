@@ -95,3 +95,4 @@ if given.digest:
             digest.update(parameter.detach().cpu().view(torch.uint8).numpy().data)
     result["digest"] = digest.hexdigest()[:16]
 Path(f"result{os.environ['RANK']}.json").write_text(json.dumps(result))
+torch.distributed.destroy_process_group()

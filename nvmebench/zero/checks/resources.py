@@ -171,7 +171,19 @@ class _RamCheck:
     @cached_property
     def _remedy(self) -> Remedy:
         machine = replace(self._machine, nvme_path=self._machine.nvme_path or _SOME_DIRECTORY)
-        return fit(self._job, machine, lambda job: not self._gate.obstacles(job))
+        remedy = fit(self._job, machine, lambda job: not self._gate.obstacles(job))
+        if remedy.cost_bytes <= machine.ram_bytes or not self._under_run:
+            return remedy
+        # The job would then need another launch line, which --fix cannot give it.
+        leaner = fit(self._under_run, machine)
+        leaner = replace(leaner, changes={**leaner.changes, RUN_MARK: True}, is_placed_anew=True)
+        return min(remedy, leaner, key=lambda each: each.cost_bytes)
+
+    @cached_property
+    def _under_run(self) -> Job | None:
+        """The job with nvmebench's swapper in place of DeepSpeed's, if it could have that."""
+        job = replace(self._job, under_run=True)
+        return job if job.layout.pieces and not self._job.uses_our_swapper and not self._gate.stock else None
 
     def _with_remedy(self, finding: Finding) -> Finding:
         remedy, repair = self._remedy, None
@@ -193,10 +205,10 @@ class _RamCheck:
             else:
                 fix += " So --fix does it only with --fresh." if risk else ""
                 repair = None if self._gate.obstacles(after) else Change(remedy.changes)
-        under_run = Estimate(replace(self._job, under_run=True), self._machine)
-        may_switch = under_run.swapped_states_bytes and not self._job.uses_our_swapper and not self._gate.stock
-        if may_switch and finding.key == "RAM" and under_run.fits(self._machine.with_margin().ram_bytes):
-            fix += f" Under `nvmebench run` it fits as it is, in {format_size(under_run.least_ram_bytes)} or more."
+        if self._under_run and finding.key == "RAM" and RUN_MARK not in remedy.changes:
+            least_bytes = Estimate(self._under_run, self._machine).least_ram_bytes
+            if least_bytes <= self._machine.with_margin().ram_bytes:
+                fix += f" Under `nvmebench run` it fits as it is, and needs about {format_size(least_bytes)}."
         return _if_known(replace(finding, fix=fix, repair=repair), self._job, _MEMORY_KEYS)
 
     def _peak(self) -> Iterator[Finding]:

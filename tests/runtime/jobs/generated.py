@@ -174,4 +174,5 @@ for name, case in json.loads(Path(sys.argv[1]).read_text()).items():
         reports[name] = {"error": traceback.format_exc()}
     if RANK == 0:
         Path(sys.argv[2]).write_text(json.dumps(reports))
-torch.distributed.destroy_process_group()
+torch.distributed.barrier()
+os._exit(0)  # Gloo's threads now and then abort a process that is shutting down.
