@@ -104,7 +104,11 @@ class Bench:
             sys.exit(f"{side} failed: {figures['error']}")
         for name in ("zero_stage_3", "checkpoints"):
             shutil.rmtree(self.folder / name, ignore_errors=True)
-        print(f"  {figures['seconds']:.2f} s, {figures['peak'] / GIB:.2f} GiB: {side}", file=sys.stderr, flush=True)
+        print(
+            f"  {figures['seconds']:.2f} s, {figures['peak'] / GIB:.2f} GiB: {side}",
+            file=sys.stderr,
+            flush=True,
+        )
         return figures
 
     def rounds(self, sides: dict[str, Side], count: int) -> dict[str, list[Figures]]:
@@ -142,11 +146,10 @@ def speed(bench: Bench, count: int) -> None:
         f"Against the best stock config within {half_bytes / GIB:.2f} GiB, {best}: {_gain(found[best], found['run'])}"
     )
     if LAYERS[bench.job]:
-        digests = {launch["digest"] for launches in found.values() for launch in launches}
-        print(f"All end with the same weights: {len(digests) == 1}")
-        last = found["run"][-1]
-        share = int(last["output"].partition("% of this node's")[0].split()[-1]) / 100
-        moved = (last["read"] + last["written"]) / PARAMETERS[bench.job]
+        digests = {launch["digest"] for launch in (*found["run"], *found[best])}
+        print(f"Those two end with the same weights: {len(digests) == 1}")
+        last, parameters = found["run"][-1], PARAMETERS[bench.job]
+        share, moved = last["states_in_ram"] / (12 * parameters), (last["read"] + last["written"]) / parameters
         print(f"Bytes for each parameter: {moved:.2f}, where {share:.0%} in RAM would give {24 * (1 - share):.2f}")
 
 

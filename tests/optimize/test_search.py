@@ -45,6 +45,7 @@ def optimize(monkeypatch, pytestconfig):
     monkeypatch.setattr(first_launch, "cpus_beside", lambda drive, allowed: [])
     monkeypatch.setattr(first_launch, "huge_pages_obstacle", lambda: None)
     monkeypatch.setattr(command, "spare_ram_bytes", lambda: 64 * GIB)
+    monkeypatch.setattr(command, "reserved_ram_bytes", lambda: GIB)
 
     def run(job, **options):
         monkeypatch.setattr(launcher, "watch_job", job)
@@ -64,9 +65,48 @@ def layout_of(job):
     return job.get(f"{OPTIMIZER}.device"), *sizes
 
 
-def test_within_a_limit_it_is_faster_and_apply_guards_the_layout(optimize, config):
+def test_within_a_limit_it_takes_our_swapper_in_few_launches_and_checkpoints_still_load(optimize, config):
     job = RecordedJob(config)
     result = optimize(job, ram=LIMIT, out="run")
+    best, after = result.best, job.recorded(result.best.changes, result.best.env)
+    assert (best.verdict, best.requires_run, best.env["NVMEBENCH_RAM"]) == ("improved", True, str(LIMIT))
+    assert best.gain.ratio == pytest.approx(job.recorded({}, {}).seconds / after.seconds, rel=0.08)
+    assert best.launches <= 10 and 0.9 * LIMIT < best.peak_ram_bytes <= LIMIT
+    assert 0 < after.written_bytes_per_step < 0.8 * 12 * recorded_job.PARAMETERS
+    assert all(best.reasons[name] for name in (*best.changes, *best.env))
+    page = re.sub("<[^>]*>", "", Path(result.report_path).read_text())
+    assert "nvmebench run --best run/best.json -- COMMAND" in page and "--fresh" not in page
+    assert "The solid line is predicted" in page and "all of the optimizer's states would stay" in repr(result)
+
+    with pytest.raises(InputError, match="holds only under `nvmebench run`"):
+        apply_settings("run", "c.json", stock=True, fresh=True)
+    assert apply_settings("run", "c.json").requires_run
+    assert json.loads(Path("c.json").read_text()) == Job(config, None).changed(best.changes).config
+    damaged = json.loads(Path("run/best.json").read_text()) | {"env": {"NVMEBENCH_RAM": "2G"}}
+    with pytest.raises(InputError, match="no number of bytes"):
+        tuned_config(config, damaged)
+
+
+def test_what_the_job_itself_says_of_run_is_followed_or_refused(optimize, config):
+    config[ZERO]["offload_optimizer"]["requires_nvmebench_run"] = True
+    recorded = RecordedJob(config)
+
+    def job(words, steps, guard, observer, trial):
+        return recorded(words, steps, guard, observer, replace(trial, env={**trial.env, "NVMEBENCH_RAM": str(LIMIT)}))
+
+    job.config = config
+    with pytest.raises(InputError, match="--stock tunes for DeepSpeed alone"):
+        optimize(job, stock=True)
+    with pytest.raises(InputError, match=r"sets its own limit of 2\.3 GiB"):
+        optimize(job, ram="5G")
+    assert optimize(job).best.ram_limit_bytes == LIMIT
+
+
+def test_for_deepspeed_alone_it_is_faster_tries_reflow_and_apply_guards_the_layout(optimize, config):
+    job = RecordedJob(config)
+    result = optimize(job, ram=LIMIT, out="run", stock=True)
+    assert any(launched.get(f"{ZERO}.reflow") for launched, _, _ in job.launched)
+    assert not any(launched.requires_run or "NVMEBENCH_RAM" in env for launched, env, _ in job.launched)
     best, own = result.best, Job(config, None)
     before, after = job.recorded({}, {}), job.recorded(best.changes, best.env)
     assert (best.kind, best.verdict, best.losses_agree) == ("optimize", "improved", True)
@@ -78,7 +118,7 @@ def test_within_a_limit_it_is_faster_and_apply_guards_the_layout(optimize, confi
     assert all(peak <= LIMIT or launched.config == config for launched, _, peak in job.launched)
     assert not any(launched.pipelines for launched, _, _ in job.launched)
     assert set(best.reasons) == {*best.changes, *best.env} and all(best.reasons.values())
-    assert all(key.startswith((ZERO, "aio")) for key in best.changes)
+    assert all(key.startswith((ZERO, "aio", "timers.throughput")) for key in best.changes)
     page = re.sub("<[^>]*>", "", Path(result.report_path).read_text())
     assert "nvmebench apply run/best.json c.json --fresh" in page and "only predicted" in page
     assert not any(finding.code == "figure-failed" for finding in write_report("run", formats="md,csv").findings)
@@ -128,7 +168,8 @@ def test_a_job_that_fits_without_nvme_leaves_it_and_a_resuming_one_is_given_noth
 
 def test_an_optimized_config_is_left_as_it_is(optimize, config, monkeypatch):
     first = optimize(RecordedJob(config), ram=LIMIT).best
-    monkeypatch.setenv("GLIBC_TUNABLES", first.env["GLIBC_TUNABLES"])
+    for name, value in first.env.items():
+        monkeypatch.setenv(name, value)
     monkeypatch.setattr(first_launch, "huge_pages_obstacle", lambda: "already set")
     again = optimize(RecordedJob(Job(config, None).changed(first.changes).config), ram=LIMIT).best
     assert (again.verdict, again.changes, again.env) == ("no-gain", {}, {})
@@ -191,7 +232,7 @@ def test_a_challenger_that_fails_in_its_pairs_leaves_the_next_only_the_launches_
     job.more_ram = lambda *_: 100 * GIB if len(job.launched) == steady.launches - 2 + steady.pairs % 2 else 0
     best = optimize(job).best
     assert best.after.key != steady.after.key and best.gain
-    assert best.launches <= 16
+    assert best.launches <= 16 or best.pairs == 2  # A verdict cannot do with fewer.
 
 
 @pytest.mark.parametrize(
@@ -284,8 +325,9 @@ def test_a_run_that_spent_its_budget_says_so_early_and_resumes_with_a_larger_one
     observer.say = said.append
     with pytest.raises(NvmebenchError, match="optimize --resume run --write-budget 50G -- COMMAND"):
         optimize(job, ram=LIMIT, write_budget="25G", out="run", observer=observer)
-    first = format_size(15 * job.recorded({}, {}).written_bytes)
-    assert any("15 more launches: about" in line and first in line and "allow 3 of them" in line for line in said)
+    each_bytes = job.recorded({}, {}).written_bytes
+    parts = ("15 more launches: about", format_size(15 * each_bytes), f"allow {25 * GIB // each_bytes - 1} of them")
+    assert any(all(part in line for part in parts) for line in said)
     with pytest.raises(InputError, match="at least as much"):
         optimize(job, resume="run", write_budget="20G")
     job.frozen = ["layers.0.weight0"]
@@ -312,7 +354,8 @@ def test_on_a_gpu_no_launch_takes_more_of_it_than_the_job_did_unless_allowed(opt
     job = RecordedJob(config, on_gpu=True)
     optimize(job)
     assert all(gpu_bytes(each) <= 1.02 * gpu_bytes(Job(config, None)) for each, _, _ in job.launched)
-    roomy = optimize(RecordedJob(config, on_gpu=True), gpu_memory="40G").best
+    job = RecordedJob(config, on_gpu=True, seconds=lambda job, env: None if job.offloads(OPTIMIZER) else 0.2)
+    roomy = optimize(job, gpu_memory="40G").best
     assert not Job(config, None).changed(roomy.changes).offloads(OPTIMIZER)
 
 

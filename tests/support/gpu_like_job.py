@@ -1,7 +1,7 @@
 """One rank of a job whose passes cost little, as on a GPU, so that its steps show the optimizer and the drive.
 
 It has real parameters and real gradients, but no matrix product. It measures itself by its own clock and the kernel's
-counters, and shares no code with nvmebench.
+counters. It shares no code with nvmebench, and asks its swapper only how many states are in RAM.
 """
 
 import argparse
@@ -81,6 +81,7 @@ for number in range(given.steps):
     engine.step()
     last = mark()
     steps.append({pre + name: last[name] - at[name] for pre, at in zip(PARTS, marks, strict=True) for name in last})
+    steps[-1]["states_in_ram"] = getattr(getattr(engine.optimizer, "swapped_states", None), "ram_bytes", 0)
     for step, code in given.after:
         if int(step) == number:
             exec(code)

@@ -31,6 +31,8 @@ SHAPES = {"embed.weight": (16000, 1024)} | {
 PARAMETERS = sum(rows * columns for rows, columns in SHAPES.values())
 # The launches were recorded with this many threads, and so can stand only for a machine with as many cores.
 CORES = 2
+# The timed steps of a recorded launch, of which the median is kept.
+STEPS = 3
 # Set by pytest's --record-launches.
 may_record = False
 
@@ -47,15 +49,17 @@ def _record(launch):
         job = synthetic.SyntheticJob(config=config, flags=flags, ranks=1, shapes=SHAPES, tokens=1, width=1024)
         words = synthetic.launch_line(job, stack)
         variables = {"GLIBC_TUNABLES": launch["tunables"] or None, "OMP_NUM_THREADS": str(CORES)}
+        variables["NVMEBENCH_RAM"] = launch["ram"] or None
         guard = Guard(words, timeout_seconds=None, unguarded=False, allow_busy=True)
         watched = watch_job(
-            words, 1, guard, SILENT, TrialSetup(env=with_variables(synthetic.script_environment(), variables))
+            words, STEPS, guard, SILENT, TrialSetup(env=with_variables(synthetic.script_environment(), variables))
         )
     figures = {"written_bytes": watched.usage.written_bytes, "crash": watched.failure and (watched.crash or "crashed")}
     if watched.profile:
         profile = asdict(watched.profile)
         _model_file(launch["inference"]).write_text(json.dumps(profile.pop("model")) + "\n")
         profile["processes"][0]["host"] = "node0"
+        profile["steps"] = [[sorted(profile["steps"][0], key=lambda step: step["seconds"])[STEPS // 2]]]
         figures["profile"] = {name: value for name, value in profile.items() if name not in ("config", "timeline")}
     with (FOLDER / "launches.jsonl").open("a") as stream:
         stream.write(json.dumps({"launch": launch, **figures}, separators=(",", ":")) + "\n")
@@ -76,6 +80,7 @@ def _recording_of(config, env, inference):
     launch = {
         "config": _swapping_under(config, "/swap"),
         "tunables": env.get("GLIBC_TUNABLES", ""),
+        "ram": env.get("NVMEBENCH_RAM", ""),
         "inference": inference,
     }
     name = json.dumps(launch, sort_keys=True)
@@ -158,7 +163,9 @@ class RecordedJob:
         return watched
 
     def _altered(self, profile, job, env, peak, steps):
-        step, process = profile.steps[0][0], replace(profile.processes[0], peak_ram_bytes=peak)
+        step, process = profile.steps[0][0], profile.processes[0]
+        least = process.least_ram_bytes and process.least_ram_bytes + peak - process.peak_ram_bytes
+        process = replace(process, peak_ram_bytes=peak, least_ram_bytes=least)
         scale = self.noise() * (self.seconds(job, env) or step.seconds) / step.seconds
         step = replace(
             step,

@@ -162,7 +162,8 @@ class Prediction:
             Term((heap + copies) * _has(candidate, MALLOC_KEEPS_ALL), 0.5, 0.3),
             # A full bucket's copies are made at once, and leave larger gaps in the heap.
             Term(bool(heap) * job.ranks * min(job.layout.bucket_elements, _GAPS_ELEMENTS), 15, 15),
-            Term(total * _has(candidate, HUGE_PAGES_VALUE), 0.01, 0.02),
+            # Each small allocation that is barely used can take a whole huge page.
+            Term(total * _has(candidate, HUGE_PAGES_VALUE), 0.01, 0.08),
         )
         return Point((candidate, whole), terms, _RAM_OWN * total)
 
