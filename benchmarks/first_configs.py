@@ -8,6 +8,7 @@ from benchmarks.predictions import DENSE, MOE
 from nvmebench import init_config
 from nvmebench.units import MIB
 from nvmebench.zero.models.model import flag_words, job_flags
+from tests.support.gpu_like import under_run
 from tests.support.jobs import write_json
 from tests.support.real_jobs import run_job
 
@@ -32,7 +33,8 @@ def row(folder: Path, name: str, layers: int, limit: int, ranks: int, flags: dic
     model = write_json(folder / "config.json", {"model_type": name, **(DENSE | MOE)[name], "num_hidden_layers": layers})
     result = init_config(model, folder, ranks=ranks, ram=limit * MIB, plain=plain, **flags)
     words = [*flag_words(job_flags(**flags)), *(["--plain"] if plain else [])]
-    real = run_job(folder, write_json(folder / "ds.json", result.config), model, words, ranks)
+    prefix = under_run(limit * MIB) if result.requires_run else ()
+    real = run_job(folder, write_json(folder / "ds.json", result.config), model, words, ranks, prefix=prefix)
     zero = result.config["zero_optimization"]
     places = [zero.get(block, {}).get("device", "") for block in ("offload_optimizer", "offload_param")]
     size = f"{name}, {result.estimates.parameters / 1e6:.0f}M"

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nvmebench.errors import InputError
-from nvmebench.units import parse_count, parse_duration, parse_size, short_size
+from nvmebench.units import parse_count, parse_duration, parse_size, short_size, size_word
 
 
 @pytest.mark.parametrize("text", ["1M", "1m", "1MB", "1MiB", "1 MiB", "1048576", " 1024k ", "1048576B", 1048576.0])
@@ -33,3 +33,13 @@ def test_a_short_size_reads_back_exactly(size):
 def test_any_text_gives_a_positive_number_or_a_clear_error(text, parse):
     with contextlib.suppress(InputError):
         assert parse(text) > 0
+
+
+@given(st.integers(1, 2**50))
+def test_a_size_for_a_command_line_never_allows_more_and_loses_under_one_percent(size):
+    assert 0.99 * size - 1 <= parse_size(size_word(size)) <= size + 1
+
+
+@pytest.mark.parametrize("text", ["2.9G", "1.6G", "40G", "1000G", "512M"])
+def test_a_round_size_is_written_as_it_was_given(text):
+    assert size_word(parse_size(text)) == text

@@ -25,7 +25,7 @@ from nvmebench.runtime.node_ram import spare_ram_bytes
 from nvmebench.shell import launch_lines, run_line
 from nvmebench.units import format_size
 from nvmebench.zero.aio import target_version
-from nvmebench.zero.checks.resources import capacity_findings
+from nvmebench.zero.checks.resources import capacity_findings, gathering_findings
 from nvmebench.zero.estimate import GPU_SHARE, RAM_TOLERANCE, Estimate, Machine
 from nvmebench.zero.fitting import NEW_SUB_GROUP_SIZE, Placement, place
 from nvmebench.zero.gate import Gate
@@ -219,7 +219,7 @@ def _findings(estimate: Estimate, nvme_path: str | None) -> list[Finding]:
             "estimate's error, and no config takes much less."
         )
         findings.append(Finding("warning", "RAM", seen, "`nvmebench profile` measures the peak.", code="ram-unsure"))
-    return [*estimate.checkpoint_risks, *findings]
+    return [*estimate.checkpoint_risks, *findings, *gathering_findings(estimate.job, machine)]
 
 
 def _in_place_of(output: Path | None, job: Job, *, fresh: bool, stock: bool) -> Job:
@@ -264,6 +264,8 @@ def init(options: InitOptions, observer: Observer) -> InitResult:
     if not placed.estimate:
         raise _nothing_fits(*placed.tried[-1])
     job = placed.estimate.job.changed(gate.mark_changes(placed.estimate.job))
+    if job.requires_run and gathering_findings(job, machine.with_margin()):
+        job = job.changed({_GATHER_ON_SAVE: False})
     job = _in_place_of(output, job, fresh=options.fresh, stock=stock)
     config, estimate = dict(job.config), Estimate(job, machine)
     if not job.swapping:

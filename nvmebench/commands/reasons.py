@@ -61,8 +61,10 @@ def _pin_memory(block: str, estimate: Estimate) -> str:
 
 def _sub_group_size(estimate: Estimate) -> str:
     elements = estimate.job.sub_group_elements
-    if estimate.job.uses_our_swapper:
+    if estimate.job.uses_our_swapper and estimate.job.swaps(PARAM):
         return f"The parameters are grouped by {elements:,}, and max_in_cpu keeps only whole groups in RAM."
+    if estimate.job.uses_our_swapper:
+        return "Under `nvmebench run` this only sets how much RAM the states get if you give no --ram."
     return f"The optimizer steps through {elements:,} parameters at a time, and its buffers grow with that."
 
 
@@ -93,6 +95,15 @@ def _block_size(estimate: Estimate) -> str:
     layout = estimate.job.layout
     kept = layout.unswapped_gradient_bytes + layout.elements(layout.kept_by_block_size()) * layout.element_bytes
     return f"Tensors smaller than a block are not swapped, which keeps {format_size(kept)} in RAM on each rank."
+
+
+def _gathering(estimate: Estimate) -> str:
+    if any(map(estimate.job.switch, estimate.job.gathering_keys)):
+        return "With this, saving the model writes its weights."
+    return (
+        "Rank 0 has no RAM to gather the whole model, so saving writes a checkpoint in place of its weights. "
+        "DeepSpeed's zero_to_fp32 exports them from that."
+    )
 
 
 def _run_mark(estimate: Estimate) -> str:
@@ -132,7 +143,7 @@ _KEYS: dict[str, str | Callable[[Estimate], str]] = {
         (f"{ZERO}.param_persistence_threshold", f"{ZERO}.model_persistence_threshold"),
         "These parameters stay gathered, and are not read in every pass.",
     ),
-    f"{ZERO}.gather_16bit_weights_on_model_save": "With this, saving the model writes its weights.",
+    f"{ZERO}.gather_16bit_weights_on_model_save": _gathering,
     BLOCK_SIZE: _block_size,
     "aio": "A sweep measured this as faster on this drive.",
 }

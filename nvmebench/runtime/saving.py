@@ -16,6 +16,7 @@ from deepspeed.runtime.checkpoint_engine.torch_checkpoint_engine import TorchChe
 from . import swap_files
 from .mapped_files import MappedFiles, write_through
 from .stored_shards import FROZEN, MASTERS, OFFLOADED, OPTIMIZER, is_optimizer_shard
+from .swapper.budget import Budget
 from .swapper.optimizer import STATE_NAMES, WEIGHTS
 
 # How the name ends of the hidden folder in which a tag's replacement is put together, and the folders within that.
@@ -136,10 +137,10 @@ def _write_latest(save_dir: str, tag: str) -> None:
 
 def gather_16bit_weights(real: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
     """Rank 0 is about to hold the whole model, so the ranks make room for that in equal parts."""
+    parameters = [each for each in engine.module.parameters() if hasattr(each, "ds_id")]
+    for budget in list(Budget.open):
+        budget.make_room(sum(each.ds_numel * each.element_size() for each in parameters), is_shared=True)
     if swap_files.states_of(engine.optimizer):
-        parameters = [each for each in engine.module.parameters() if hasattr(each, "ds_id")]
-        model_bytes = sum(each.ds_numel * each.element_size() for each in parameters)
-        engine.optimizer.budget.make_room(model_bytes, is_shared=True)
         comm.barrier()
     return real(engine, *args, **kwargs)
 

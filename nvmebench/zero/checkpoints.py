@@ -8,7 +8,7 @@ from packaging.version import Version
 from nvmebench.findings import Finding
 from nvmebench.shell import run_line
 from nvmebench.zero.job import Job
-from nvmebench.zero.keys import OPTIMIZER, PARAM, RUN_MARK, ZERO
+from nvmebench.zero.keys import OPTIMIZER, PARAM, RUN_MARK
 
 # From the first of these, load_checkpoint skips the optimizer's shard. The second is the newest that was examined.
 _FIRST_FAULTY, _LAST_EXAMINED = (0, 18, 0), (0, 20, 4)
@@ -55,7 +55,7 @@ def trainer_save_findings(job: Job) -> Iterator[Finding]:
     """For a job without adapters. Unless it may gather the weights, Trainer saves each checkpoint twice."""
     launch = job.launcher
     is_likely = "Trainer" in launch.frameworks and (launch.uses_accelerate or "auto" in job.config.values())
-    keys = (job.stage3_key("gather_16bit_weights_on_model_save"), f"{ZERO}.stage3_gather_fp16_weights_on_model_save")
+    keys = job.gathering_keys
     may_gather = any(job.switch(key) or job.is_unknown(key) or job.get(key) == "auto" for key in keys)
     if is_likely and _is_known_faulty(job.version) and job.swaps(OPTIMIZER) and not may_gather and not job.requires_run:
         seen = (

@@ -86,6 +86,13 @@ class Estimate:
         return least_ram_bytes(self.job, on_gpu=self.machine.on_gpu)
 
     @property
+    def gathering_bytes(self) -> int:
+        """What saving the model adds to that on rank 0's node. A step's temporary copies are free by then."""
+        job, layout = self.job, self.job.layout
+        gathers = job.trains and any(map(job.switch, job.gathering_keys))
+        return gathers * max(0, layout.model.parameters * layout.element_bytes - self.copies_bytes)
+
+    @property
     def swapped_states_bytes(self) -> int:
         """Those that nvmebench's swapper may keep in RAM."""
         pieces = self.job.layout.pieces

@@ -225,6 +225,11 @@ class Job:
         return is_marked(dict(self.config))
 
     @property
+    def gathering_keys(self) -> tuple[str, str]:
+        """With either, rank 0 gathers the whole model to save it. The second is the older name."""
+        return self.stage3_key("gather_16bit_weights_on_model_save"), f"{ZERO}.stage3_gather_fp16_weights_on_model_save"
+
+    @property
     def uses_reflow(self) -> bool:
         return isinstance(self.get(REFLOW), dict)
 
@@ -237,7 +242,7 @@ class Job:
         others = (
             *map(self.switch, ("optimizer.params.torch_adam", f"{OPTIMIZER}.super_offload", *HALVED_MASTERS)),
             self.uses_reflow or isinstance(self.get(f"{ZERO}.zenflow"), dict),
-            self.count(f"{OPTIMIZER}.ratio", 1) != 1,
+            self.count(f"{OPTIMIZER}.ratio", 1) != 1 or self.count(f"{ZERO}.mics_shard_size", -1) > 0,
             self.switch("torch_autocast.enabled") and "bf" not in autocast,
         )
         return is_adam and not any(others)

@@ -54,6 +54,43 @@ def test_it_offloads_no_further_than_it_must(tmp_path, model, ram, gpu_memory, e
     assert (str(tmp_path) in result.text) == ("nvme" in expected)
 
 
+def test_spare_ram_is_planned_to_hold_states_and_is_shown_beside_deepspeed_alone(tmp_path, model):
+    result, parameters = init_config(model, tmp_path, ram="7G"), 96 * 2048**2
+    stock, unlimited, limited = result.estimates.launches
+    assert result.launch == ["nvmebench run --ram 7G -- COMMAND"]
+    assert stock.written_bytes_per_step == stock.read_bytes_per_step == 16 * parameters
+    assert 0 < unlimited.share_in_ram < limited.share_in_ram < 1 and unlimited.peak_ram_bytes <= stock.peak_ram_bytes
+    assert limited.written_bytes_per_step == pytest.approx(12 * parameters * (1 - limited.share_in_ram), rel=0.01)
+    assert 0.94 * 7 * GIB < limited.peak_ram_bytes == result.estimates.peak_ram_bytes <= 7 * GIB
+    assert "DeepSpeed alone  run " in result.explanation()
+    alone = init_config(model, tmp_path, ram="7G", stock=True)
+    assert (alone.launch, alone.estimates.written_bytes_per_step) == ([], 16 * parameters)
+
+
+def test_the_model_is_gathered_for_saving_only_if_rank_0_has_room_for_it():
+    key, options = "stage3_gather_16bit_weights_on_model_save", {"ram": "11G", "gpu_memory": "24G"}
+    assert init_config("3B", "/absent", ram="20G", gpu_memory="24G").config["zero_optimization"][key]
+    assert not init_config("3B", "/absent", **options).config["zero_optimization"][key]
+    alone = init_config("3B", "/absent", stock=True, **options)
+    assert any("rank 0 gathers all of it" in finding.seen for finding in alone.findings)
+
+
+@pytest.mark.parametrize(
+    "uncovered",
+    [
+        {"optimizer": {"type": "Lion"}},
+        {"optimizer": {"type": "AdamW", "params": {"torch_adam": True}}},
+        {"optimizer": {}, "zero_force_ds_cpu_optimizer": False},
+        {"torch_autocast": {"enabled": True, "dtype": "float16"}},
+    ],
+)
+def test_no_gain_is_promised_to_a_job_that_keeps_deepspeeds_swapper(tmp_path, model, uncovered):
+    config = init_config(model, tmp_path, ram="7G", plain=True).config | uncovered
+    estimates = check_config(config, model=model, ram="7G").estimates
+    states = 2 if uncovered.get("optimizer") == {"type": "Lion"} else 3
+    assert (estimates.launches, estimates.written_bytes_per_step) == ((), 4 * (states + 1) * 96 * 2048**2)
+
+
 @pytest.mark.parametrize("flags", [{}, {"gradient_checkpointing": True}, {"inference": True}, {"dtype": "fp32"}])
 @pytest.mark.parametrize(("ram", "ranks"), [(7 * GIB, 1), (10 * GIB, 2), (40 * GIB, 4)])
 def test_check_agrees_that_it_runs_and_fits(tmp_path, model, ram, ranks, flags):
@@ -95,7 +132,8 @@ def test_it_trains_as_it_is_within_the_limit(drive, plain, ranks, ram):
     model = write_json("config.json", LLAMA)
     result = init_config(model, drive, ram=ram, ranks=ranks, plain=plain, output="ds.json")
     assert places(result.config)[0] == "nvme"
-    real = run_job(Path.cwd(), "ds.json", model, ["--plain"] if plain else [], ranks)
+    _, *words, _ = result.launch[0].split()
+    real = run_job(Path.cwd(), "ds.json", model, ["--plain"] if plain else [], ranks, prefix=[*cli.NVMEBENCH, *words])
     assert not real.error
     assert real.written > 0
     assert real.peak <= ram

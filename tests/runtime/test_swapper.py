@@ -151,3 +151,9 @@ def test_a_drive_that_fails_stops_the_job_aloud(tmp_path, mount, fails):
             undo.callback(subprocess.run, ["chattr", "-i", point.with_suffix(".img")], check=True)
         output = _stopped(tmp_path, config(point), 6, "--after", 2, f"assert os.system({fault!r}) == 0")
     assert "has failed or is full" in output and "resume from your last checkpoint" in output
+
+
+def test_too_low_a_limit_of_locked_memory_is_named(tmp_path, drive):
+    prefix = ["prlimit", f"--memlock={MIB}:{MIB}", *cli.UNPRIVILEGED, *under_run()]
+    output, _ = gpu_like.start(tmp_path, config(drive), 4, prefix=prefix).communicate(timeout=600)
+    assert "Cannot lock 24 MiB of RAM" in output and "ulimit -l unlimited" in output

@@ -7,7 +7,7 @@ from nvmebench.change import Change
 from nvmebench.commands.best import KeptLayout
 from nvmebench.commands.optimize.candidates import Candidates
 from nvmebench.commands.optimize.plan import BASELINE, JobFigures, OptimizePlan, OptimizeResult
-from nvmebench.commands.optimize.prediction import needed_bytes
+from nvmebench.commands.optimize.prediction import least_bytes_of
 from nvmebench.commands.optimize.proposal import is_unbeatable
 from nvmebench.commands.optimize.ranking import LaunchRanking
 from nvmebench.findings import Finding
@@ -99,7 +99,7 @@ def _advice(ranking: LaunchRanking, chosen: str, after: JobFigures) -> Iterator[
 
 def _varying_peak(ranking: LaunchRanking, key: str) -> Iterator[Finding]:
     peaks, limit = (
-        list(map(needed_bytes, ranking.launches[key])),
+        list(map(least_bytes_of, ranking.launches[key])),
         ranking.candidates.plan.ram_bytes,
     )
     if max(peaks) <= limit < 2 * max(peaks) - min(peaks):

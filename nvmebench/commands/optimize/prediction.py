@@ -34,7 +34,7 @@ def _has(candidate: Candidate, tunable: str) -> float:
     return float(tunable in candidate.change.env.get(HUGE_PAGES_VARIABLE, ""))
 
 
-def needed_bytes(sample: Sample) -> int:
+def least_bytes_of(sample: Sample) -> int:
     """Its peak, without the states that nvmebench's swapper kept in spare RAM."""
     return sample.least_ram_bytes or sample.peak_ram_bytes
 
@@ -52,9 +52,9 @@ class Prediction:
         launched = [(candidates.of(change_of(sample)), sample) for sample in samples]
         worked = [(candidate, sample) for candidate, sample in launched if not sample.error]
         first = next(sample for candidate, sample in worked if candidate is candidates.baseline)
-        self._unexplained_bytes = needed_bytes(first) - sum(candidates.baseline.launched.ram_parts.values())
+        self._unexplained_bytes = least_bytes_of(first) - sum(candidates.baseline.launched.ram_parts.values())
         self._time_point, self._ram_point = cache(self._time_terms), cache(self._ram_terms)
-        peaks = [(each, needed_bytes(sample)) for each, sample in worked]
+        peaks = [(each, least_bytes_of(sample)) for each, sample in worked]
         self._fit_ram(peaks)
         stopped = [(each, _BEYOND_THE_STOP * s.peak_ram_bytes) for each, s in launched if s.error and s.peak_ram_bytes]
         self._fit_ram([*peaks, *((each, least) for each, least in stopped if least > self.least_ram_bytes(each))])
@@ -181,6 +181,14 @@ class Prediction:
     def least_ram_bytes(self, candidate: Candidate, *, whole: bool = False) -> float:
         """What it needs as it is launched, or with the whole model."""
         return self._ram.mean(self._ram_point(candidate, whole and candidate.whole is not candidate.launched))
+
+    def saving_bytes(self, candidate: Candidate) -> int:
+        """What no launch shows, and `run --ram` has to keep within its limit too."""
+        return candidate.whole.gathering_bytes * candidate.job.uses_our_swapper
+
+    def needed_bytes(self, candidate: Candidate) -> float:
+        """The least limit that it may be launched with."""
+        return headroom(candidate) * self.least_ram_bytes(candidate, whole=True) + self.saving_bytes(candidate)
 
     def peak_ram_bytes(self, candidate: Candidate, *, whole: bool = False) -> float:
         """With the states that it keeps in spare RAM."""

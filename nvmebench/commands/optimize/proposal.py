@@ -55,7 +55,7 @@ class Proposal:
         """Its predicted memory over the limit that it comes nearest to. It may be launched up to 1."""
         plan, prediction = self._plan, self._prediction
         return max(
-            headroom(candidate) * prediction.least_ram_bytes(candidate, whole=True) / plan.ram_bytes,
+            prediction.needed_bytes(candidate) / plan.ram_bytes,
             headroom(candidate) * prediction.least_ram_bytes(candidate) / plan.machine.ram_bytes,
             prediction.gpu_bytes(candidate) / (GPU_TOLERANCE * plan.gpu_bytes) if plan.gpu_bytes else 0,
         )

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from nvmebench.commands.optimize.candidates import Candidate, Candidates
 from nvmebench.commands.optimize.plan import BASELINE
-from nvmebench.commands.optimize.prediction import Prediction, headroom, needed_bytes
+from nvmebench.commands.optimize.prediction import Prediction, headroom, least_bytes_of
 from nvmebench.findings import Finding
 from nvmebench.jobs.samples import change_of, losses_agree, obstacle_to_comparing
 from nvmebench.search.samples import Sample, failed_keys
@@ -45,7 +45,7 @@ class LaunchRanking:
     def _least_ram_bytes(self, key: str) -> float:
         if self.candidates.profiled.whole:
             return self.prediction.least_ram_bytes(self.by_key[key], whole=True)
-        return max(map(needed_bytes, self.launches[key]))
+        return max(map(least_bytes_of, self.launches[key]))
 
     def fits(self, key: str, margin: float = 1.0) -> bool:
         """The user's own job has run, so it fits any limit that the user did not set."""
@@ -53,7 +53,8 @@ class LaunchRanking:
         gpu = self.prediction.gpu_bytes(self.by_key[key]) if self.candidates.profiled.whole else self.gpu_peak(key)
         fits_gpu = gpu <= GPU_TOLERANCE * (plan.gpu_bytes or math.inf) or (is_own and not plan.options.gpu_memory)
         is_exempt = is_own and not plan.options.ram and not self.candidates.profiled.whole
-        peak_bytes = max(self.ram_bytes(key), margin * self._least_ram_bytes(key))
+        needed_bytes = margin * self._least_ram_bytes(key) + self.prediction.saving_bytes(self.by_key[key])
+        peak_bytes = max(self.ram_bytes(key), needed_bytes)
         return fits_gpu and (is_exempt or peak_bytes <= plan.ram_bytes)
 
     def estimated_ratio(self, key: str) -> float:

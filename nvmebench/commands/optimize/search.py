@@ -6,7 +6,6 @@ from dataclasses import replace
 from nvmebench.change import Change
 from nvmebench.commands.optimize.candidates import Candidate, Candidates, summary
 from nvmebench.commands.optimize.plan import BASELINE, MAX_LAUNCHES, STAGE
-from nvmebench.commands.optimize.prediction import headroom
 from nvmebench.commands.optimize.proposal import Proposal, is_unbeatable
 from nvmebench.commands.optimize.ranking import LaunchRanking
 from nvmebench.commands.optimize.space import Space
@@ -97,8 +96,7 @@ class Search:
         if leader or ranking.fits(BASELINE):
             return leader or BASELINE
         proposal = Proposal(self._space, ranking, 0)
-        peaks = (headroom(each) * ranking.prediction.least_ram_bytes(each, whole=True) for each in proposal.scores)
-        least = min(peaks, default=math.inf)
+        least = min(map(ranking.prediction.needed_bytes, proposal.scores), default=math.inf)
         limit = f"{format_size(plan.ram_bytes)} of RAM"
         limit += f" and {format_size(plan.gpu_bytes)} on a GPU" if plan.gpu_bytes else ""
         fixes = ["raise --ram", *(["give --nvme-path"] if not plan.machine.nvme_path else [])]

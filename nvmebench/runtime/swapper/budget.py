@@ -9,6 +9,7 @@ import threading
 import time
 import zlib
 from contextlib import suppress
+from typing import ClassVar
 
 import psutil
 import torch
@@ -31,7 +32,8 @@ _COUNTING_SHARE = 0.01
 def _own_memory() -> dict[str, int]:
     with open("/proc/self/status", "rb") as status:
         fields = [line.split() for line in status if line.startswith((b"VmHWM", b"VmRSS", b"RssFile"))]
-    return {"RssFile": 0, **{name.decode().rstrip(":"): int(kibibytes) * 1024 for name, kibibytes, _ in fields}}
+    found = {name.decode().rstrip(":"): int(kibibytes) * 1024 for name, kibibytes, _ in fields}
+    return {"RssFile": 0, "VmHWM": found["VmRSS"], **found}  # gVisor shows only VmRSS.
 
 
 def _children_bytes() -> int:
@@ -72,7 +74,11 @@ def _in_gib(size_bytes: float) -> str:
 class Budget:
     """The ranks of a node share what the user's limit leaves. Without one, each has what DeepSpeed's pool takes."""
 
+    # Those of all engines in this process.
+    open: ClassVar[list[Budget]] = []
+
     def __init__(self, states: States) -> None:
+        Budget.open.append(self)
         self._states, self._limit_bytes = states, environment.ram_limit_bytes()
         self._reserve_bytes = node_ram.reserved_ram_bytes()
         self._steps, self._pid = 0, os.getpid()
@@ -174,5 +180,6 @@ class Budget:
     def close(self) -> None:
         if os.getpid() == self._pid:  # A fork has neither the threads nor the states.
             with self._lock:
+                Budget.open.remove(self)
                 self._is_closed.set()
                 self._states.close()

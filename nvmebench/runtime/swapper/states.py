@@ -12,6 +12,7 @@ import ctypes
 import fcntl
 import mmap
 import os
+import resource
 import tempfile
 import threading
 from collections import deque
@@ -48,6 +49,18 @@ def _new_pages(elements: int) -> torch.Tensor:
     tensor = torch.frombuffer(mmap.mmap(-1, elements * FP32_BYTES, mmap.MAP_PRIVATE), dtype=torch.float32)
     _advise(tensor, mmap.MADV_HUGEPAGE, _MADV_WIPEONFORK)
     return tensor
+
+
+def _require_lockable(size_bytes: int) -> None:
+    """DeepNVMe would abort. Older releases need no locked memory on a GPU, so a job's limit may never have mattered."""
+    hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
+    pages = _new_pages(size_bytes // FP32_BYTES)
+    if _LIBC.mlock(ctypes.c_void_p(pages.data_ptr()), ctypes.c_size_t(size_bytes)):
+        patching.stop(
+            f"Cannot lock {size_bytes / 2**20:.0f} MiB of RAM for the optimizer's buffers. Raise the limit with "
+            "`ulimit -l unlimited`, a memlock line in /etc/security/limits.conf, or Docker's --ulimit memlock=-1."
+        )
 
 
 def _checksums(tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -94,6 +107,7 @@ class States:
                 "can be deleted."
             )
         self.path = f"/proc/self/fd/{self._file.fileno()}"
+        _require_lockable(pieces.locked_bytes)
         new_handle = AsyncIOBuilder().load(verbose=False).aio_handle
         self._buffers = [_Buffer(new_handle(*handle_arguments), pieces.elements) for _ in range(BUFFER_COUNT)]
         self._in_ram: dict[int, Sequence[torch.Tensor]] = {}

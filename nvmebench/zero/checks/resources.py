@@ -162,6 +162,20 @@ def persistence_findings(job: Job, machine: Machine) -> list[Finding]:
 # RAM
 
 
+def gathering_findings(job: Job, machine: Machine) -> list[Finding]:
+    """For a job whose steps fit. Whether it ever saves its model is up to its script."""
+    estimate = Estimate(job, machine)
+    peak_bytes = estimate.least_ram_bytes + estimate.gathering_bytes
+    if not estimate.gathering_bytes or peak_bytes <= machine.ram_bytes:
+        return []
+    seen = (
+        f"To save the model, rank 0 gathers all of it. Its node then needs about {format_size(peak_bytes)}; there are "
+        f"{format_size(machine.ram_bytes)}."
+    )
+    fix = "Set it to false, launch the job under `nvmebench run`, and export its checkpoints with zero_to_fp32."
+    return [warning(next(filter(job.switch, job.gathering_keys)), seen, fix, code="ram-unsure")]
+
+
 class _RamCheck:
     """For a job with a layout. `gate` says which repairs an existing checkpoint allows."""
 
@@ -246,7 +260,7 @@ class _RamCheck:
         remedy = self._remedy if is_tight and job.layout.model.exact else None
         if remedy and remedy.cost_bytes <= machine.ram_bytes and not remedy.is_placed_anew:
             found = [self._with_remedy(each) if each.repair else each for each in found]
-        return [*found, *self._peak(), *persistence_findings(job, machine)]
+        return [*found, *(list(self._peak()) or gathering_findings(job, machine)), *persistence_findings(job, machine)]
 
 
 def memory_findings(job: Job, machine: Machine, gate: Gate | None = None) -> list[Finding]:
