@@ -1,4 +1,4 @@
-"""`optimize` on the real Trainer, against the config of Hugging Face's guide. Takes about 80 minutes.
+"""`optimize --stock` on the real Trainer, against the config of Hugging Face's guide. Takes about 80 minutes.
 
 Each result is applied, and measured again by a script that shares no code with nvmebench.
 """
@@ -81,7 +81,7 @@ class Case:
     def optimize(self, side: Side, *flags: object) -> tuple[Side, str]:
         variables = (f"{name}={value}" for name, value in {**launcher_variables(1), "RANK": 0, "LOCAL_RANK": 0}.items())
         job = ("--", "env", *variables, sys.executable, SCRIPT, side[0], self.model, *self.flags)
-        seconds, best = nvmebench(self.folder, "optimize", *flags, *job, env=side[1])
+        seconds, best = nvmebench(self.folder, "optimize", "--stock", *flags, *job, env=side[1])
         output = Path(best["run"]).with_suffix(".json").name
         nvmebench(self.folder, "apply", best["run"], side[0], "--fresh", "--output", output)
         zero = json.loads((self.folder / output).read_text())["zero_optimization"]

@@ -98,15 +98,21 @@ class Estimate:
         pieces = self.job.layout.pieces
         return self.job.ranks * pieces.total_bytes if pieces else 0
 
+    @property
+    def default_states_bytes(self) -> int:
+        """The most of them that it keeps there if it is given no limit."""
+        pieces = self.job.layout.pieces
+        return self.job.ranks * min(pieces.default_ram_bytes, pieces.total_bytes) if pieces else 0
+
     def states_in_ram_beside(self, least_bytes: float) -> int:
         """The bytes of them that it keeps there, if the rest of the job takes this much."""
         job, pieces = self.job, self.job.layout.pieces
         if not pieces:
             return 0
         ceiling_bytes = USABLE_SHARE * min(job.ram_limit_bytes or self.machine.ram_bytes, self.machine.ram_bytes)
-        room_bytes = (ceiling_bytes - least_bytes) / job.ranks
-        wanted_bytes = room_bytes if job.ram_limit_bytes else min(room_bytes, pieces.default_ram_bytes)
-        return job.ranks * pieces.number_within(wanted_bytes) * pieces.piece_bytes
+        wanted_bytes = self.swapped_states_bytes if job.ram_limit_bytes else self.default_states_bytes
+        room_bytes = min(wanted_bytes, ceiling_bytes - least_bytes) / job.ranks
+        return job.ranks * pieces.number_within(room_bytes) * pieces.piece_bytes
 
     @property
     def states_in_ram_bytes(self) -> int:

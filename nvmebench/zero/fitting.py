@@ -255,7 +255,9 @@ def place(job: Job, machine: Machine) -> Placed:
         tried.append((placement, _leanest(job, placement, machine)))
         if tried[-1][1].fits(safe_bytes):
             forms = (_placed(job, placement, variant, machine) for variant in _variants(job, placement, machine))
-            return Placed(next(form for form in forms if form.fits(safe_bytes)), tried)
+            # It is to fit also if it is launched without `run --ram`.
+            fitting = (form for form in forms if form.fits(safe_bytes - form.default_states_bytes))
+            return Placed(next(fitting, tried[-1][1]), tried)
     nearest = min(
         tried, key=lambda each: (max(each[1].gpu_needed_bytes, machine.gpu_bytes or 0), each[1].least_ram_bytes)
     )

@@ -132,7 +132,7 @@ def test_it_trains_as_it_is_within_the_limit(drive, plain, ranks, ram):
     model = write_json("config.json", LLAMA)
     result = init_config(model, drive, ram=ram, ranks=ranks, plain=plain, output="ds.json")
     assert places(result.config)[0] == "nvme"
-    _, *words, _ = result.launch[0].split()
+    words = ["run", "--"] if plain else result.launch[0].split()[1:-1]  # It fits without the line's --ram too.
     real = run_job(Path.cwd(), "ds.json", model, ["--plain"] if plain else [], ranks, prefix=[*cli.NVMEBENCH, *words])
     assert not real.error
     assert real.written > 0

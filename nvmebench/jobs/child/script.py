@@ -107,7 +107,7 @@ def _carry_out(task: CheckpointTask, engine: Any, batch: Batch) -> None:
         train()
         engine.save_checkpoint(task.checkpoint)
         optimizer = engine.optimizer
-        swapped = len(optimizer.optimizer_swapper.swap_params_info) if optimizer.swap_optimizer else 0
+        swapped = sum(map(optimizer._swappable_optimizer_subgroup, range(len(optimizer.fp16_groups))))
         record(sub_groups=len(optimizer.fp16_groups), swapped_sub_groups=swapped)
     record(at_checkpoint=weights())
     record(losses=train(), final=weights())
