@@ -132,8 +132,7 @@ class JobProcesses:
         """Waits until the job has let go of its RAM. Returns the processes that the kernel seems unable to end."""
         with uninterrupted():
             assert self._keeper.stdin
-            with suppress(OSError), self._keeper.stdin as lifeline:
-                lifeline.write(b"nvmebench removes the launch's folder itself.")
+            self._keeper.stdin.close()
             spare, returned_at = spare_ram_bytes(), time.monotonic()
             while time.monotonic() < returned_at + _STUCK_SECONDS:
                 has_ended = self._keeper.poll() is not None

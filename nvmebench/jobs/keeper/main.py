@@ -57,8 +57,7 @@ def main() -> None:
     os.close(descriptor)
     for number in STOP_SIGNALS:  # A batch system sends these to every process. nvmebench then ends us in order.
         signal.signal(number, signal.SIG_IGN)
-    is_orphaned = not sys.stdin.buffer.read()
-    for path in (*_end_job(), *(note.readlink() for note in folder.glob("leftovers/*"))):
+    sys.stdin.buffer.read()
+    # The folder goes here too, since nvmebench may yet be killed while it waits for us.
+    for path in (*_end_job(), *(note.readlink() for note in folder.glob("leftovers/*")), folder):
         remove_tree(path)
-    if is_orphaned:
-        remove_tree(folder)
