@@ -23,6 +23,7 @@ from .swapper.optimizer import STATE_NAMES, WEIGHTS
 
 # Any other checkpoint engine, such as DataStates, has a format of its own.
 _WRITE_TORCH_FILES = ("TorchCheckpointEngine", "FastCheckpointEngine", "DecoupledCheckpointEngine")
+_MOMENTUM = "momentum_buffer"
 _SAME_SUB_GROUPS = "Resume with the model, the ranks and the sub_group_size that it was saved with."
 
 
@@ -96,7 +97,7 @@ def _states_for_torch(optimizer: Any, saved: dict[str, Any], files: MappedFiles)
     states: dict[int, dict[str, Any]] = {}
     for index, position in swap_files.state_positions(optimizer).items():
         swapped_elements = optimizer.fp16_partitioned_groups_flat_numel[index]
-        is_swapped = optimizer._swappable_optimizer_subgroup(index)
+        is_swapped = swap_files.swaps_moments(optimizer, index)
         for name, value in saved["state"].get(position, {}).items():
             if name == "step" and isinstance(inner, DeepSpeedCPUAdam):
                 value = int(value)  # A job without offload may have used torch's Adam, which counts in a tensor.
@@ -160,8 +161,28 @@ def _load_shard(
     loaded = {**shard, "loss_scaler": copy.deepcopy(shard["loss_scaler"])}
     if load_optimizer_states:
         loaded[OPTIMIZER] = _states_for_torch(optimizer, shard[OPTIMIZER], files)
-    if not swap_files.swaps_anything(engine):
-        return real(loaded, load_optimizer_states=load_optimizer_states, **kwargs)
+    if swap_files.swaps_anything(engine):
+        _load_and_swap_out(optimizer, shard, loaded, files, load_optimizer_states=load_optimizer_states)
+    else:
+        real(loaded, load_optimizer_states=load_optimizer_states, **kwargs)
+    if load_optimizer_states and getattr(optimizer, "use_muon", False):
+        _restore_muon_momenta(optimizer)
+
+
+def _restore_muon_momenta(optimizer: Any) -> None:
+    """torch has loaded each as a new fp32 tensor. Off the drive, Muon keeps it in the type of its collectives."""
+    in_ram = swap_files.muon_momenta_in_ram(optimizer)
+    for index, master in enumerate(optimizer.fp32_partitioned_groups_flat):
+        state = optimizer.optimizer.state.get(master, {})
+        if _MOMENTUM in state and not swap_files.swaps_moments(optimizer, index):
+            loaded = state[_MOMENTUM].to(optimizer.communication_data_type)
+            state[_MOMENTUM] = in_ram[index].copy_(loaded) if index in in_ram else loaded
+
+
+def _load_and_swap_out(
+    optimizer: Any, shard: dict[str, Any], loaded: dict[str, Any], files: MappedFiles, *, load_optimizer_states: bool
+) -> None:
+    """`shard` is mapped from the checkpoint, and `loaded` has copies of the parts that stay in RAM."""
     if load_optimizer_states:
         for name in ("loss_scaler", "dynamic_loss_scale", "overflow"):
             setattr(optimizer, name, loaded[name])
@@ -170,13 +191,13 @@ def _load_shard(
         optimizer._clear_fp32_optimizer_param_groups()
         if hasattr(optimizer, "_move_state_to_backup_optimizer"):  # It holds the moments beyond `ratio`.
             optimizer._move_state_to_backup_optimizer()
-    for index, position in positions.items():
+    for index, position in swap_files.state_positions(optimizer).items():
         saved, is_swapped = shard[OPTIMIZER]["state"].get(position, {}), optimizer._swappable_optimizer_subgroup(index)
         if is_swapped and swap_files.states_of(optimizer):
             moments = {name: saved.get(name) for name in STATE_NAMES[1:] if load_optimizer_states}
             optimizer.load_sub_group(index, {WEIGHTS: shard[MASTERS][index], **moments}, files.release_after)
             continue
-        if is_swapped and load_optimizer_states:
+        if load_optimizer_states and swap_files.swaps_moments(optimizer, index):
             _swap_out_states(optimizer, index, saved, files)
         _load_weights(optimizer, index, shard[MASTERS][index], files)
 
@@ -187,15 +208,19 @@ def _replay_bias_correction(optimizer: Any) -> None:
     The two round differently, so the earlier steps are taken again, on no numbers. It also calls pow() for a group
     with other betas, and in old releases for a group's second sub-group.
     """
-    adam = optimizer.optimizer
+    inner, masters = optimizer.optimizer, optimizer.fp32_partitioned_groups_flat
+    adam = getattr(inner, "aux_optimizer", inner)  # Muon has an Adam for all that is no matrix.
     if not isinstance(adam, DeepSpeedCPUAdam) or not hasattr(adam.ds_opt_adam, "adam_update"):
         return
     steps = max((state.get("step", 0) for state in adam.state.values()), default=0)
     tensors = [torch.zeros(0, dtype=torch.float32, device="cpu")] * 4
     kernel_ids = [adam.opt_id, *(optimizer.adam.twin_ids if swap_files.states_of(optimizer) else ())]
-    groups = [number for _, numbers in groupby(optimizer.sub_group_to_group_id.values()) for number in [*numbers][:2]]
+    numbered = optimizer.sub_group_to_group_id.items()
+    stepped = [number for index, number in numbered if "step" in adam.state.get(masters[index], {})]
+    groups = [number for _, numbers in groupby(stepped) for number in [*numbers][:2]]
     for step, kernel_id, group in product(range(1, steps + 1), kernel_ids, groups):
-        adam.ds_opt_adam.adam_update(kernel_id, step, 0.0, *adam.param_groups[group]["betas"], 1.0, 0.0, True, *tensors)
+        betas = inner.param_groups[group]["betas"]
+        adam.ds_opt_adam.adam_update(kernel_id, step, 0.0, *betas, 1.0, 0.0, True, *tensors)
 
 
 def read_model_states(engine: Any, folder: str) -> dict[str, Any]:

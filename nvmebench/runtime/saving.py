@@ -138,8 +138,9 @@ def _write_latest(save_dir: str, tag: str) -> None:
 def gather_16bit_weights(real: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
     """Rank 0 is about to hold the whole model, so the ranks make room for that in equal parts."""
     parameters = [each for each in engine.module.parameters() if hasattr(each, "ds_id")]
+    model_bytes = sum(each.ds_numel * each.element_size() for each in parameters)
     for budget in list(Budget.open):
-        budget.make_room(sum(each.ds_numel * each.element_size() for each in parameters), is_shared=True)
+        budget.make_room(model_bytes, is_shared=True)
     if swap_files.states_of(engine.optimizer):
         comm.barrier()
     return real(engine, *args, **kwargs)

@@ -8,8 +8,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
+import deepspeed
 import torch
 from deepspeed import comm
+from packaging.version import Version
 
 from . import Refusal
 from .mapped_files import MappedFiles, write_through
@@ -44,10 +46,10 @@ def highest_of_ranks(engine: Any, number: int) -> int:
 
 def require_supported(engine: Any) -> None:
     """These features keep optimizer state in further places, which the repairs do not cover."""
-    optimizer = engine.optimizer
+    optimizer, is_old = engine.optimizer, Version(deepspeed.__version__).release < (0, 20, 4)
     features = {
-        "Muon": getattr(optimizer, "use_muon", False),
-        "an offload_optimizer.ratio below 1": getattr(optimizer, "partial_offload", 1) != 1,
+        "Muon before DeepSpeed 0.20.4": is_old and getattr(optimizer, "use_muon", False),
+        "an offload_optimizer.ratio below 1 before DeepSpeed 0.20.4": is_old and optimizer.partial_offload != 1,
         "ZenFlow": getattr(optimizer, "zenflow", False),
         "SuperOffload": hasattr(optimizer, "superoffload_cpu_optimizer"),
     }
@@ -56,6 +58,18 @@ def require_supported(engine: Any) -> None:
             f"With {feature} and the optimizer on NVMe, nvmebench cannot save or restore all of the optimizer's state. "
             "Set offload_optimizer.device to cpu, or do without that feature."
         )
+
+
+def muon_momenta_in_ram(optimizer: Any) -> dict[int, torch.Tensor]:
+    """By sub-group. With `save_muon_momentum_buffer_in_memory`, Muon steps these and not what its state holds."""
+    return getattr(optimizer, "muon_momentum_buffer_partitioned_groups_flat", {})
+
+
+def swaps_moments(optimizer: Any, index: int) -> bool:
+    """A swapped sub-group's moments stay in RAM if Muon holds them there, or the second Adam of a `ratio` does."""
+    if not optimizer._swappable_optimizer_subgroup(index) or index in muon_momenta_in_ram(optimizer):
+        return False
+    return optimizer.partial_offload == 1 or optimizer._sub_group_optimizer(index) is optimizer.optimizer
 
 
 def state_id(name: str, master: Any) -> str:

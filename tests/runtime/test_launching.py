@@ -164,13 +164,13 @@ start().save_checkpoint("saved")"""
 @needs_memlock
 def test_in_an_environment_without_nvmebench_it_reaches_the_job_and_refuses_what_it_does_not_cover(drive):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", "other"], check=True)
-    write_json("c.json", zero3(drive, optimizer={**MARKED, "ratio": 0.5}))
+    write_json("c.json", zero3(drive, optimizer=MARKED, zero={"zenflow": {}}))
     # On PYTHONPATH, the packages' folder gives torch and DeepSpeed, but not the editable install of nvmebench.
     line = f'PYTHONPATH="${{PYTHONPATH%%:*}}:{sysconfig.get_path("purelib")}" other/bin/python -c "$0"'
     code = f"import importlib.util; print(importlib.util.find_spec('nvmebench'), flush=True){START}start()"
     done = run("--", "sh", "-c", line, code)
     assert done.stdout.startswith("None\n") and "STARTED" not in done.stdout
-    assert done.returncode == 1 and "With an offload_optimizer.ratio below 1" in done.stderr, done.stderr[-3000:]
+    assert done.returncode == 1 and "With ZenFlow and the optimizer on NVMe" in done.stderr, done.stderr[-3000:]
 
 
 @needs_memlock

@@ -49,6 +49,20 @@ def test_what_it_does_not_cover_keeps_deepspeeds_swapper_and_says_so(tmp_path, _
     assert "With hooks on the optimizer's step, it keeps" in output and output.count("RAM is not limited") == 1
 
 
+def test_muon_and_a_ratio_keep_deepspeeds_swapper_and_resume_with_equal_bits(tmp_path, _operator, monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    common = {"sub_group_size": 100_000, "unused": "at times"}
+    cases = {"ratio": case_of(**common, resumes_at=3, optimizer={"ratio": 0.5})}
+    for in_memory, step in ((False, 0), (False, 3), (True, 2)):
+        case = cases[f"Muon {in_memory} {step}"] = case_of(**common, resumes_at=step) | {"steps": step + 2}
+        case["config"]["optimizer"]["type"] = "Muon"
+        case["config"]["zero_optimization"].update(reduce_scatter=False, save_muon_momentum_buffer_in_memory=in_memory)
+    # Muon multiplies its matrices, so they are narrow. `safe_get_*` knows only the moments of the first Adam.
+    cases = {name: {**case, "narrow": 171, "moments": []} for name, case in cases.items()}
+    _, output = assert_equal_bits(tmp_path, cases, 1, is_covered=False)
+    assert "With Muon, it keeps DeepSpeed's own" in output and "ratio below 1, it keeps DeepSpeed's own" in output
+
+
 def test_its_bytes_follow_the_share_in_ram_and_its_peak_keeps_to_the_limit_through_a_save(tmp_path, drive):
     def run(prefix):
         return launch(tmp_path, config(drive), LAYERS, "--steps", 6, "--save", "--digest", prefix=prefix)

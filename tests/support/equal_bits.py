@@ -9,6 +9,7 @@ from pathlib import Path
 
 from nvmebench.host.toolchain import child_environment, installed_version
 from nvmebench.units import MIB
+from nvmebench.zero.job import Job
 from tests.support import cli
 from tests.support.jobs import torchrun, write_json, zero3
 
@@ -110,4 +111,7 @@ def assert_equal_bits(folder, cases, ranks, *, on_gpu=False, is_covered=True):
     wrong = {name: case for name, case in cases.items() if found[name] != {**true[name], "is_stock": not is_covered}}
     assert not wrong, wrong
     assert all(report["is_stock"] and report["overflows"] < STEPS - 2 for report in true.values())
+    # `check` and `init` must tell from the config which swapper a job gets. No config shows the hooks of a script.
+    planned = {Job(case["config"], None).suits_our_swapper for case in cases.values() if not case.get("hooks")}
+    assert planned == {is_covered}
     return true, output

@@ -93,8 +93,9 @@ class Prediction:
 
     def _drive_seconds(self, candidate: Candidate, states_in_ram_bytes: int | None = None) -> float:
         estimate, (read_speed, write_speed) = candidate.launched, self._speeds
-        more_bytes = self._more_states_on_drive(candidate)
-        if states_in_ram_bytes is not None:
+        if states_in_ram_bytes is None:
+            more_bytes = self._more_states_on_drive(candidate)
+        else:
             more_bytes = estimate.states_in_ram_bytes - states_in_ram_bytes
         seconds = (estimate.read_bytes_per_step + more_bytes) / read_speed
         seconds += (estimate.written_bytes_per_step + more_bytes) / write_speed

@@ -41,6 +41,7 @@ def uncovered_feature(optimizer: Any) -> str | None:
     inner, float32 = optimizer.optimizer, torch.float32
     features = {
         type(optimizer).__name__: type(optimizer) is not DeepSpeedZeroOptimizer_Stage3,
+        "Muon": getattr(optimizer, "use_muon", False),
         f"the optimizer {type(inner).__name__}": type(inner) is not DeepSpeedCPUAdam,
         "ZenFlow": getattr(optimizer, "zenflow", False),
         "an offload_optimizer.ratio below 1": optimizer.partial_offload != 1,

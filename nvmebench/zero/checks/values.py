@@ -410,7 +410,7 @@ def _by_stage(job: Job) -> Iterator[tuple[str, str, str]]:
 
 
 def _reflow(job: Job) -> Iterator[tuple[str, str, str]]:
-    if not isinstance(job.get(REFLOW), dict) or not accepted_keys(REFLOW):
+    if not job.uses_reflow or not accepted_keys(REFLOW):
         return
     is_halved = any(_is_on(job, key) for key in HALVED_MASTERS)
     needs = {

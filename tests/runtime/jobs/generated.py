@@ -37,17 +37,19 @@ WIDE, NARROW = 1536, 1103
 class Model(torch.nn.Module):
     def __init__(self, case):
         super().__init__()
-        shapes = [(WIDE, NARROW), (NARROW, NARROW), (NARROW, 299), (299, NARROW), (NARROW, NARROW)]
+        narrow = case.get("narrow", NARROW)
+        shapes = [(WIDE, narrow), (narrow, narrow), (narrow, 299), (299, narrow), (narrow, narrow)]
         self.layers = torch.nn.ModuleList(torch.nn.Linear(*shape) for shape in shapes)
-        self.spare = torch.nn.Linear(NARROW, NARROW) if case["unused"] else None
+        # By this name, Muon leaves it to Adam.
+        self.lm_head = torch.nn.Linear(narrow, NARROW**2 // narrow) if case["unused"] else None
         self.layers[3].requires_grad_(not case["frozen"])
         if case["tied"]:
             self.layers[4].weight = self.layers[1].weight
 
-    def forward(self, x, uses_spare):
+    def forward(self, x, uses_head):
         for layer in self.layers:
             x = torch.tanh(layer(x))
-        return (self.spare(x) if uses_spare else x).float().square().mean()
+        return (self.lm_head(x) if uses_head else x).float().square().mean()
 
 
 def digest(tensor):
@@ -108,7 +110,12 @@ def start(case, seed, ram):
         optimizer = deepspeed.ops.adam.DeepSpeedCPUAdam(parameters)
         optimizer.register_step_post_hook(lambda *_: None)
     config = copy.deepcopy(case["config"])  # Old releases take keys out of it.
-    return deepspeed.initialize(model=model, model_parameters=parameters, optimizer=optimizer, config=config)[0]
+    engine = deepspeed.initialize(model=model, model_parameters=parameters, optimizer=optimizer, config=config)[0]
+    if engine.optimizer.partial_offload < 1 and BACKEND == "gloo":
+        # On a GPU, the sub-groups beyond the ratio have another device than "cpu", which gives them to torch's Adam.
+        devices = engine.optimizer.subgroup_to_device
+        devices.update(dict.fromkeys(range(int((1 - engine.optimizer.partial_offload) * len(devices))), "cpu:0"))
+    return engine
 
 
 def touch_gradients(first, other, seen):
@@ -158,7 +165,7 @@ def run(name, case):
             state[f"16 bits of {key}"] = digest(parameter)
         if parameter.requires_grad:
             state[key] = digest(utils.safe_get_full_fp32_param(parameter))
-            for moment in ("exp_avg", "exp_avg_sq"):
+            for moment in case.get("moments", ("exp_avg", "exp_avg_sq")):
                 state[f"{moment} of {key}"] = digest(utils.safe_get_full_optimizer_state(parameter, moment))
     overflows, swapper = engine.skipped_steps, type(engine.optimizer.optimizer_swapper).__module__
     engine.destroy()
