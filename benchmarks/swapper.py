@@ -102,13 +102,11 @@ class Bench:
             figures = vars(real_jobs.run_job(self.folder, *files, flags, variables=side.env, prefix=prefix))
         if figures.get("error"):
             sys.exit(f"{side} failed: {figures['error']}")
-        for name in ("zero_stage_3", "checkpoints"):
+        for name in ("zero_stage_3", "checkpoints", "out"):
             shutil.rmtree(self.folder / name, ignore_errors=True)
-        print(
-            f"  {figures['seconds']:.2f} s, {figures['peak'] / GIB:.2f} GiB: {side}",
-            file=sys.stderr,
-            flush=True,
-        )
+        own = {key: value for key, value in side.changes.items() if TUNED.get(key) != value}
+        limit = f"under run --ram {side.ram_bytes / GIB:.2f}G" if side.ram_bytes else "alone"
+        print(f"  {figures['seconds']:.2f} s, {figures['peak'] / GIB:.2f} GiB, {limit}: {own}", file=sys.stderr)
         return figures
 
     def rounds(self, sides: dict[str, Side], count: int) -> dict[str, list[Figures]]:
@@ -221,7 +219,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory", type=Path, help="a directory on the drive to measure")
     parser.add_argument("job", choices=LAYERS)
-    parser.add_argument("parts", nargs="+", choices=PARTS, help="drive_use and peaks need a GPU-like job")
+    parser.add_argument("parts", nargs="+", choices=PARTS, help="drive_use needs a GPU-like job")
     parser.add_argument("--limited", action="store_true", help="on a loop device that is limited to 1,000 MiB/s")
     parser.add_argument("--rounds", type=int, default=3, help="or, for the peaks, launches")
     given = parser.parse_args()

@@ -5,16 +5,9 @@ from contextlib import ExitStack
 import pytest
 
 from tests.support.guest import nvme_guest
-from tests.support.rig import RigUnavailable
+from tests.support.rig import or_skip
 from tests.support.slurm import slurm_cluster
 from tests.support.throttled import throttled_drive
-
-
-def or_skip(set_up, *arguments):
-    try:
-        return set_up(*arguments)
-    except RigUnavailable as reason:
-        pytest.skip(str(reason))
 
 
 @pytest.fixture

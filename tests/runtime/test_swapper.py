@@ -13,7 +13,8 @@ from tests.support import cli, gpu_like
 from tests.support.equal_bits import assert_equal_bits, case_of, generated, trained
 from tests.support.gpu_like import LAYER_PARAMETERS, launch, under_run
 from tests.support.jobs import needs_memlock, zero3
-from tests.support.rig import RigUnavailable
+from tests.support.rig import or_skip
+from tests.support.throttled import throttled_drive
 
 pytestmark = [needs_memlock, pytest.mark.slow]
 LAYERS = 12
@@ -121,15 +122,25 @@ def test_states_go_back_to_the_drive_while_the_node_is_short_of_ram_and_return_a
     flags += ["--after", 7, "other.communicate(b'\\n'); assert other.returncode == 0"]
     env = {"MALLOC_MMAP_THRESHOLD_": "131072"}
     with ExitStack() as stack:
-        try:
-            prefix = stack.enter_context(gpu_like.memory_cgroup(int(2.3 * GIB)))
-        except RigUnavailable as reason:
-            pytest.skip(str(reason))
+        prefix = or_skip(stack.enter_context, gpu_like.memory_cgroup(int(2.3 * GIB)))
         result = launch(tmp_path, config(drive), LAYERS, *flags, prefix=[*prefix, *under_run("20G")], env=env)
     written = [step["written"] / STATES_BYTES for step in result["steps"]]
     assert written[3] < 0.01 and written[6] > 0.5 and written[11] < 0.01, written
     assert result["output"].count("This node is short of RAM") == 1
     assert result["digest"] == launch(tmp_path, config(drive), LAYERS, "--steps", 12, "--digest")["digest"]
+
+
+def test_a_job_that_suddenly_grows_on_top_of_freed_memory_stays_within_the_limit(tmp_path, drive):
+    """The gaps in malloc's heap are too small for the new tensors, and the drive is too slow to make room in time."""
+    flags = ["--steps", 6, "--before", "kept = [b'1' * 2**24 for _ in range(80)][1::2]"]
+    env = {"MALLOC_MMAP_THRESHOLD_": str(32 * MIB)}
+    least_bytes = launch(tmp_path, config(drive), LAYERS, *flags, prefix=under_run("1M"), env=env)["peak"]
+    limit = least_bytes + STATES_BYTES
+    flags += ["--after", 4, "[(torch.ones(2**23), time.sleep(0.04)) for _ in range(14)]"]
+    with ExitStack() as stack:
+        slow = or_skip(stack.enter_context, throttled_drive(tmp_path, size=GIB, bytes_per_second=200 * MIB))
+        result = launch(tmp_path, config(slow.path), LAYERS, *flags, prefix=[*slow.prefix, *under_run(limit)], env=env)
+    assert result["steps"][4]["states_in_ram"] > STATES_BYTES / 2 and result["peak"] <= limit
 
 
 def test_a_script_sets_the_limit_with_enable(tmp_path, drive):

@@ -25,6 +25,7 @@ parser.add_argument("--steps", type=int, default=8)
 parser.add_argument("--save", action="store_true", help="save a checkpoint and the 16-bit model before the last step")
 parser.add_argument("--digest", action="store_true", help="report a digest of the weights at the end")
 parser.add_argument("--after", nargs=2, action="append", default=[], metavar=("STEP", "PYTHON"), help="run this then")
+parser.add_argument("--before", default="", metavar="PYTHON", help="run this before the first step")
 given = parser.parse_args()
 config = json.loads(Path(given.config).read_text())
 
@@ -71,6 +72,7 @@ with deepspeed.zero.Init(config_dict_or_path=config):
     model = torch.nn.Sequential(*(Layer() for _ in range(given.layers)))
 engine = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)[0]
 steps = []
+exec(given.before)
 for number in range(given.steps):
     if given.save and number == given.steps - 1:
         engine.save_checkpoint("checkpoints")

@@ -8,6 +8,8 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
+
 PROJECT = Path(__file__).resolve().parents[2]
 CACHE = PROJECT / ".rigs"
 # No setup step takes this long on a working machine; one that does must not hold up the tests.
@@ -72,3 +74,10 @@ def cached(name, build):
             if not folder.exists():  # Another run may have built it meanwhile.
                 partial.rename(folder)
     return folder
+
+
+def or_skip(set_up, *arguments):
+    try:
+        return set_up(*arguments)
+    except RigUnavailable as reason:
+        pytest.skip(str(reason))

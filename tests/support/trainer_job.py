@@ -19,6 +19,7 @@ parser.add_argument("--gradient-checkpointing", action="store_true")
 parser.add_argument("--lora", type=int)
 parser.add_argument("--plain", action="store_true", help="train under a bare deepspeed.initialize")
 parser.add_argument("--steps", type=int, default=4)
+parser.add_argument("--save", action="store_true", help="let Trainer save before the last step, and at the end")
 parser.add_argument("--tokens", type=int, default=4)
 given = parser.parse_args()
 STEPS, TOKENS = given.steps, given.tokens
@@ -55,7 +56,8 @@ def train():
         per_device_train_batch_size=1,
         gradient_accumulation_steps=1 if accumulation == "auto" else accumulation,
         gradient_checkpointing=given.gradient_checkpointing,
-        save_strategy="no",
+        save_strategy="steps" if given.save else "no",
+        save_steps=STEPS - 1,
         disable_tqdm=True,
     )
     model = new_model()

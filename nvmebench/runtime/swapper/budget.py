@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
 import socket
@@ -18,9 +19,10 @@ from deepspeed.accelerator import get_accelerator
 
 from .. import environment, node_ram, patching
 from . import USABLE_SHARE
-from .states import States
+from .states import LIBC, States
 
-_LOOK_SECONDS = 0.05
+# Between two looks at the job's memory. Within these bounds, a rank that fills pages this fast stays within its margin.
+_LEAST_LOOK_SECONDS, _MOST_LOOK_SECONDS, _FILLED_BYTES_PER_SECOND = 0.01, 0.05, 8 * 2**30
 # A job's own memory still grows in its first steps, so that many times its peak is kept free in each of them.
 _EARLY_PEAKS = (1.3, 1.1)
 # In the node's reserves: states go back to the drive while less than the first is free, and come in above the second.
@@ -117,11 +119,18 @@ class Budget:
             if not self._has_said_short:
                 self._has_said_short = True
                 patching.say("This node is short of RAM, so optimizer states go back to the drive until it has more.")
+        if room_bytes < states.ram_bytes and states.ram_bytes:
+            # Writing takes a while. A job has often grown by freed memory that malloc keeps, which can go at once.
+            LIBC.malloc_trim(ctypes.c_size_t(0))
         if room_bytes < states.wanted_bytes:
             states.keep_in_ram(room_bytes)
 
+    def _look_seconds(self) -> float:
+        margin_bytes = (1 - USABLE_SHARE) * (self._limit_bytes or math.inf) / self._node_ranks
+        return min(_MOST_LOOK_SECONDS, max(_LEAST_LOOK_SECONDS, margin_bytes / _FILLED_BYTES_PER_SECOND))
+
     def _watch(self) -> None:
-        while not self._is_closed.wait(_LOOK_SECONDS):
+        while not self._is_closed.wait(self._look_seconds() if self._states.ram_bytes else _MOST_LOOK_SECONDS):
             with self._lock:
                 if not self._is_closed.is_set():
                     self._give_back()

@@ -36,12 +36,12 @@ _MOST_LEAKED_DESCRIPTORS = 200
 _MADV_WIPEONFORK, _MADV_KEEPONFORK, _MADV_COLLAPSE = 18, 19, 25
 # The multiples of this number spread evenly over any range, however many of them are taken.
 _GOLDEN_RATIO = 0.6180339887498949
-_LIBC = ctypes.CDLL(None)
+LIBC = ctypes.CDLL(None)
 
 
 def _advise(tensor: torch.Tensor, *advice: int) -> None:
     for each in advice:  # An old kernel refuses some, and all works without them.
-        _LIBC.madvise(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.numel() * FP32_BYTES), each)
+        LIBC.madvise(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.numel() * FP32_BYTES), each)
 
 
 def _new_pages(elements: int) -> torch.Tensor:
@@ -56,7 +56,7 @@ def _require_lockable(size_bytes: int) -> None:
     hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (hard, hard))
     pages = _new_pages(size_bytes // FP32_BYTES)
-    if _LIBC.mlock(ctypes.c_void_p(pages.data_ptr()), ctypes.c_size_t(size_bytes)):
+    if LIBC.mlock(ctypes.c_void_p(pages.data_ptr()), ctypes.c_size_t(size_bytes)):
         patching.stop(
             f"Cannot lock {size_bytes / 2**20:.0f} MiB of RAM for the optimizer's buffers. Raise the limit with "
             "`ulimit -l unlimited`, a memlock line in /etc/security/limits.conf, or Docker's --ulimit memlock=-1."
