@@ -17,7 +17,7 @@ from typing import Any
 
 from benchmarks.common import nvmebench
 from benchmarks.optimizing import MODELS, guide_config
-from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE, MALLOC_KEEPS_SMALL
+from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE, MALLOC_KEEPS_ALL, MALLOC_MERGES_GAPS
 from nvmebench.search.stats import paired_gain
 from nvmebench.units import GIB, MIB
 from nvmebench.zero.job import Job
@@ -45,7 +45,7 @@ PARAMETERS = {name: layers * gpu_like.LAYER_PARAMETERS for name, layers in LAYER
 GUIDES_SUB_GROUPS = {"1B": {SUB_GROUP: 3 * 10**8}}
 # What all sides but the guide's have in common: the best that `optimize` finds for stock DeepSpeed's other values.
 TUNED = {f"{PARAM}.device": "cpu", SUB_GROUP: 10**7, BUCKET: 10**6}
-TUNED_ENV = {HUGE_PAGES_VARIABLE: f"{HUGE_PAGES_VALUE}:{MALLOC_KEEPS_SMALL}"}
+TUNED_ENV = {HUGE_PAGES_VARIABLE: f"{HUGE_PAGES_VALUE}:{MALLOC_KEEPS_ALL}:{MALLOC_MERGES_GAPS}"}
 LARGE_BLOCKS, PIPELINED = {BLOCK_SIZE: 17 * MIB}, {**dict.fromkeys(PIPELINES, True), OPTIMIZER_COUNT: 12}
 STOCK = {
     "stock": {},

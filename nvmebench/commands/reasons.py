@@ -10,6 +10,7 @@ from nvmebench.host.limits import (
     HUGE_PAGES_VARIABLE,
     MALLOC_KEEPS_ALL,
     MALLOC_KEEPS_SMALL,
+    MALLOC_MERGES_GAPS,
     MALLOC_RETURNS_ALL,
     THREADS_VARIABLE,
 )
@@ -35,7 +36,7 @@ from nvmebench.zero.keys import (
     ZERO,
 )
 
-_NO_PAGE_FAULTS = "so the next step reuses that memory without page faults. That takes more RAM."
+_NO_PAGE_FAULTS = "so the next step reuses that memory without page faults."
 
 
 def place_of(block: str, estimate: Estimate) -> str:
@@ -153,6 +154,7 @@ _TUNABLES = {
     MALLOC_RETURNS_ALL: "glibc returns freed tensors to the kernel at once, which lowers the peak.",
     MALLOC_KEEPS_SMALL: f"glibc keeps freed tensors of under 32 MiB, {_NO_PAGE_FAULTS}",
     MALLOC_KEEPS_ALL: f"glibc never returns freed memory, {_NO_PAGE_FAULTS}",
+    MALLOC_MERGES_GAPS: "Its caches of small blocks are off, because they would make the heap grow.",
 }
 
 

@@ -17,6 +17,8 @@ HUGE_PAGES_VARIABLE, HUGE_PAGES_VALUE = "GLIBC_TUNABLES", "glibc.malloc.hugetlb=
 MALLOC_RETURNS_ALL = "glibc.malloc.mmap_threshold=1048576"
 MALLOC_KEEPS_SMALL = "glibc.malloc.mmap_threshold=33554432:glibc.malloc.trim_threshold=17179869184"
 MALLOC_KEEPS_ALL = "glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=17179869184"
+# Aligning a tensor leaves a sliver beside it. While glibc caches that, the next such tensor does not fit the gap.
+MALLOC_MERGES_GAPS = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 THREADS_VARIABLE = "OMP_NUM_THREADS"
 # Runs store these words, so they never change.
 _SET_BY_USER = f"{HUGE_PAGES_VARIABLE} already sets glibc.malloc.hugetlb"

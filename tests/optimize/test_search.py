@@ -187,11 +187,11 @@ def test_the_same_speed_in_less_ram_is_leaner(optimize, config):
 
 
 def test_a_peak_that_varies_near_the_limit_is_warned_of(optimize, config):
-    steady = optimize(RecordedJob(config), ram=LIMIT).best
+    steady = optimize(RecordedJob(config), ram=LIMIT, stock=True).best
     assert "ram-varies" not in {finding.code for finding in steady.findings}
     job = RecordedJob(config)
     job.more_ram = lambda *_: -GIB if len(job.launched) == steady.launches - 1 else 0
-    assert "ram-varies" in {finding.code for finding in optimize(job, ram=LIMIT).best.findings}
+    assert "ram-varies" in {finding.code for finding in optimize(job, ram=LIMIT, stock=True).best.findings}
 
 
 def test_a_job_that_loads_a_checkpoint_keeps_its_layout_in_every_launch(optimize, config):
@@ -341,6 +341,8 @@ def test_inference_keeps_what_fits_in_ram_and_needs_no_fresh(optimize, config):
     del config["optimizer"], config[ZERO]["offload_optimizer"]
     config[ZERO]["offload_param"] |= {"buffer_count": 30, "buffer_size": 2 * 10**7}
     job = RecordedJob(config, inference=True)
+    # The recorded model is so small that all of it would fit.
+    job.more_ram = lambda launched, _: 0 if launched.swaps(PARAM) else 300 * MIB
     best = optimize(job, ram=700 * MIB).best
     faster = job.recorded({}, {}).seconds / job.recorded(best.changes, best.env).seconds
     assert best.gain.ratio == pytest.approx(faster, rel=0.08)

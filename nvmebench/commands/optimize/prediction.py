@@ -10,6 +10,7 @@ from nvmebench.host.limits import (
     HUGE_PAGES_VARIABLE,
     MALLOC_KEEPS_ALL,
     MALLOC_KEEPS_SMALL,
+    MALLOC_MERGES_GAPS,
     MALLOC_RETURNS_ALL,
     THREADS_VARIABLE,
 )
@@ -161,6 +162,7 @@ class Prediction:
             Term(heap * _has(candidate, MALLOC_RETURNS_ALL), -0.4, 0.3),
             Term(heap * _has(candidate, MALLOC_KEEPS_SMALL), 0.25, 0.2),
             Term((heap + copies) * _has(candidate, MALLOC_KEEPS_ALL), 0.5, 0.3),
+            Term(heap * _has(candidate, MALLOC_MERGES_GAPS), -0.7, 0.3),
             # A full bucket's copies are made at once, and leave larger gaps in the heap.
             Term(bool(heap) * job.ranks * min(job.layout.bucket_elements, _GAPS_ELEMENTS), 15, 15),
             # Each small allocation that is barely used can take a whole huge page.

@@ -13,6 +13,7 @@ from nvmebench.host.limits import (
     HUGE_PAGES_VARIABLE,
     MALLOC_KEEPS_ALL,
     MALLOC_KEEPS_SMALL,
+    MALLOC_MERGES_GAPS,
     MALLOC_RETURNS_ALL,
     THREADS_VARIABLE,
 )
@@ -43,6 +44,10 @@ from nvmebench.zero.keys import (
 from nvmebench.zero.layout import FP32_BYTES
 
 _SUB_GROUP_SIZES = (3 * 10**8, 10**8, 3 * 10**7, 2 * 10**7, 10**7, 5 * 10**6)
+_MALLOC_SETTINGS = (
+    MALLOC_RETURNS_ALL,
+    *(f"{kept}:{MALLOC_MERGES_GAPS}" for kept in (MALLOC_KEEPS_SMALL, MALLOC_KEEPS_ALL)),
+)
 _BUCKET_SIZES = (10**6, 10**7, 5 * 10**7)
 _REFLOW_SINCE = (0, 20, 4)
 _MAX_BLOCK_BYTES, _MAX_BLOCK_SIZES = 256 * MIB, 5
@@ -136,7 +141,7 @@ class Space:
             "overlaps_communication": (trains and on_gpu, (None, *both)),
             "pinned": (on_gpu, (None, *both)),
             "huge_pages": (machine.huge_pages, both),
-            "malloc": (machine.malloc and not on_gpu, (None, MALLOC_RETURNS_ALL, MALLOC_KEEPS_SMALL, MALLOC_KEEPS_ALL)),
+            "malloc": (machine.malloc and not on_gpu, (None, *_MALLOC_SETTINGS)),
             "all_cores": (machine.cores // plan.ranks > profiled.threads, both),
             "near_drive": ((optimizer or parameters) and machine.near_cpus, both),
         }

@@ -38,6 +38,11 @@ def _own_memory() -> dict[str, int]:
     return {"RssFile": 0, "VmHWM": found["VmRSS"], **found}  # gVisor shows only VmRSS.
 
 
+def return_freed_memory() -> None:
+    """malloc otherwise keeps the gaps in its heap."""
+    LIBC.malloc_trim(ctypes.c_size_t(0))
+
+
 def _children_bytes() -> int:
     """What forked data loaders add. The pages that they still share with this process are counted once."""
     own, total = psutil.Process(), 0
@@ -121,7 +126,7 @@ class Budget:
                 patching.say("This node is short of RAM, so optimizer states go back to the drive until it has more.")
         if room_bytes < states.ram_bytes and states.ram_bytes:
             # Writing takes a while. A job has often grown by freed memory that malloc keeps, which can go at once.
-            LIBC.malloc_trim(ctypes.c_size_t(0))
+            return_freed_memory()
         if room_bytes < states.wanted_bytes:
             states.keep_in_ram(room_bytes)
 

@@ -27,7 +27,7 @@ from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from .. import Refusal
 from . import ALIGNMENT_ELEMENTS, FP32_BYTES, Pieces, round_up
 from .adam import Adam
-from .budget import Budget
+from .budget import Budget, return_freed_memory
 from .states import States
 
 WEIGHTS = "weights"
@@ -94,6 +94,7 @@ class SwappingOptimizer(DeepSpeedZeroOptimizer_Stage3):  # type: ignore[misc]
         reserve = getattr(AsyncPartitionedParameterSwapper, name)
         with mock.patch.object(AsyncPartitionedParameterSwapper, name, lambda swapper, _: reserve(swapper, [largest])):
             super()._create_fp16_partitions_with_defragmentation(groups)
+        return_freed_memory()  # The parameters have moved into flat buffers, and left gaps as large as the model.
 
     def _configure_tensor_swapping(self, offload: Any, aio: Mapping[str, Any]) -> None:
         least_elements = max(_LEAST_SWAPPED_BYTES, aio["block_size"]) / FP32_BYTES
