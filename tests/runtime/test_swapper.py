@@ -143,6 +143,12 @@ def test_a_job_that_suddenly_grows_on_top_of_freed_memory_stays_within_the_limit
     assert result["steps"][4]["states_in_ram"] > STATES_BYTES / 2 and result["peak"] <= limit
 
 
+def test_a_job_that_outgrows_the_limit_late_is_told_once(tmp_path, drive):
+    flags = ["--steps", 8, "--after", 4, "held = b'1' * 2**31", "--after", 4, "print('It has grown.', flush=True)"]
+    before, _, after = launch(tmp_path, config(drive), 4, *flags, prefix=under_run("2G"))["output"].partition("grown.")
+    assert "above its limit" not in before and after.count("above its limit of RAM") == 1
+
+
 def test_a_script_sets_the_limit_with_enable(tmp_path, drive):
     code = "import nvmebench, runpy, sys; nvmebench.enable(ram='20G'); del sys.argv[:2]; runpy.run_path(sys.argv[0])"
     result = launch(tmp_path, config(drive), 4, "--steps", 5, prefix=[cli.NVMEBENCH[0], "-c", code])

@@ -98,7 +98,7 @@ class Budget:
         # Files that are mapped after the first step, such as a data set, take no RAM that the kernel cannot take back.
         self._libraries_bytes = math.inf
         self._children_bytes, self._count_children_at = 0, 0.0
-        self._node_ranks, self._has_said_short = 1, False
+        self._node_ranks, self._has_said_short, self._has_said_above = 1, False, False
         self._lock, self._is_closed = threading.RLock(), threading.Event()
         threading.Thread(target=self._watch, name="nvmebench RAM", daemon=True).start()
 
@@ -146,13 +146,11 @@ class Budget:
             self._children_bytes = max(self._children_bytes, _children_bytes())
             self._count_children_at = began + (time.monotonic() - began) / _COUNTING_SHARE
 
-    def _report(self, others_bytes: int) -> None:
+    def _report_share(self) -> None:
         states, ranks = self._states, self._node_ranks
         total, kept = ranks * states.pieces.total_bytes, ranks * states.wanted_bytes
         said = f"{kept / total:.0%} of this node's {_in_gib(total)} of optimizer states stay in RAM."
-        if self._limit_bytes and others_bytes > self._limit_bytes:
-            said += f" Without any, the job takes {_in_gib(others_bytes)}, which is above its limit of RAM."
-        elif kept < total and not self._limit_bytes:
+        if kept < total and not self._limit_bytes:
             said += " `nvmebench run --ram SIZE` keeps as many there as fit, which makes the steps faster."
         patching.say(said)
 
@@ -176,7 +174,13 @@ class Budget:
             states.keep_in_ram(min(room_bytes, states.ram_bytes + max(0, spare_bytes) / len(peaks)))
             self._steps += 1
         if self._steps == len(_EARLY_PEAKS) + 1 and comm.get_rank() == 0:
-            self._report(others_bytes)
+            self._report_share()
+        if others_bytes > (self._limit_bytes or math.inf) and not self._has_said_above and comm.get_local_rank() == 0:
+            self._has_said_above = True
+            patching.say(
+                f"Even with no optimizer states in RAM, this job takes {_in_gib(others_bytes)} on this node, which is "
+                "above its limit of RAM. Raise --ram, or let `nvmebench optimize --ram` find a config that fits."
+            )
 
     def make_room(self, size_bytes: int, *, is_shared: bool = False) -> None:
         """For a save, which takes this much more until the next step: on each rank, or on one of the node's."""
