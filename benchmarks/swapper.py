@@ -1,6 +1,6 @@
 """nvmebench's optimizer swapper against stock DeepSpeed, each job by its own clock.
 
-The jobs share no code with nvmebench. The limited drive and the last part, which uses a cgroup, need root.
+The jobs share no code with nvmebench. The limited drive and `peaks`, which uses a cgroup, need root.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any
 
 from benchmarks.common import nvmebench
@@ -146,8 +146,15 @@ def speed(bench: Bench, count: int) -> None:
     if LAYERS[bench.job]:
         digests = {launch["digest"] for launch in (*found["run"], *found[best])}
         print(f"Those two end with the same weights: {len(digests) == 1}")
-        last, parameters = found["run"][-1], PARAMETERS[bench.job]
-        share, moved = last["states_in_ram"] / (12 * parameters), (last["read"] + last["written"]) / parameters
+
+
+def traffic(bench: Bench, _count: int) -> None:
+    """Over all steps of a longer launch but its first three, so also those in which states move into or out of RAM."""
+    least_bytes, parameters = bench.launch(tuned({}, 1))["peak"], PARAMETERS[bench.job]
+    for room in (0.5, 0.9):
+        steps = bench.launch(tuned({}, int(least_bytes + room * 12 * parameters)), "--steps", "43")["steps"][3:]
+        share = mean(step["states_in_ram"] for step in steps) / (12 * parameters)
+        moved = mean(step["read"] + step["written"] for step in steps) / parameters
         print(f"Bytes for each parameter: {moved:.2f}, where {share:.0%} in RAM would give {24 * (1 - share):.2f}")
 
 
@@ -201,7 +208,7 @@ def optimize(bench: Bench, count: int) -> None:
     print(f"Measured again: {_gain(found['guide'], found['result'])}")
 
 
-PARTS = {part.__name__: part for part in (speed, drive_use, all_in_ram, peaks, optimize)}
+PARTS = {part.__name__: part for part in (speed, traffic, drive_use, all_in_ram, peaks, optimize)}
 
 
 @contextmanager
@@ -219,7 +226,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory", type=Path, help="a directory on the drive to measure")
     parser.add_argument("job", choices=LAYERS)
-    parser.add_argument("parts", nargs="+", choices=PARTS, help="drive_use needs a GPU-like job")
+    parser.add_argument("parts", nargs="+", choices=PARTS, help="traffic and drive_use need a GPU-like job")
     parser.add_argument("--limited", action="store_true", help="on a loop device that is limited to 1,000 MiB/s")
     parser.add_argument("--rounds", type=int, default=3, help="or, for the peaks, launches")
     given = parser.parse_args()

@@ -186,12 +186,13 @@ def test_the_same_speed_in_less_ram_is_leaner(optimize, config):
     assert best.verdict == "leaner" and best.peak_ram_bytes <= 0.8 * best.before.peak_ram_bytes
 
 
-def test_a_peak_that_varies_near_the_limit_is_warned_of(optimize, config):
-    steady = optimize(RecordedJob(config), ram=LIMIT, stock=True).best
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_peak_that_varies_near_the_limit_is_warned_of(optimize, config, stock):
+    steady = optimize(RecordedJob(config), ram=LIMIT, stock=stock).best
     assert "ram-varies" not in {finding.code for finding in steady.findings}
     job = RecordedJob(config)
-    job.more_ram = lambda *_: -GIB if len(job.launched) == steady.launches - 1 else 0
-    assert "ram-varies" in {finding.code for finding in optimize(job, ram=LIMIT, stock=True).best.findings}
+    job.more_ram = lambda *_: -LIMIT // 2 if len(job.launched) == steady.launches - 1 else 0
+    assert "ram-varies" in {finding.code for finding in optimize(job, ram=LIMIT, stock=stock).best.findings}
 
 
 def test_a_job_that_loads_a_checkpoint_keeps_its_layout_in_every_launch(optimize, config):
