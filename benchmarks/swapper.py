@@ -180,11 +180,15 @@ def all_in_ram(bench: Bench, count: int) -> None:
 
 
 def peaks(bench: Bench, count: int) -> None:
-    """Each launch has another limit, from just above what the job needs, and a cgroup with that limit."""
-    least_bytes, shares = bench.launch(tuned({}, 1), "--save")["peak"], []
+    """Each launch has another limit, from just above what the job needs, and a cgroup with that limit.
+
+    Half of them have malloc's own settings, with which the job needs more.
+    """
+    sides, shares = [replace(tuned({}, 1), env={}), tuned({}, 1)], []
+    least_bytes = [bench.launch(side, "--save")["peak"] for side in sides]
     for number in range(count):
-        limit_bytes = int(1.1 * least_bytes + 12 * PARAMETERS[bench.job] * number / count)
-        side = tuned({}, limit_bytes) if number % 2 else replace(tuned({}, limit_bytes), env={})
+        limit_bytes = int(1.1 * least_bytes[number % 2] + 12 * PARAMETERS[bench.job] * number / count)
+        side = replace(sides[number % 2], ram_bytes=limit_bytes)
         with gpu_like.memory_cgroup(limit_bytes + 256 * MIB) as prefix:
             shares.append(replace(bench, prefix=[*bench.prefix, *prefix]).launch(side, "--save")["peak"] / limit_bytes)
     print(f"The peak in {count} launches with a save: {min(shares):.1%} to {max(shares):.1%} of --ram")

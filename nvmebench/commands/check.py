@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from nvmebench.arguments import argument, parse_words
+from nvmebench.commands.best import JobBest
 from nvmebench.commands.estimate_summary import EstimateSummary, summarize, with_drive_life
 from nvmebench.commands.options import CheckOptions
 from nvmebench.commands.recommendation import read_recommendation
@@ -20,6 +21,7 @@ from nvmebench.files import STDIN
 from nvmebench.findings import Finding, errors_in
 from nvmebench.flags import with_keywords
 from nvmebench.observer import Observer
+from nvmebench.runtime.environment import RAM
 from nvmebench.shell import run_line
 from nvmebench.units import counted
 from nvmebench.zero.aio import target_version
@@ -120,7 +122,7 @@ def _mismatches(job: Job, best: Best) -> list[Finding]:
     measured = {part.get("name") for part in best.workload.get("traffic", ())}
     needed = {"parameters"} if job.swaps(PARAM) else set()
     needed |= {"states"} if job.swaps(OPTIMIZER) else set()
-    if needed and needed != measured - {"gradients"}:
+    if needed and needed != measured - {"gradients"} and not isinstance(best, JobBest):
         name = best.workload.get("name", "unknown")
         differences.append(
             f"The run measured the `{name}` workload, and this job swaps {' and '.join(sorted(needed))}."
@@ -142,7 +144,7 @@ def _not_checked(job: Job, best: Best | None, *, on_gpu: bool) -> list[str]:
     assumed = "; the estimates assume stage 3 and DeepSpeed's defaults for them"
     if not model or not _offload_is_known(job):
         assumed = ""
-    script = "RAM that the script takes for data" + ("" if on_gpu else " and activations") + ", or without zero.Init"
+    script = "RAM for the launcher, for data" + ("" if on_gpu else " and activations") + ", or without zero.Init"
     missing = [flag for flag, given in (("--model", model), ("--best with both speeds", best)) if not given]
     items = [
         ("memory, swap space and I/O: what is offloaded is not known until run time", not _offload_is_known(job)),
@@ -232,7 +234,8 @@ def check(options: CheckOptions, observer: Observer) -> CheckResult:
         options.fresh,
         options.stock,
     )
-    before = replace(gate.planned(before), ram_limit_bytes=options.ram)
+    tuned_env = measured.env if isinstance(measured, JobBest) else {}
+    before = replace(gate.planned(before), ram_limit_bytes=options.ram or int(tuned_env.get(RAM, 0)) or None)
     if fix and (risk := gate.risk(before)):
         raise NvmebenchError(f"--stock {risk} The config is unchanged. Give --fresh if there is none to resume.")
     if fix:
@@ -242,7 +245,7 @@ def check(options: CheckOptions, observer: Observer) -> CheckResult:
     job = repaired.job
     estimates = summarize(Estimate(job, machine), measured) if job.has_layout and _offload_is_known(job) else None
     estimates, of_wear = with_drive_life(estimates, job, measured) if estimates else (None, [])
-    line = run_line(ram_bytes=options.ram if estimates and estimates.launches else None)
+    line = run_line(best if tuned_env else None, ram_bytes=options.ram if estimates and estimates.launches else None)
     found = [
         *(checkpoint_findings(job, line) if gate.trains or job.requires_run else ()),
         *(opened.notes(text.data) if opened else ()),

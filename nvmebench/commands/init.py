@@ -149,7 +149,7 @@ def _placement_reason(estimate: Estimate, tried: Sequence[tuple[Placement, Estim
             f"at least {1 - GPU_SHARE:.0%} is left for activations."
         )
     else:
-        sentences.append("That is without a GPU, as none is visible, and without activations.")
+        sentences.append("That is without a GPU, as none is visible, and without activations or the launcher.")
         sentences.append("For a job on GPUs, give --gpu-memory.")
     sentences += [_shortfall(*each) for each in tried[:-1]]
     return Reason("offload_optimizer, offload_param" if layout.trains else "offload_param", "\n  ".join(sentences))

@@ -92,10 +92,14 @@ def _prefetch(estimate: Estimate) -> str:
     return "DeepSpeed fetches this many parameters before they are needed."
 
 
+def _too_small_to_swap(job: Job) -> int:
+    layout = job.layout
+    return layout.unswapped_gradient_bytes + layout.elements(layout.kept_by_block_size()) * layout.element_bytes
+
+
 def _block_size(estimate: Estimate) -> str:
-    layout = estimate.job.layout
-    kept = layout.unswapped_gradient_bytes + layout.elements(layout.kept_by_block_size()) * layout.element_bytes
-    return f"Tensors smaller than a block are not swapped, which keeps {format_size(kept)} in RAM on each rank."
+    kept = format_size(_too_small_to_swap(estimate.job))
+    return f"Tensors smaller than a block are not swapped, which keeps {kept} in RAM on each rank."
 
 
 def _gathering(estimate: Estimate) -> str:
@@ -166,8 +170,10 @@ def reason_for(key: str, estimate: Estimate) -> str:
 
 def _reason_for_changing(key: str, before: Job, after: Estimate) -> str:
     job = after.job
-    moves_threshold = key == BLOCK_SIZE and before.aio.swap_threshold_bytes != job.aio.swap_threshold_bytes
-    reason = reason_for("aio" if key.startswith("aio.") and not moves_threshold else key, after)
+    keeps_others = key == BLOCK_SIZE and _too_small_to_swap(job) != _too_small_to_swap(
+        job.changed({BLOCK_SIZE: before.aio.block_size})
+    )
+    reason = reason_for("aio" if key.startswith("aio.") and not keeps_others else key, after)
     if key == SUB_GROUP:
         old, new = (each.layout.elements(each.layout.largest_sub_group) / 1e6 for each in (before, job))
         reason += f" The largest sub-group goes from {old:.0f}M to {new:.0f}M parameters."

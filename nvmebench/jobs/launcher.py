@@ -145,7 +145,7 @@ class Launcher:
             seconds=step_seconds(middle),
             steps=1,
             rank_steps=middle,
-            peak_ram_bytes=sum(process.peak_ram_bytes for process in profile.processes),
+            peak_ram_bytes=profile.observed.peak_ram_bytes,
             least_ram_bytes=profile.observed.least_ram_bytes,
             peak_gpu_bytes=profile.peak_gpu_bytes,
             parameters=sum(map(math.prod, profile.model.shapes.values())),

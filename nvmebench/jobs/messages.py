@@ -26,6 +26,9 @@ class Process:
     peak_ram_bytes: int
     # With nvmebench's swapper: the same without the states that it kept in RAM.
     least_ram_bytes: int | None = None
+    # Beside its own: what its child processes take, and the processes that have started it.
+    loaders_ram_bytes: int = 0
+    launchers_ram_bytes: int = 0
     gpu: str | None = None
     peak_gpu_bytes: int | None = None
     threads: int
@@ -69,13 +72,17 @@ class Profile:
     @property
     def observed(self) -> Observed:
         processes, nodes = self.processes, nodes_of(self.processes)
+        # The ranks share their launchers. One rank may have started the others, which then count it as a launcher.
+        beside_bytes = min(process.launchers_ram_bytes for process in nodes[0])
+        beside_bytes += sum(process.loaders_ram_bytes for process in nodes[0])
+        least_bytes = sum(process.least_ram_bytes or 0 for process in nodes[0])
         return Observed(
             config=kept_config(self.config),
             ranks=len(nodes[0]),
             nodes=len(nodes),
             on_gpu=processes[0].gpu is not None,
-            peak_ram_bytes=sum(process.peak_ram_bytes for process in nodes[0]),
-            least_ram_bytes=sum(process.least_ram_bytes or 0 for process in nodes[0]) or None,
+            peak_ram_bytes=sum(process.peak_ram_bytes for process in nodes[0]) + beside_bytes,
+            least_ram_bytes=least_bytes + beside_bytes if least_bytes else None,
             param_buffers_in_use=max(process.param_buffers_in_use for process in processes),
             optimizer_buffers_in_use=max(process.optimizer_buffers_in_use for process in processes),
         )

@@ -13,9 +13,9 @@ from typing import Any, NoReturn
 _SOURCES = (SourceFileLoader, [".py"])
 
 
-def say(text: str) -> None:
+def say(text: str, *, before: str = "") -> None:
     with contextlib.suppress(OSError, ValueError):
-        print(f"nvmebench: {text}", file=sys.stderr, flush=True)
+        print(f"{before}nvmebench: {text}", file=sys.stderr, flush=True)
 
 
 def _exit(reason: str) -> NoReturn:

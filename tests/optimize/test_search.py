@@ -11,7 +11,16 @@ from pathlib import Path
 
 import pytest
 
-from nvmebench import InputError, NvmebenchError, apply_settings, load_run, optimize_job, tuned_config, write_report
+from nvmebench import (
+    InputError,
+    NvmebenchError,
+    apply_settings,
+    check_config,
+    load_run,
+    optimize_job,
+    tuned_config,
+    write_report,
+)
 from nvmebench.commands.optimize import command, first_launch
 from nvmebench.host.drives import Disk, Drive
 from nvmebench.host.limits import cpus_beside
@@ -82,6 +91,9 @@ def test_within_a_limit_it_takes_our_swapper_in_few_launches_and_checkpoints_sti
         apply_settings("run", "c.json", stock=True, fresh=True)
     assert apply_settings("run", "c.json").requires_run
     assert json.loads(Path("c.json").read_text()) == Job(config, None).changed(best.changes).config
+    checked = check_config("c.json", model="100M", best="run/best.json")
+    assert checked.estimates.launches[-1].ram_limit_bytes == LIMIT and "run --best run/best.json --" in repr(checked)
+    assert "best-mismatch" not in {finding.code for finding in checked.findings}
     damaged = json.loads(Path("run/best.json").read_text()) | {"env": {"NVMEBENCH_RAM": "2G"}}
     with pytest.raises(InputError, match="no number of bytes"):
         tuned_config(config, damaged)
@@ -99,7 +111,9 @@ def test_what_the_job_itself_says_of_run_is_followed_or_refused(optimize, config
         optimize(job, stock=True)
     with pytest.raises(InputError, match=r"sets its own limit of 2\.3 GiB"):
         optimize(job, ram="5G")
-    assert optimize(job).best.ram_limit_bytes == LIMIT
+    result = optimize(job)
+    assert result.best.ram_limit_bytes == LIMIT and "ran without `nvmebench run --ram`" not in repr(result)
+    assert "ran without `nvmebench run --ram`" in repr(optimize(recorded, ram=LIMIT))
 
 
 def test_for_deepspeed_alone_it_is_faster_tries_reflow_and_apply_guards_the_layout(optimize, config):

@@ -1,24 +1,43 @@
 """nvmebench's optimizer swapper in real jobs: its bits, its bytes, its RAM, and drives that fail."""
 
+import json
 import shlex
 import subprocess
+import sys
 import time
 from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
 
+from nvmebench.host.toolchain import child_environment
 from nvmebench.units import GIB, MIB
 from tests.support import cli, gpu_like
 from tests.support.equal_bits import assert_equal_bits, case_of, generated, trained
 from tests.support.gpu_like import LAYER_PARAMETERS, launch, under_run
-from tests.support.jobs import needs_memlock, zero3
+from tests.support.jobs import needs_memlock, write_json, zero3
+from tests.support.real_jobs import launcher_variables
 from tests.support.rig import or_skip
 from tests.support.throttled import throttled_drive
 
 pytestmark = [needs_memlock, pytest.mark.slow]
 LAYERS = 12
 STATES_BYTES = 12 * LAYERS * LAYER_PARAMETERS
+# With this, the peak of a job is the same in every launch.
+STEADY = {"MALLOC_MMAP_THRESHOLD_": "131072"}
+
+
+def loader(held_mebibytes):
+    """Code that starts a data loader with one worker."""
+    return (
+        "loader = iter(torch.utils.data.DataLoader(range(9), num_workers=1, persistent_workers=True,"
+        f"worker_init_fn=lambda _: globals().update(held=b'1' * {held_mebibytes} * 2**20))); next(loader)"
+    )
+
+
+def launcher(first):
+    """The words of a launcher that runs this code, and then waits for the job."""
+    return [sys.executable, "-c", f"import subprocess, sys; {first}; sys.exit(subprocess.call(sys.argv[1:]))"]
 
 
 def config(drive, **zero):
@@ -93,14 +112,9 @@ def _node_bytes(process):
 
 
 def test_the_limit_is_for_all_ranks_and_their_launcher_and_data_loaders_together(tmp_path, drive):
-    loader = (
-        "loader = iter(torch.utils.data.DataLoader(range(9), num_workers=1, persistent_workers=True,"
-        "worker_init_fn=lambda _: globals().update(held=b'1' * 150 * 2**20))); next(loader)"
-    )
-
     def run(limit):
         process = gpu_like.start(
-            tmp_path, config(drive), LAYERS, "--after", 0, loader, prefix=under_run(limit), ranks=2
+            tmp_path, config(drive), LAYERS, "--after", 0, loader(150), prefix=under_run(limit), ranks=2
         )
         highest = 0
         while process.poll() is None:
@@ -114,16 +128,43 @@ def test_the_limit_is_for_all_ranks_and_their_launcher_and_data_loaders_together
     assert peak_bytes <= limit and result["written"] < 0.9 * STATES_BYTES / 2
 
 
+def test_a_rank_that_starts_the_others_is_neither_their_launcher_nor_are_they_its_data_loaders(tmp_path, drive):
+    """Lightning starts its ranks like this."""
+    code = (
+        "import os, runpy, subprocess, sys; other = subprocess.Popen(sys.argv[1:], env={**os.environ, 'RANK': '1', "
+        "'LOCAL_RANK': '1'}); os.environ.update(RANK='0', LOCAL_RANK='0'); del sys.argv[:2]; "
+        "runpy.run_path(sys.argv[0]); sys.exit(other.wait())"
+    )
+    env = STEADY | {name: str(value) for name, value in launcher_variables(2).items()}
+
+    def run(limit):
+        prefix = [*under_run(limit), sys.executable, "-c", code]
+        return launch(tmp_path, config(drive), LAYERS, "--steps", 5, prefix=prefix, env=env)
+
+    limit = run("1M")["peak"] + STATES_BYTES + 200 * MIB
+    result = run(limit)
+    assert result["peak"] <= limit and result["states_in_ram"] == STATES_BYTES / 2
+
+
+def test_a_profile_counts_the_launcher_and_the_data_loaders_as_the_limit_does(tmp_path, drive):
+    def peak_bytes(launcher_mebibytes, loader_mebibytes):
+        words = [*launcher(f"held = b'1' * {launcher_mebibytes} * 2**20"), sys.executable, gpu_like.SCRIPT]
+        words += [write_json(tmp_path / "c.json", config(drive)), "2", "--before", loader(loader_mebibytes)]
+        done = cli.run("profile", "--json", "--steps=3", "--", *words, env=child_environment(STEADY))
+        return json.loads(done.stdout)["peak_ram_bytes"]
+
+    assert peak_bytes(400, 200) - peak_bytes(0, 0) == pytest.approx(600 * MIB, abs=80 * MIB)
+
+
 def test_states_go_back_to_the_drive_while_the_node_is_short_of_ram_and_return_afterwards(tmp_path, drive):
     """Another process of the node takes so much that the kernel would kill one of the two, and later ends."""
     grow = "import time; held = [(b'1' * 2**24, time.sleep(0.04)) for _ in range(85)]; print(flush=True); input()"
     takes = f"import subprocess, sys; other = subprocess.Popen([sys.executable, '-c', {grow!r}], stdin=-1, stdout=-1)"
     flags = ["--steps", 12, "--digest", "--after", 3, f"{takes}; assert other.stdout.readline()"]
     flags += ["--after", 7, "other.communicate(b'\\n'); assert other.returncode == 0"]
-    env = {"MALLOC_MMAP_THRESHOLD_": "131072"}
     with ExitStack() as stack:
         prefix = or_skip(stack.enter_context, gpu_like.memory_cgroup(int(2.3 * GIB)))
-        result = launch(tmp_path, config(drive), LAYERS, *flags, prefix=[*prefix, *under_run("20G")], env=env)
+        result = launch(tmp_path, config(drive), LAYERS, *flags, prefix=[*prefix, *under_run("20G")], env=STEADY)
     written = [step["written"] / STATES_BYTES for step in result["steps"]]
     assert written[3] < 0.01 and written[6] > 0.5 and written[11] < 0.01, written
     assert result["output"].count("This node is short of RAM") == 1
@@ -153,6 +194,15 @@ def test_a_script_sets_the_limit_with_enable(tmp_path, drive):
     code = "import nvmebench, runpy, sys; nvmebench.enable(ram='20G'); del sys.argv[:2]; runpy.run_path(sys.argv[0])"
     result = launch(tmp_path, config(drive), 4, "--steps", 5, prefix=[cli.NVMEBENCH[0], "-c", code])
     assert result["written"] < MIB and "100% of this node's" in result["output"]
+
+
+def test_the_limit_of_enable_includes_the_launcher_too(tmp_path, drive):
+    script = tmp_path / "train.py"
+    script.write_text(f"import nvmebench; nvmebench.enable(ram='2G')\n{gpu_like.SCRIPT.read_text()}")
+    words = [*launcher("import torch; held = b'1' * 2**31"), sys.executable, script]
+    words += [write_json(tmp_path / "c.json", config(drive)), "2", "--steps=1"]
+    done = subprocess.run(words, env=child_environment({}), capture_output=True, text=True, check=True)
+    assert "above its limit of RAM, 2.00 GiB" in done.stderr
 
 
 def _stopped(folder, *arguments):

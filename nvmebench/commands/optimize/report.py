@@ -30,6 +30,7 @@ from nvmebench.runs.report import (
     subject,
 )
 from nvmebench.runs.run import Conclusion
+from nvmebench.runtime.environment import RAM
 from nvmebench.runtime.swapper import USABLE_SHARE
 from nvmebench.search.samples import Sample
 from nvmebench.shell import command_line, launch_lines, run_line
@@ -119,9 +120,12 @@ def _remarks(plan: OptimizePlan, best: OptimizeResult, ranking: LaunchRanking | 
     kept, remarks = best.keeping_layout, []
     if (curve := _by_ram_limit(best, ranking)) and (roomy_bytes := curve[-1][0] / USABLE_SHARE) > plan.ram_bytes:
         remarks.append(
-            f"From about {format_size(roomy_bytes)} of RAM on, all of the optimizer's states would stay in it, and a "
-            f"step is predicted to take {format_duration(curve[-1][1])}."
+            f"From about {format_size(roomy_bytes)} of RAM on, all of the optimizer's states would stay in it. Steps "
+            f"are then predicted to be {(best.step_seconds or 0) / curve[-1][1]:.2f}× as fast as with this result."
         )
+    own = ranking.candidates.baseline.job if ranking else None
+    if RAM in best.env and own and own.uses_our_swapper and not own.ram_limit_bytes:
+        remarks.append("Your config ran without `nvmebench run --ram`, so the comparison includes what that gains.")
     if best.losses_agree and best.key != BASELINE:
         remarks.append("The losses agree.")
     if kept:

@@ -9,15 +9,14 @@ import socket
 import threading
 import time
 import zlib
-from contextlib import suppress
 from typing import ClassVar
 
-import psutil
 import torch
 from deepspeed import comm
 from deepspeed.accelerator import get_accelerator
 
 from .. import environment, node_ram, patching
+from ..job_ram import launchers_bytes, loaders_bytes, own_memory
 from . import USABLE_SHARE
 from .states import LIBC, States
 
@@ -31,38 +30,9 @@ _SHORT_RESERVES, _AMPLE_RESERVES = 1.25, 1.5
 _COUNTING_SHARE = 0.01
 
 
-def _own_memory() -> dict[str, int]:
-    with open("/proc/self/status", "rb") as status:
-        fields = [line.split() for line in status if line.startswith((b"VmHWM", b"VmRSS", b"RssFile"))]
-    found = {name.decode().rstrip(":"): int(kibibytes) * 1024 for name, kibibytes, _ in fields}
-    return {"RssFile": 0, "VmHWM": found["VmRSS"], **found}  # gVisor shows only VmRSS.
-
-
 def return_freed_memory() -> None:
     """malloc otherwise keeps the gaps in its heap."""
     LIBC.malloc_trim(ctypes.c_size_t(0))
-
-
-def _children_bytes() -> int:
-    """What forked data loaders add. The pages that they still share with this process are counted once."""
-    own, total = psutil.Process(), 0
-    children = own.children(recursive=True)
-    for process in (own, *children) if children else ():
-        with suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    memory = _own_memory()
-    return max(0, total - (memory["VmRSS"] - memory["RssFile"]))
-
-
-def _launchers_bytes() -> int:
-    """The private memory of the processes between `nvmebench run` and this one."""
-    total = 0
-    for process in psutil.Process().parents():
-        with suppress(psutil.Error):
-            if environment.RAM in process.environ():
-                memory = process.memory_info()
-                total += memory.rss - memory.shared
-    return total
 
 
 def _of_this_node(*numbers: int) -> list[list[int]]:
@@ -76,6 +46,11 @@ def _of_this_node(*numbers: int) -> list[list[int]]:
 
 def _in_gib(size_bytes: float) -> str:
     return f"{size_bytes / 2**30:.2f} GiB"
+
+
+def _say(text: str) -> None:
+    """Between steps, the cursor is often at the end of a progress bar."""
+    patching.say(text, before="\n")
 
 
 class Budget:
@@ -93,18 +68,18 @@ class Budget:
         self._peak_bytes, self._ceiling_bytes = 0, math.inf
         # What saves have announced, by whether the ranks share it. It is free by the next step, so it is no peak.
         self._saving_bytes: dict[bool, int] = {}
-        self._start_up_bytes = self._high_water_bytes = _own_memory()["VmHWM"]
+        self._start_up_bytes = self._high_water_bytes = own_memory()["VmHWM"]
         self._states_bytes = 0
         # Files that are mapped after the first step, such as a data set, take no RAM that the kernel cannot take back.
         self._libraries_bytes = math.inf
-        self._children_bytes, self._count_children_at = 0, 0.0
+        self._loaders_bytes, self._count_loaders_at = 0, 0.0
         self._node_ranks, self._has_said_short, self._has_said_above = 1, False, False
         self._lock, self._is_closed = threading.RLock(), threading.Event()
         threading.Thread(target=self._watch, name="nvmebench RAM", daemon=True).start()
 
     def _measure(self) -> int:
         """Returns what this process needs now beside its states. A new high-water mark shows what was missed."""
-        memory = _own_memory()
+        memory = own_memory()
         states_before, self._states_bytes = self._states_bytes, self._states.ram_bytes
         left_out = max(states_before, self._states_bytes) + max(0, memory["RssFile"] - self._libraries_bytes)
         highest = memory["VmHWM"] if memory["VmHWM"] > self._high_water_bytes else memory["VmRSS"]
@@ -123,7 +98,7 @@ class Budget:
             room_bytes = min(room_bytes, states.ram_bytes - missing_bytes / self._node_ranks)
             if not self._has_said_short:
                 self._has_said_short = True
-                patching.say("This node is short of RAM, so optimizer states go back to the drive until it has more.")
+                _say("This node is short of RAM, so optimizer states go back to the drive until it has more.")
         if room_bytes < states.ram_bytes and states.ram_bytes:
             # Writing takes a while. A job has often grown by freed memory that malloc keeps, which can go at once.
             return_freed_memory()
@@ -140,11 +115,11 @@ class Budget:
                 if not self._is_closed.is_set():
                     self._give_back()
 
-    def _count_children(self) -> None:
+    def _count_loaders(self) -> None:
         began = time.monotonic()
-        if self._limit_bytes and began >= self._count_children_at:
-            self._children_bytes = max(self._children_bytes, _children_bytes())
-            self._count_children_at = began + (time.monotonic() - began) / _COUNTING_SHARE
+        if self._limit_bytes and began >= self._count_loaders_at:
+            self._loaders_bytes = max(self._loaders_bytes, loaders_bytes())
+            self._count_loaders_at = began + (time.monotonic() - began) / _COUNTING_SHARE
 
     def _report_share(self) -> None:
         states, ranks = self._states, self._node_ranks
@@ -152,19 +127,28 @@ class Budget:
         said = f"{kept / total:.0%} of this node's {_in_gib(total)} of optimizer states stay in RAM."
         if kept < total and not self._limit_bytes:
             said += " `nvmebench run --ram SIZE` keeps as many there as fit, which makes the steps faster."
-        patching.say(said)
+        _say(said)
+
+    def _warn_above(self, limit_bytes: int, others_bytes: int) -> None:
+        if others_bytes > limit_bytes and not self._has_said_above:
+            self._has_said_above = True
+            _say(
+                f"Warning: even with no optimizer states in RAM, this job takes {_in_gib(others_bytes)} on this node, "
+                f"which is above its limit of RAM, {_in_gib(limit_bytes)}. Raise --ram, or let "
+                "`nvmebench optimize --ram SIZE` find a config that fits."
+            )
 
     def begin_step(self) -> None:
         """All ranks call this before each optimizer step, when they have seen what the passes take."""
-        self._count_children()
+        self._count_loaders()
         with self._lock:
-            self._libraries_bytes = min(self._libraries_bytes, _own_memory()["RssFile"] or math.inf)
+            self._libraries_bytes = min(self._libraries_bytes, own_memory()["RssFile"] or math.inf)
             now_bytes, peak_bytes, self._saving_bytes = self._measure(), self._peak_bytes, {}
         peaks, rises, launchers = _of_this_node(
-            peak_bytes + self._children_bytes, peak_bytes - now_bytes, _launchers_bytes() if self._limit_bytes else 0
+            peak_bytes + self._loaders_bytes, peak_bytes - now_bytes, launchers_bytes(environment.RAM)
         )
         with self._lock:
-            states, self._node_ranks, others_bytes = self._states, len(peaks), sum(peaks) + max(launchers)
+            states, self._node_ranks, others_bytes = self._states, len(peaks), sum(peaks) + min(launchers)
             room_bytes: float = states.pieces.default_ram_bytes
             if self._limit_bytes:
                 self._ceiling_bytes = peak_bytes + (USABLE_SHARE * self._limit_bytes - others_bytes) / len(peaks)
@@ -175,12 +159,8 @@ class Budget:
             self._steps += 1
         if self._steps == len(_EARLY_PEAKS) + 1 and comm.get_rank() == 0:
             self._report_share()
-        if others_bytes > (self._limit_bytes or math.inf) and not self._has_said_above and comm.get_local_rank() == 0:
-            self._has_said_above = True
-            patching.say(
-                f"Even with no optimizer states in RAM, this job takes {_in_gib(others_bytes)} on this node, which is "
-                "above its limit of RAM. Raise --ram, or let `nvmebench optimize --ram` find a config that fits."
-            )
+        if self._limit_bytes and comm.get_local_rank() == 0:
+            self._warn_above(self._limit_bytes, others_bytes)
 
     def make_room(self, size_bytes: int, *, is_shared: bool = False) -> None:
         """For a save, which takes this much more until the next step: on each rank, or on one of the node's."""

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .. import job_ram
 from . import parent
 
 _GATHER_TIMEOUT = timedelta(minutes=10)
@@ -54,12 +55,6 @@ def require_all_watched() -> None:
             parent.refuse(f"Rank {other} was given another --steps than rank 0. Give every node the same.")
 
 
-def _peak_ram_bytes() -> int:
-    """`getrusage` would include the peak of the launcher that this process was forked from."""
-    with open("/proc/self/status") as status:
-        return next(int(line.split()[1]) * 1024 for line in status if line.startswith("VmHWM:"))
-
-
 def describe_process(device: Any) -> dict[str, Any]:
     on_gpu = device.type == "cuda"
     versions = {name: str(sys.modules[name].__version__) for name in ("deepspeed", "torch")}
@@ -68,7 +63,9 @@ def describe_process(device: Any) -> dict[str, Any]:
         "host": socket.gethostname(),
         # Two launchers on one host are two nodes.
         "node": os.environ.get("GROUP_RANK") or os.environ.get("CROSS_RANK") or "",
-        "peak_ram_bytes": _peak_ram_bytes(),
+        "peak_ram_bytes": job_ram.own_memory()["VmHWM"],
+        "loaders_ram_bytes": job_ram.loaders_bytes(),
+        "launchers_ram_bytes": job_ram.launchers_bytes(parent.FOLDER),
         "gpu": torch.cuda.get_device_name(device) if on_gpu else None,
         "peak_gpu_bytes": torch.cuda.max_memory_reserved(device) if on_gpu else None,
         "threads": torch.get_num_threads(),
