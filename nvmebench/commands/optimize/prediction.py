@@ -41,8 +41,8 @@ def least_bytes_of(sample: Sample) -> int:
 
 
 def headroom(candidate: Candidate) -> float:
-    """The peak differs from launch to launch, and by a third if malloc gives nothing back."""
-    return 1.4 if _has(candidate, MALLOC_KEEPS_ALL) else 1.04
+    """If malloc gives nothing back, batches of varying length raise the peak after the steps that a launch takes."""
+    return 1.2 if _has(candidate, MALLOC_KEEPS_ALL) else 1.04
 
 
 class Prediction:
