@@ -270,7 +270,7 @@ class CheckpointOptions(BudgetedOptions):
 
 class ProfileOptions(LaunchOptions, RunOptions):
     command: Annotated[tuple[str, ...], _COMMAND]
-    steps: Annotated[int, _count("Steps to time, after two to warm up.")] = 5
+    steps: Annotated[int, _count("Steps to time, after three to warm up.")] = 5
 
 
 class OptimizeOptions(JobOptions, LaunchOptions, BudgetedOptions):

@@ -170,10 +170,9 @@ def reason_for(key: str, estimate: Estimate) -> str:
 
 def _reason_for_changing(key: str, before: Job, after: Estimate) -> str:
     job = after.job
-    keeps_others = key == BLOCK_SIZE and _too_small_to_swap(job) != _too_small_to_swap(
-        job.changed({BLOCK_SIZE: before.aio.block_size})
-    )
-    reason = reason_for("aio" if key.startswith("aio.") and not keeps_others else key, after)
+    with_old_blocks = job.changed({BLOCK_SIZE: before.aio.block_size})
+    changes_what_is_swapped = key == BLOCK_SIZE and _too_small_to_swap(job) != _too_small_to_swap(with_old_blocks)
+    reason = reason_for("aio" if key.startswith("aio.") and not changes_what_is_swapped else key, after)
     if key == SUB_GROUP:
         old, new = (each.layout.elements(each.layout.largest_sub_group) / 1e6 for each in (before, job))
         reason += f" The largest sub-group goes from {old:.0f}M to {new:.0f}M parameters."

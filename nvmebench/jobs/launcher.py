@@ -140,13 +140,14 @@ class Launcher:
             return replace(sample, error=str(watched.failure))
         steps = list(zip(*profile.steps, strict=True))
         middle = sorted(steps, key=step_seconds)[(len(steps) - 1) // 2]
+        observed = profile.observed
         sample = replace(
             sample,
             seconds=step_seconds(middle),
             steps=1,
             rank_steps=middle,
-            peak_ram_bytes=profile.observed.peak_ram_bytes,
-            least_ram_bytes=profile.observed.least_ram_bytes,
+            peak_ram_bytes=observed.peak_ram_bytes,
+            least_ram_bytes=observed.least_ram_bytes,
             peak_gpu_bytes=profile.peak_gpu_bytes,
             parameters=sum(map(math.prod, profile.model.shapes.values())),
         )

@@ -11,8 +11,9 @@ from nvmebench.zero.kept_keys import kept_config
 from nvmebench.zero.models.model import Observed
 from nvmebench.zero.models.profiled import ProfiledModel
 
-# The first step traces the model and creates the optimizer's files; the second is the first to prefetch.
-WARM_UP_STEPS = 2
+# The first step traces the model and creates the optimizer's files, and the second is the first to prefetch. Under
+# `run`, states still move into RAM in the third. Every launch skips all three, so that all time the same batches.
+WARM_UP_STEPS = 3
 # Spans by name, in seconds since the step began: the phases, `wait`, and when a `read` or `write` was outstanding.
 Timeline = dict[str, tuple[tuple[float, float], ...]]
 

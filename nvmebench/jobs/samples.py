@@ -82,8 +82,10 @@ def _results(sample: Sample) -> tuple[float, ...]:
 
 
 def _are_same(first: Sample, second: Sample) -> bool:
-    a, b = _results(first), _results(second)
-    if len(a) != len(b) or second.notes.diverged:
+    """Over the steps that both have taken, since the launches of a resumed run may differ in their number."""
+    count = min(len(_results(first)), len(_results(second)))
+    a, b = _results(first)[:count], _results(second)[:count]
+    if not count or second.notes.diverged:
         return False
     if not first.series.losses:
         return math.dist(a, b) <= _OUTPUT_TOLERANCE * math.hypot(*a)

@@ -155,6 +155,7 @@ def test_the_files_are_safe_even_if_the_keeper_is_killed_with_nvmebench(site, gu
     process = at.start("--", *at.hostile())
     assert any("changed the files" in line for line in process.stderr)
     (keeper,) = psutil.Process(process.pid).children()
+    keeper.suspend()  # It would otherwise begin to end the job before its own signal arrives.
     for each in (psutil.Process(process.pid), keeper, *keeper.children()):
         each.kill()
     cli.wait_until(lambda: not at.processes(), 30)

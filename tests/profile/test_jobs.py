@@ -191,7 +191,7 @@ def test_without_an_optimizer_a_step_is_a_forward_pass(drive):
     ("param", "flags", "cause"),
     [
         ({"buffer_size": 1000}, [], "buffer_size is too small"),
-        ({}, ["--steps=4"], "ended after 4 steps.* give --steps 2"),
+        ({}, ["--steps=4"], "ended after 4 steps.* give --steps 1"),
     ],
 )
 def test_a_job_that_crashes_or_ends_early_gets_its_cause(drive, param, flags, cause):

@@ -156,6 +156,14 @@ def test_a_profile_counts_the_launcher_and_the_data_loaders_as_the_limit_does(tm
     assert peak_bytes(400, 200) - peak_bytes(0, 0) == pytest.approx(600 * MIB, abs=80 * MIB)
 
 
+def test_a_profile_times_no_step_in_which_states_still_move_into_ram(tmp_path, drive):
+    """A step that keeps more states than the one before reads more than it writes."""
+    limit = launch(tmp_path, config(drive), LAYERS, prefix=under_run("1M"), env=STEADY)["peak"] + STATES_BYTES * 3 // 4
+    words = [*under_run(limit), sys.executable, gpu_like.SCRIPT, write_json(tmp_path / "c.json", config(drive)), LAYERS]
+    result = cli.run_json("profile", "--steps=1", "--", *words, env=child_environment(STEADY))
+    assert 0 < result["written_bytes_per_step"] == result["read_bytes_per_step"] < STATES_BYTES / 2
+
+
 def test_states_go_back_to_the_drive_while_the_node_is_short_of_ram_and_return_afterwards(tmp_path, drive):
     """Another process of the node takes so much that the kernel would kill one of the two, and later ends."""
     grow = "import time; held = [(b'1' * 2**24, time.sleep(0.04)) for _ in range(85)]; print(flush=True); input()"

@@ -58,7 +58,7 @@ def test_it_resumes_without_its_config_and_keeps_a_write_budget_by_the_drives_ow
     device = describe_drive(point).counted_device
     before = read_counters(device).written_bytes
     config = write_json("c.json", zero3(point))
-    flags = ("--size", "4M", "--steps", 1, "--pairs", 9, "--write-budget", "1500M", "--allow-busy")
+    flags = ("--size", "4M", "--steps", 1, "--pairs", 9, "--write-budget", "1900M", "--allow-busy")
     process = cli.start("verify", config, "--out", "run", *flags)
     cli.wait_for_samples(Path("run"), 2)
     assert "nvmebench verify --resume run" in cli.interrupt(process).stderr
@@ -71,7 +71,7 @@ def test_it_resumes_without_its_config_and_keeps_a_write_budget_by_the_drives_ow
     assert cli.samples_in(Path("run"))[:2] == first_pair
     assert (result["pairs"], len(result["config"]["step_seconds"])) == (2, 2)
     assert any("paid for 2 of the 9 pairs" in finding["seen"] for finding in result["findings"])
-    assert 0.7 * result["written_bytes"] < read_counters(device).written_bytes - before <= 1500 << 20
+    assert 0.7 * result["written_bytes"] < read_counters(device).written_bytes - before <= 1900 << 20
 
 
 @needs_memlock
@@ -103,7 +103,7 @@ def test_an_inference_job_on_two_ranks_reads_its_parameters_and_never_changes_th
     result = cli.run_json("verify", write_json("c.json", zero3(drive)), *flags, *SMALL)
     assert (result["ranks"], result["losses_agree"]) == (2, True)
     outputs = cli.samples_in(Path(result["run"]))[0]["series"]["outputs"]
-    assert outputs == outputs[:32] * 4  # The last 32 values of each of its four passes.
+    assert outputs == outputs[:32] * 5  # The last 32 values of each of its five passes.
     assert result["config"]["io_share"] > 0
     assert os.listdir(drive) == []
 
@@ -151,7 +151,7 @@ def test_with_a_command_each_side_runs_the_users_own_job_with_its_own_file(drive
     assert result["config"]["io_share"] == 0 < result["against"]["io_share"]
     assert (result["config"]["env"], result["against"]["env"]) == ({"SIDE": "new"}, {})
     assert "Pair 2 of 2, old.json:" in done.stderr and "at most 3 more launches" in done.stderr
-    assert done.stderr.count("step 3 of 3") == 4
+    assert done.stderr.count("step 4 of 4") == 4
     new, old = (math.sqrt(math.prod(result[side]["step_seconds"])) for side in ("config", "against"))
     assert old / new == pytest.approx(result["gain"]["ratio"]) and f"{old:.3f} s" in Path(result["report"]).read_text()
     assert "Only new.json ran with SIDE=new" in Path(result["report"]).read_text()

@@ -37,8 +37,10 @@ def _end_job() -> set[Path]:
     with suppress(ChildProcessError):
         while True:
             job = psutil.Process().children(recursive=True)
-            for number in (signal.SIGSTOP, signal.SIGKILL):  # A launcher must not start a rank again.
-                segments |= _real_segments(job)
+            segments |= _real_segments(job)
+            # A launcher must not start a rank again. Nothing comes between the two signals, because the job would
+            # stay frozen if this process were killed there.
+            for number in (signal.SIGSTOP, signal.SIGKILL):
                 for process in job:
                     with suppress(psutil.Error):
                         process.send_signal(number)

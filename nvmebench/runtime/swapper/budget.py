@@ -144,8 +144,9 @@ class Budget:
         with self._lock:
             self._libraries_bytes = min(self._libraries_bytes, own_memory()["RssFile"] or math.inf)
             now_bytes, peak_bytes, self._saving_bytes = self._measure(), self._peak_bytes, {}
+        launcher_bytes = launchers_bytes(environment.RAM) if self._limit_bytes else 0
         peaks, rises, launchers = _of_this_node(
-            peak_bytes + self._loaders_bytes, peak_bytes - now_bytes, launchers_bytes(environment.RAM)
+            peak_bytes + self._loaders_bytes, peak_bytes - now_bytes, launcher_bytes
         )
         with self._lock:
             states, self._node_ranks, others_bytes = self._states, len(peaks), sum(peaks) + min(launchers)
