@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -36,9 +36,9 @@ def timed(*command: object, cwd: Path | None = None, env: dict[str, str] | None 
 
 
 def nvmebench(
-    folder: Path, command: str, *arguments: object, env: dict[str, str] | None = None
+    folder: Path, command: str, *arguments: object, env: dict[str, str] | None = None, prefix: Sequence[str] = ()
 ) -> tuple[float, dict[str, Any]]:
-    seconds, output = timed(*NVMEBENCH, command, "--json", *arguments, cwd=folder, env=env)
+    seconds, output = timed(*prefix, *NVMEBENCH, command, "--json", *arguments, cwd=folder, env=env)
     return seconds, json.loads(output)
 
 

@@ -17,7 +17,12 @@ from typing import Any
 
 from benchmarks.common import nvmebench
 from benchmarks.optimizing import MODELS, guide_config
+from nvmebench.commands.kinds import open_stored
+from nvmebench.commands.optimize.candidates import Candidates
+from nvmebench.commands.optimize.ram_curve import ram_curve
+from nvmebench.commands.optimize.ranking import LaunchRanking
 from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE, MALLOC_KEEPS_ALL, MALLOC_MERGES_GAPS
+from nvmebench.runtime.swapper import USABLE_SHARE
 from nvmebench.search.stats import paired_gain
 from nvmebench.units import GIB, MIB
 from nvmebench.zero.job import Job
@@ -194,6 +199,15 @@ def peaks(bench: Bench, count: int) -> None:
     print(f"The peak in {count} launches with a save: {min(shares):.1%} to {max(shares):.1%} of --ram")
 
 
+def _check_curve(bench: Bench, result: Side, best: dict[str, Any]) -> None:
+    """The ends and the middle of the report's line of step time against RAM, each by two launches."""
+    run = open_stored(bench.folder / best["run"])
+    curve = ram_curve(LaunchRanking(Candidates(run.plan), run.samples), best["key"], best["step_seconds"])
+    for peak_bytes, seconds in curve[:: len(curve) // 2] if curve else ():
+        launches = [bench.launch(replace(result, ram_bytes=int(peak_bytes / USABLE_SHARE))) for _ in range(2)]
+        print(f"In {peak_bytes / GIB:.2f} GiB: {seconds:.2f} s predicted, {_middle(launches, 'seconds'):.2f} s taken")
+
+
 def optimize(bench: Bench, count: int) -> None:
     """Within half of the guide's RAM. The result is applied, launched with its environment, and measured again."""
     half_bytes = bench.launch(bench.guide)["peak"] // 2
@@ -203,13 +217,15 @@ def optimize(bench: Bench, count: int) -> None:
         variables = {**real_jobs.launcher_variables(1), "RANK": 0, "LOCAL_RANK": 0}
         job = ["env", *(f"{name}={value}" for name, value in variables.items()), sys.executable, real_jobs.SCRIPT]
         job += [config, bench.folder / "config.json", "--steps", 8]
-    seconds, best = nvmebench(bench.folder, "optimize", "--ram", half_bytes, "--", *bench.prefix, *job)
+    seconds, best = nvmebench(bench.folder, "optimize", "--ram", half_bytes, "--", *job, prefix=bench.prefix)
     print(f"  {best['changes']} {best['env']}", file=sys.stderr)
     said = "{ratio:.2f}× ({low:.2f}–{high:.2f})".format(**best["gain"])
     print(f"optimize: `{best['verdict']}`, {said}, in {best['launches']} launches and {seconds:.0f} s")
+    print("  Steps of {before[mean_step_seconds]:.2f} s and {after[mean_step_seconds]:.2f} s".format(**best))
     result = Side(bench.guide.changes | best["changes"], best["env"], half_bytes)
     found = bench.rounds({"guide": bench.guide, "result": result}, count)
     print(f"Measured again: {_gain(found['guide'], found['result'])}")
+    _check_curve(bench, result, best)
 
 
 PARTS = {part.__name__: part for part in (speed, traffic, drive_use, all_in_ram, peaks, optimize)}

@@ -85,7 +85,9 @@ def test_within_a_limit_it_takes_our_swapper_in_few_launches_and_checkpoints_sti
     assert all(best.reasons[name] for name in (*best.changes, *best.env))
     page = re.sub("<[^>]*>", "", Path(result.report_path).read_text())
     assert "nvmebench run --best run/best.json -- COMMAND" in page and "--fresh" not in page
-    assert "The solid line is predicted" in page and "all of the optimizer's states would stay" in repr(result)
+    assert "The solid line is predicted" in page
+    roomy = re.search(r"states would stay in it. Steps are then predicted to be ([\d.]+)×", repr(result))
+    assert float(roomy[1]) == pytest.approx(after.seconds / (after.seconds - after.wait_seconds), abs=0.01)
 
     with pytest.raises(InputError, match="holds only under `nvmebench run`"):
         apply_settings("run", "c.json", stock=True, fresh=True)

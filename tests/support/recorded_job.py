@@ -107,6 +107,7 @@ class Used:
 @dataclass(frozen=True)
 class Figures:
     seconds: float
+    wait_seconds: float
     written_bytes_per_step: int
     peak_ram_bytes: int
     written_bytes: int
@@ -144,7 +145,8 @@ class RecordedJob:
         profile = self._profile(job, recording)
         step, process = profile.steps[0][0], profile.processes[0]
         written = sum(transfer.moved_bytes for transfer in step.transfers if transfer.op == "write")
-        return Figures(step.seconds, written, process.peak_ram_bytes, recording["written_bytes"])
+        waited = sum(transfer.wait_seconds for transfer in step.transfers)
+        return Figures(step.seconds, waited, written, process.peak_ram_bytes, recording["written_bytes"])
 
     def __call__(self, words, steps, guard, observer, trial):
         job, env = Job(self.config, None).changed(trial.changes), trial.env

@@ -92,17 +92,19 @@ class Prediction:
         """In a step."""
         return candidate.launched.written_bytes_per_step + self._more_states_on_drive(candidate)
 
-    def _drive_seconds(self, candidate: Candidate, states_in_ram_bytes: int | None = None) -> float:
-        estimate, (read_speed, write_speed) = candidate.launched, self._speeds
-        if states_in_ram_bytes is None:
-            more_bytes = self._more_states_on_drive(candidate)
-        else:
-            more_bytes = estimate.states_in_ram_bytes - states_in_ram_bytes
-        seconds = (estimate.read_bytes_per_step + more_bytes) / read_speed
-        seconds += (estimate.written_bytes_per_step + more_bytes) / write_speed
+    def _transfer_seconds(self, candidate: Candidate, read_bytes: int, written_bytes: int) -> float:
+        seconds = read_bytes / self._speeds[0] + written_bytes / self._speeds[1]
         return seconds / self._plan.drive.gain if self._has_swept_aio(candidate) else seconds
 
-    def _time_terms(self, candidate: Candidate, states_in_ram_bytes: int | None = None) -> Point:
+    def _drive_seconds(self, candidate: Candidate) -> float:
+        read_bytes = candidate.launched.read_bytes_per_step + self._more_states_on_drive(candidate)
+        return self._transfer_seconds(candidate, read_bytes, self.written_bytes(candidate))
+
+    def seconds_per_swapped_byte(self, candidate: Candidate) -> float:
+        """To read it and write it again."""
+        return self._wait_ratio * self._transfer_seconds(candidate, 1, 1)
+
+    def _time_terms(self, candidate: Candidate) -> Point:
         """The means come from launches of several architectures on a CPU. On a GPU they are guesses."""
         layout, job, on_gpu, env = (
             candidate.launched.job.layout,
@@ -110,7 +112,7 @@ class Prediction:
             self._candidates.machine.on_gpu,
             candidate.change.env,
         )
-        waiting = self._wait_ratio * self._drive_seconds(candidate, states_in_ram_bytes)
+        waiting = self._wait_ratio * self._drive_seconds(candidate)
         seconds = self._compute_seconds + waiting
         io_share, trained = waiting / seconds, max(1, layout.trainable_elements)
         swapped = layout.elements(layout.swapped_params) / layout.elements(layout.partitions)
@@ -172,10 +174,6 @@ class Prediction:
 
     def log_seconds(self, candidate: Candidate) -> float:
         return self._time.mean(self._time_point(candidate))
-
-    def log_ratio_with(self, candidate: Candidate, states_in_ram_bytes: int) -> float:
-        """The log of its step time with so many of its states in RAM, over that with its own share."""
-        return self._time.mean(self._time_terms(candidate, states_in_ram_bytes)) - self.log_seconds(candidate)
 
     def deviation(self, candidate: Candidate, other: Candidate) -> float:
         """The standard deviation of the log of the ratio of their times."""

@@ -11,6 +11,7 @@ from statistics import median
 from nvmebench.commands.optimize.candidates import Candidates, summary
 from nvmebench.commands.optimize.plan import BASELINE, JobFigures, OptimizePlan, OptimizeResult
 from nvmebench.commands.optimize.proposal import Proposal
+from nvmebench.commands.optimize.ram_curve import ram_curve
 from nvmebench.commands.optimize.ranking import LaunchRanking
 from nvmebench.commands.optimize.space import Space
 from nvmebench.jobs.samples import PHASES
@@ -38,7 +39,6 @@ from nvmebench.units import GIB, format_duration, format_size
 
 _COLOURS = {"before": "#D55E00", "after": "#0072B2"}
 _TERABYTE = 1e12
-_CURVE_STEPS = 16
 
 
 def _spelled(value: object) -> str:
@@ -101,19 +101,7 @@ def _changes(best: OptimizeResult) -> list[str]:
 
 
 def _by_ram_limit(best: OptimizeResult, ranking: LaunchRanking | None) -> list[tuple[float, float]]:
-    """Peak RAM and step time of a result with nvmebench's swapper, from no states in RAM to all of them.
-
-    The times are predicted, as multiples of the one that was measured.
-    """
-    if not (ranking and best.key and best.step_seconds) or ranking.candidates.profiled.whole:
-        return []
-    prediction, chosen, points = ranking.prediction, ranking.by_key[best.key], []
-    least_bytes, states_bytes = prediction.least_ram_bytes(chosen), chosen.launched.swapped_states_bytes
-    for step in range(_CURVE_STEPS + 1) if states_bytes else ():
-        peak_bytes = least_bytes + states_bytes * step / _CURVE_STEPS
-        ratio = math.exp(prediction.log_ratio_with(chosen, states_bytes * step // _CURVE_STEPS))
-        points.append((peak_bytes, ratio * best.step_seconds))
-    return points
+    return ram_curve(ranking, best.key, best.step_seconds) if ranking and best.key and best.step_seconds else []
 
 
 def _remarks(plan: OptimizePlan, best: OptimizeResult, ranking: LaunchRanking | None) -> list[str]:
