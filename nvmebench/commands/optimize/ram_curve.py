@@ -26,13 +26,13 @@ def step_seconds_with(launch: Sample, drive_bytes: float, seconds_per_byte: floa
 
 def ram_curve(ranking: LaunchRanking, key: str, measured_seconds: float) -> list[tuple[float, float]]:
     """Peak RAM and step time, from no states in RAM to all of them. Empty for a job without the swapper."""
-    prediction, chosen = ranking.prediction, ranking.by_key[key]
+    chosen = ranking.by_key[key]
     states_bytes, launches = chosen.launched.swapped_states_bytes, ranking.launches[key]
     if not states_bytes or ranking.candidates.profiled.whole:
         return []
     middle = sorted(launches, key=lambda sample: sample.seconds)[(len(launches) - 1) // 2]
-    least_bytes, scale = prediction.least_ram_bytes(chosen), measured_seconds / middle.seconds
-    seconds_per_byte = prediction.seconds_per_swapped_byte(chosen)
+    least_bytes, scale = ranking.least_ram_bytes(key), measured_seconds / middle.seconds
+    seconds_per_byte = ranking.prediction.seconds_per_swapped_byte(chosen)
     kept = [states_bytes * number / _INTERVALS for number in range(_INTERVALS + 1)]
     return [
         (least_bytes + each, scale * step_seconds_with(middle, states_bytes - each, seconds_per_byte)) for each in kept

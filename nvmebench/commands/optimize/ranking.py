@@ -42,7 +42,7 @@ class LaunchRanking:
         is_cut_down = self.candidates.profiled.whole
         return self.prediction.peak_ram_bytes(self.by_key[key], whole=True) if is_cut_down else self.peak(key)
 
-    def _least_ram_bytes(self, key: str) -> float:
+    def least_ram_bytes(self, key: str) -> float:
         if self.candidates.profiled.whole:
             return self.prediction.least_ram_bytes(self.by_key[key], whole=True)
         return max(map(least_bytes_of, self.launches[key]))
@@ -53,7 +53,7 @@ class LaunchRanking:
         gpu = self.prediction.gpu_bytes(self.by_key[key]) if self.candidates.profiled.whole else self.gpu_peak(key)
         fits_gpu = gpu <= GPU_TOLERANCE * (plan.gpu_bytes or math.inf) or (is_own and not plan.options.gpu_memory)
         is_exempt = is_own and not plan.options.ram and not self.candidates.profiled.whole
-        needed_bytes = margin * self._least_ram_bytes(key) + self.prediction.saving_bytes(self.by_key[key])
+        needed_bytes = margin * self.least_ram_bytes(key) + self.prediction.saving_bytes(self.by_key[key])
         peak_bytes = max(self.ram_bytes(key), needed_bytes)
         return fits_gpu and (is_exempt or peak_bytes <= plan.ram_bytes)
 
