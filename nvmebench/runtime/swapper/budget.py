@@ -74,6 +74,8 @@ class Budget:
         self._libraries_bytes = math.inf
         self._loaders_bytes, self._count_loaders_at = 0, 0.0
         self._node_ranks, self._has_said_short, self._has_said_above = 1, False, False
+        # Once a job has passed its limit with no states in RAM, slowing it down would no longer keep the limit.
+        self._is_within_limit = False
         self._lock, self._is_closed = threading.RLock(), threading.Event()
         threading.Thread(target=self._watch, name="nvmebench RAM", daemon=True).start()
 
@@ -92,25 +94,29 @@ class Budget:
         states, needed_bytes = self._states, self._measure()
         # What one rank holds for all, the others have made room for.
         needed_bytes -= (self._node_ranks - 1) * self._saving_bytes.get(True, 0)
-        room_bytes = self._ceiling_bytes - max(self._peak_bytes + sum(self._saving_bytes.values()), needed_bytes)
+        saving_bytes = sum(self._saving_bytes.values())
+        room_bytes = self._ceiling_bytes - max(self._peak_bytes + saving_bytes, needed_bytes)
         missing_bytes = _SHORT_RESERVES * self._reserve_bytes - node_ram.spare_ram_bytes() if states.ram_bytes else 0
         if missing_bytes > 0:
             room_bytes = min(room_bytes, states.ram_bytes - missing_bytes / self._node_ranks)
             if not self._has_said_short:
                 self._has_said_short = True
                 _say("This node is short of RAM, so optimizer states go back to the drive until it has more.")
-        if room_bytes < states.ram_bytes and states.ram_bytes:
+        is_near_limit = self._is_within_limit and needed_bytes + saving_bytes > self._ceiling_bytes
+        if (room_bytes < states.ram_bytes and states.ram_bytes) or is_near_limit:
             # Writing takes a while. A job has often grown by freed memory that malloc keeps, which can go at once.
             return_freed_memory()
         if room_bytes < states.wanted_bytes:
             states.keep_in_ram(room_bytes)
 
     def _look_seconds(self) -> float:
+        if not self._states.ram_bytes and not self._is_within_limit:
+            return _MOST_LOOK_SECONDS
         margin_bytes = (1 - USABLE_SHARE) * (self._limit_bytes or math.inf) / self._node_ranks
         return min(_MOST_LOOK_SECONDS, max(_LEAST_LOOK_SECONDS, margin_bytes / _FILLED_BYTES_PER_SECOND))
 
     def _watch(self) -> None:
-        while not self._is_closed.wait(self._look_seconds() if self._states.ram_bytes else _MOST_LOOK_SECONDS):
+        while not self._is_closed.wait(self._look_seconds()):
             with self._lock:
                 if not self._is_closed.is_set():
                     self._give_back()
@@ -153,6 +159,7 @@ class Budget:
             room_bytes: float = states.pieces.default_ram_bytes
             if self._limit_bytes:
                 self._ceiling_bytes = peak_bytes + (USABLE_SHARE * self._limit_bytes - others_bytes) / len(peaks)
+                self._is_within_limit = others_bytes <= self._limit_bytes
                 growth = _EARLY_PEAKS[self._steps] if self._steps < len(_EARLY_PEAKS) else 1
                 room_bytes = self._ceiling_bytes - growth * self._peak_bytes
             spare_bytes = node_ram.spare_ram_bytes() - _AMPLE_RESERVES * self._reserve_bytes - sum(rises)
