@@ -192,12 +192,20 @@ def test_a_job_that_suddenly_grows_on_top_of_freed_memory_stays_within_the_limit
     assert result["steps"][4]["states_in_ram"] > STATES_BYTES / 2 and result["peak"] <= limit
 
 
-def test_freed_memory_also_makes_room_in_a_job_that_has_no_states_to_give_back(tmp_path, drive):
-    flags = ["--steps", 5, "--before", "kept = [b'1' * 2**24 for _ in range(80)][1::2]"]
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_freed_memory_also_makes_room_in_a_job_that_has_no_states_to_give_back(tmp_path, drive, steps_before):
+    gaps = "kept = [b'1' * 2**24 for _ in range(80)][1::2]"
+    growth = "[(torch.ones(2**23), time.sleep(0.1)) for _ in range(12)]"
     env = {"MALLOC_MMAP_THRESHOLD_": str(32 * MIB)}
-    limit = int(1.04 * launch(tmp_path, config(drive), LAYERS, *flags, prefix=under_run("1M"), env=env)["peak"])
-    flags += ["--after", 1, "[(torch.ones(2**23), time.sleep(0.1)) for _ in range(9)]"]
-    result = launch(tmp_path, config(drive), LAYERS, *flags, prefix=under_run(limit), env=env)
+
+    def run(limit, *flags):
+        return launch(tmp_path, config(drive), LAYERS, "--steps", 3, *flags, prefix=under_run(limit), env=env)
+
+    limit = int(1.04 * run("1M", "--before", gaps)["peak"])
+    flags = (
+        ["--before", gaps, "--after", steps_before - 1, growth] if steps_before else ["--before", f"{gaps}; {growth}"]
+    )
+    result = run(limit, *flags)
     assert result["steps"][1]["states_in_ram"] == 0 and result["peak"] <= limit
 
 

@@ -77,6 +77,7 @@ class Budget:
         # Once a job has passed its limit with no states in RAM, slowing it down would no longer keep the limit.
         self._is_within_limit = False
         self._lock, self._is_closed = threading.RLock(), threading.Event()
+        self._share_limit()  # The gaps in malloc's heap can pass the limit in the very first backward pass.
         threading.Thread(target=self._watch, name="nvmebench RAM", daemon=True).start()
 
     def _measure(self) -> int:
@@ -144,26 +145,33 @@ class Budget:
                 "`nvmebench optimize --ram SIZE` find a config that fits."
             )
 
-    def begin_step(self) -> None:
-        """All ranks call this before each optimizer step, when they have seen what the passes take."""
-        self._count_loaders()
+    def _share_limit(self) -> tuple[int, int]:
+        """All ranks call this. Returns the node's peak beside its states, and how far below that its ranks are now."""
         with self._lock:
-            self._libraries_bytes = min(self._libraries_bytes, own_memory()["RssFile"] or math.inf)
             now_bytes, peak_bytes, self._saving_bytes = self._measure(), self._peak_bytes, {}
         launcher_bytes = launchers_bytes(environment.RAM) if self._limit_bytes else 0
         peaks, rises, launchers = _of_this_node(
             peak_bytes + self._loaders_bytes, peak_bytes - now_bytes, launcher_bytes
         )
         with self._lock:
-            states, self._node_ranks, others_bytes = self._states, len(peaks), sum(peaks) + min(launchers)
-            room_bytes: float = states.pieces.default_ram_bytes
+            self._node_ranks, others_bytes = len(peaks), sum(peaks) + min(launchers)
             if self._limit_bytes:
                 self._ceiling_bytes = peak_bytes + (USABLE_SHARE * self._limit_bytes - others_bytes) / len(peaks)
                 self._is_within_limit = others_bytes <= self._limit_bytes
-                growth = _EARLY_PEAKS[self._steps] if self._steps < len(_EARLY_PEAKS) else 1
-                room_bytes = self._ceiling_bytes - growth * self._peak_bytes
-            spare_bytes = node_ram.spare_ram_bytes() - _AMPLE_RESERVES * self._reserve_bytes - sum(rises)
-            states.keep_in_ram(min(room_bytes, states.ram_bytes + max(0, spare_bytes) / len(peaks)))
+        return others_bytes, sum(rises)
+
+    def begin_step(self) -> None:
+        """All ranks call this before each optimizer step, when they have seen what the passes take."""
+        self._count_loaders()
+        self._libraries_bytes = min(self._libraries_bytes, own_memory()["RssFile"] or math.inf)
+        others_bytes, rise_bytes = self._share_limit()
+        with self._lock:
+            states = self._states
+            growth = _EARLY_PEAKS[self._steps] if self._steps < len(_EARLY_PEAKS) else 1
+            within_limit_bytes = self._ceiling_bytes - growth * self._peak_bytes
+            room_bytes = within_limit_bytes if self._limit_bytes else states.pieces.default_ram_bytes
+            spare_bytes = node_ram.spare_ram_bytes() - _AMPLE_RESERVES * self._reserve_bytes - rise_bytes
+            states.keep_in_ram(min(room_bytes, states.ram_bytes + max(0, spare_bytes) / self._node_ranks))
             self._steps += 1
         if self._steps == len(_EARLY_PEAKS) + 1 and comm.get_rank() == 0:
             self._report_share()
