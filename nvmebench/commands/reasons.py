@@ -168,10 +168,13 @@ def reason_for(key: str, estimate: Estimate) -> str:
     return reason if isinstance(reason, str) else reason(estimate)
 
 
+def _swaps_other_tensors(job: Job, old_block_size: int) -> bool:
+    return _too_small_to_swap(job) != _too_small_to_swap(job.changed({BLOCK_SIZE: old_block_size}))
+
+
 def _reason_for_changing(key: str, before: Job, after: Estimate) -> str:
     job = after.job
-    with_old_blocks = job.changed({BLOCK_SIZE: before.aio.block_size})
-    changes_what_is_swapped = key == BLOCK_SIZE and _too_small_to_swap(job) != _too_small_to_swap(with_old_blocks)
+    changes_what_is_swapped = key == BLOCK_SIZE and _swaps_other_tensors(job, before.aio.block_size)
     reason = reason_for("aio" if key.startswith("aio.") and not changes_what_is_swapped else key, after)
     if key == SUB_GROUP:
         old, new = (each.layout.elements(each.layout.largest_sub_group) / 1e6 for each in (before, job))

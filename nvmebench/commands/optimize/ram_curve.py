@@ -2,7 +2,7 @@
 
 from nvmebench.commands.optimize.ranking import LaunchRanking
 from nvmebench.jobs.samples import phases_of, transfers_of
-from nvmebench.search.samples import Sample
+from nvmebench.search.samples import Sample, median_sample
 
 _INTERVALS = 16
 # If the optimizer waits for its states for more than this share of its time, the drive sets its pace.
@@ -27,10 +27,10 @@ def step_seconds_with(launch: Sample, drive_bytes: float, seconds_per_byte: floa
 def ram_curve(ranking: LaunchRanking, key: str, measured_seconds: float) -> list[tuple[float, float]]:
     """Peak RAM and step time, from no states in RAM to all of them. Empty for a job without the swapper."""
     chosen = ranking.by_key[key]
-    states_bytes, launches = chosen.launched.swapped_states_bytes, ranking.launches[key]
+    states_bytes = chosen.launched.swapped_states_bytes
     if not states_bytes or ranking.candidates.profiled.whole:
         return []
-    middle = sorted(launches, key=lambda sample: sample.seconds)[(len(launches) - 1) // 2]
+    middle = median_sample(ranking.launches[key])
     least_bytes, scale = ranking.least_ram_bytes(key), measured_seconds / middle.seconds
     seconds_per_byte = ranking.prediction.seconds_per_swapped_byte(chosen)
     kept = [states_bytes * number / _INTERVALS for number in range(_INTERVALS + 1)]
