@@ -23,6 +23,13 @@ def test_a_working_machine_passes_even_when_the_environment_is_not_activated(dri
     assert list(drive.iterdir()) == []
 
 
+def test_it_works_without_the_system_calls_that_the_python_of_conda_lacks(drive, tmp_path):
+    lacking = "os.copy_file_range, os.memfd_create, os.pidfd_open, signal.pidfd_send_signal"
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text(f"import os, signal\ndel {lacking}\n")
+    assert doctor(drive, env={"PYTHONPATH": str(tmp_path / "site")})["direct I/O"]["severity"] == "ok"
+
+
 def test_a_hidden_header_is_told_from_the_library_and_stops_a_sweep(drive, tmp_path):
     header = Path("/usr/include/libaio.h")
     if not header.exists() or subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:

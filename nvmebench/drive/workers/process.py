@@ -4,6 +4,7 @@ Everything that imports torch runs in such a child, so an abort in C++ cannot ta
 """
 
 import contextlib
+import ctypes
 import os
 import signal
 import subprocess
@@ -20,6 +21,15 @@ _TAIL_BYTES, _TAIL_LINES = 20_000, 12
 # What DeepSpeed logs at every start.
 _ROUTINE_LINES = ("Offloading to NVMe can generate", "Setting accelerator to", "Setting ds_accelerator")
 _EXIT_SECONDS, _KILL_SECONDS = 2, 10
+_MFD_CLOEXEC = 1
+
+
+def _file_in_memory() -> int:
+    """Returns its descriptor. The Python of conda has no `os.memfd_create`, so the C library is called."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"output", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class ChildProcess(Channel):
@@ -28,7 +38,7 @@ class ChildProcess(Channel):
     def __init__(self, module: str, cwd: Path, env: Mapping[str, str | None] | None = None) -> None:
         ours, theirs = Pipe()
         super().__init__(ours)
-        self._output = os.memfd_create("output")
+        self._output = _file_in_memory()
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-m", module, str(theirs.fileno()), str(os.getpid())],
