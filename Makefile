@@ -62,8 +62,9 @@ test-rigs: operators
 	$(BIN)/pytest -m 'qemu or slurm' $(ARGS)
 
 # Run after `make test`, where there is a network: gathers what a GPU node may lack into gpu-kit/.
+# NODE_PYTHON is the version of its Python, such as 3.12, if that is not the one here.
 gpu-kit:
-	$(BIN)/python scripts/gpu_kit.py pack
+	$(BIN)/python scripts/gpu_kit.py pack $(NODE_PYTHON)
 
 # With PYTHON's own torch, and no network: see docs/gds.md. ARGS go to pytest.
 test-gpu:

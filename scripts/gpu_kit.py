@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import time
 from importlib import metadata
 from pathlib import Path
@@ -11,15 +12,15 @@ from pathlib import Path
 PROJECT = Path(__file__).resolve().parents[1]
 KIT, RUNS = PROJECT / "gpu-kit", PROJECT / "gpu-runs"
 FOR_TESTS = ("pytest", "pytest-xdist", "hypothesis")
-OPERATORS = ("AsyncIOBuilder", "PinMemoryBuilder", "CPUAdamBuilder", "GDSBuilder", "UtilsBuilder")
+OPERATORS = ("AsyncIOBuilder", "PinMemoryBuilder", "CPUAdamBuilder", "FusedAdamBuilder", "GDSBuilder", "UtilsBuilder")
 
 
 def pip(*words: object) -> None:
     subprocess.run([sys.executable, "-m", "pip", *map(str, words), "--quiet", "--no-deps"], check=True)
 
 
-def needed() -> list[str]:
-    """At the versions that are installed here, without torch and what only it needs."""
+def needed() -> dict[str, str]:
+    """The requirements by name, at the versions that are installed here, without torch and what only it needs."""
     from packaging.requirements import Requirement
 
     found, waiting = {}, ["nvmebench", *FOR_TESTS]
@@ -29,19 +30,22 @@ def needed() -> list[str]:
             found[package.name] = package.version
             required = map(Requirement, package.requires or ())
             waiting += [one.name for one in required if not one.marker or one.marker.evaluate({"extra": ""})]
-    return [f"{name}=={version}" for name, version in found.items() if name != "nvmebench"]
+    return {name: f"{name}=={version}" for name, version in found.items() if name != "nvmebench"}
 
 
-def pack() -> None:
+def pack(python_version: str = sysconfig.get_python_version()) -> None:
+    """DeepSpeed is published only as source, from which comes one wheel for every version of Python."""
     shutil.rmtree(KIT, ignore_errors=True)
     os.environ["DS_ACCELERATOR"] = "cpu"
-    pip("wheel", "--no-build-isolation", "--wheel-dir", KIT / "wheels", *needed())
+    packages, wheels = needed(), KIT / "wheels"
+    pip("wheel", "--no-build-isolation", "--wheel-dir", wheels, packages.pop("deepspeed"))
+    pip("download", "--only-binary=:all:", "--python-version", python_version, "--dest", wheels, *packages.values())
     (KIT / "libaio").mkdir()
     for prefix in (Path("/usr"), Path(sys.prefix)):
         for pattern in ("include/libaio.h", "lib/libaio.so*", "lib/*/libaio.so*", "lib64/libaio.so*"):
             for file in prefix.glob(pattern):
                 shutil.copy(file, KIT / "libaio")
-    print(f"Copy this checkout, with {KIT.name}/, to a node with the same version of Python.")
+    print(f"Copy this checkout, with {KIT.name}/, to a node with Python {python_version}.")
 
 
 def environment() -> dict[str, str]:
@@ -80,4 +84,4 @@ def test(directory: str, *arguments: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(pack() if sys.argv[1] == "pack" else test(*sys.argv[2:]))
+    sys.exit({"pack": pack, "test": test}[sys.argv[1]](*sys.argv[2:]))
