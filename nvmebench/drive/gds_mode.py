@@ -9,6 +9,17 @@ from nvmebench.search.samples import Sample
 DIRECT, COMPATIBILITY, UNKNOWN = "direct", "compatibility mode", "unknown"
 # For the whole process, for one file, and for one transfer.
 _FALLBACK = re.compile(r"compatible mode|compat mode enabled|IO mode: POSIX|using posix", re.IGNORECASE)
+# The text of an error, after its place in cuFile's source.
+_ERROR = re.compile(r"\] ERROR +\S+ (.*)")
+
+
+def logged_cause(log: str) -> str:
+    """What to add to a failure. DeepSpeed prints only cuFile's last error, and the first in its log is the cause."""
+    first = _ERROR.search(log)
+    if not first:
+        return ""
+    needs_udev = " cuFile needs udev's records of the drive. In a container, mount /run/udev read-only."
+    return f"\nThe first error in cuFile's log: {first[1]}.{needs_udev if 'udev' in first[1] else ''}"
 
 
 def mode_of_process(needs_fallback: bool, log: str, kernel_path: KernelPath) -> tuple[str, str]:

@@ -65,6 +65,21 @@ def test_a_fallback_is_never_called_gds_however_fast(in_memory, gpu):
     assert (best["aio"]["use_gds"], best["gds"]["mode"]) == (False, "compatibility mode")
 
 
+def test_a_failure_of_cufile_is_told_by_the_first_error_in_its_log(in_memory, gpu):
+    best = cli.run_json("sweep", in_memory, "--engine", "gds", *SMALL, "--block-size", "1M", env=gpu("container"))
+    (said,) = [finding["seen"] for finding in best["findings"] if finding["code"] == "setting-failed"]
+    assert "udev property not found: ID_FS_USAGE vda" in said and "mount /run/udev" in said
+    assert best["aio"]["use_gds"] is False
+
+
+def test_a_recheck_does_not_fork_a_worker_in_which_deepspeed_has_started_cuda(in_memory, gpu):
+    env = gpu()
+    cli.run("sweep", in_memory, "--out", "swept", *TINY, env=env)
+    cli.run("recheck", "swept", "--out", RUN, "--tolerance", 99, env=env)
+    samples = [sample for sample in samples_in(RUN) if sample["request"]["stage"] == "recheck"]
+    assert len(samples) >= 12 and not any(sample["error"] for sample in samples)
+
+
 @pytest.mark.parametrize(
     ("log", "is_direct", "mode"),
     [

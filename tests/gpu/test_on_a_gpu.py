@@ -45,6 +45,13 @@ def test_sweep(run, drive, env):
     assert (best["workload"]["device"], best["pairs"] >= 5) == ("cuda", True)
 
 
+def test_recheck(run, drive):
+    """Neither needs the GPU, but some releases of DeepSpeed start CUDA wherever they see one."""
+    cli.run("sweep", drive, "--out", "swept", *cli.TINY)
+    _, samples = run("recheck", "swept", "--tolerance", 90)
+    assert len({sample["request"]["process"] for sample in samples}) >= 6
+
+
 def test_checkpoint(run, drive, on_gpu):
     _, samples = run("checkpoint", drive, "--ranks", 1, "--size", "24M", "--allow-busy")
     keys = {sample["request"]["key"] for sample in samples}
@@ -84,6 +91,8 @@ def test_run(drive):
 def test_gds_sweep(run, drive, env, on_gpu):
     if on_gpu and not cufile_library():
         pytest.skip("no cuFile")
+    if on_gpu and not Path("/run/udev/data").is_dir():
+        pytest.skip("cuFile needs /run/udev, which a container has only if it is mounted there")
     job = ("--config", write_json("c.json", zero3(drive)), "--model", write_model("model.safetensors"))
     grid = ("--block-size", "1M", "--queue-depth", 8, "--parallelism", 2, "--io-size", "32M", "--ranks", 1)
     best, samples = run("sweep", drive, "--engine", "gds", *job, *grid, *cli.GENTLE, env=env)

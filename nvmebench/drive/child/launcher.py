@@ -7,8 +7,9 @@ from pathlib import Path
 from nvmebench.drive.child import pages
 from nvmebench.drive.child.messages import Seals
 from nvmebench.drive.child.subprocess_engine import SubprocessEngine, SubprocessFailed
-from nvmebench.drive.gds_mode import mode_of_process
+from nvmebench.drive.gds_mode import logged_cause, mode_of_process
 from nvmebench.drive.messages import AioOptions, Measure
+from nvmebench.drive.workers.child import cuda
 from nvmebench.host.gpu import kernel_path
 from nvmebench.host.sysfs import read_value
 
@@ -50,7 +51,9 @@ class Launcher:
         _LOG.unlink(missing_ok=True)
         env = {"CUFILE_LOGFILE_PATH": str(_LOG.absolute()), "CUFILE_ALLOW_COMPAT_MODE": str(fallback).lower()}
         # DeepSpeed points cuFile at "$PWD/local_cufile.json".
-        engine = SubprocessEngine({**env, "PWD": os.getcwd()}, forked=self._gpu is None)
+        env["PWD"] = os.getcwd()
+        # Up to 0.19.9, DeepSpeed starts CUDA wherever it sees a GPU, and every transfer in a fork would then fail.
+        engine = SubprocessEngine(env, forked=self._gpu is None and not cuda.has_started())
         try:
             engine.begin(self._options, self._gpu, command.setting)
             engine.adopt_files(command.size_bytes, seals)
@@ -59,6 +62,9 @@ class Launcher:
             self.huge_bytes = max(0, pages.huge_bytes(engine.pid) - before)
             engine.run()
             engine.verify()
+        except SubprocessFailed as error:
+            engine.stop()
+            raise SubprocessFailed(f"{error}{logged_cause(read_value(_LOG))}") from None
         except RuntimeError:
             engine.stop()
             raise

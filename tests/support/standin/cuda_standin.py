@@ -1,11 +1,13 @@
 """A GPU made of host memory, and a gds_handle that moves real bytes and is as unforgiving as the real one.
 
-STANDIN_MODE is `direct`, or `fallback`, which refuses to run unless compatibility mode is allowed.
+STANDIN_MODE is `direct`, `fallback`, which refuses to run unless compatibility mode is allowed, or `container`, which
+fails as cuFile does without udev.
 Each process that opens the driver adds a line to STANDIN_RECORD. `moved` has what each gds_handle was given.
 """
 
 import json
 import os
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -20,6 +22,14 @@ _registered, _on_device, pinned, moved = [], [], [], []
 
 def select_device(index):
     return torch.device("cpu")
+
+
+def has_started():
+    """As with DeepSpeed up to 0.19.9, so a fork of this process cannot transfer anything."""
+    return True
+
+
+os.register_at_fork(after_in_child=lambda: _exit("CUDA error: initialization error"))
 
 
 def _addresses(tensor):
@@ -79,6 +89,9 @@ class gds_handle:
             return getattr(self._libaio, f"sync_p{op}")(tensor, name, offset) - 1
         if os.environ["STANDIN_MODE"] == "fallback" and os.environ.get("CUFILE_ALLOW_COMPAT_MODE") == "false":
             _exit("file register error: GPUDirect Storage not supported on current file")
+        if os.environ["STANDIN_MODE"] == "container":
+            shutil.copy(Path(__file__).with_name("cufile_without_udev.txt"), os.environ["CUFILE_LOGFILE_PATH"])
+            _exit("file register error:file descriptor is not registered")
         if not any(tensor.data_ptr() in memory for memory in _registered):
             _exit("Tensor does not fall within a registered buffer")
         if tensor.nbytes % self._parallelism:
