@@ -108,8 +108,9 @@ def assert_equal_bits(folder, cases, ranks, *, on_gpu=False, is_covered=True):
     found, output = trained(folder, cases, ranks, under_run=True, on_gpu=on_gpu)
     errors = [report["error"] for report in (*true.values(), *found.values()) if "error" in report]
     assert not errors, errors[0]
-    wrong = {name: case for name, case in cases.items() if found[name] != {**true[name], "is_stock": not is_covered}}
-    assert not wrong, wrong
+    for name, case in cases.items():
+        expected = {**true[name], "is_stock": not is_covered}
+        assert found[name] == expected, ([part for part in expected if found[name][part] != expected[part]], case)
     assert all(report["is_stock"] and report["overflows"] < STEPS - 2 for report in true.values())
     # `check` and `init` must tell from the config which swapper a job gets. No config shows the hooks of a script.
     planned = {Job(case["config"], None).suits_our_swapper for case in cases.values() if not case.get("hooks")}

@@ -53,7 +53,9 @@ class Model(torch.nn.Module):
 
 
 def digest(tensor):
-    return hashlib.sha256(tensor.detach().float().cpu().contiguous().numpy().data).hexdigest()[:16]
+    """All NaNs count as one. Those of an fp16 step that overflows get other bits when a GPU widens them than a CPU."""
+    values = tensor.detach().float().cpu().contiguous()
+    return hashlib.sha256(values.masked_fill(values.isnan(), torch.nan).numpy().data).hexdigest()[:16]
 
 
 def gradients_arrive_late(*, waiting_helps):
