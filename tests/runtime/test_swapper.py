@@ -83,7 +83,8 @@ def test_muon_and_a_ratio_keep_deepspeeds_swapper_and_resume_with_equal_bits(tmp
     assert "With Muon, it keeps DeepSpeed's own" in output and "ratio below 1, it keeps DeepSpeed's own" in output
 
 
-def test_its_bytes_follow_the_share_in_ram_and_its_peak_keeps_to_the_limit_through_a_save(tmp_path, drive):
+@pytest.mark.parametrize("device", ["CPU", pytest.param("GPU", marks=pytest.mark.gpu)])
+def test_its_bytes_follow_the_share_in_ram_and_its_peak_keeps_to_the_limit_through_a_save(tmp_path, drive, device):
     def run(prefix):
         return launch(tmp_path, config(drive), LAYERS, "--steps", 6, "--save", "--digest", prefix=prefix)
 
@@ -99,6 +100,24 @@ def test_its_bytes_follow_the_share_in_ram_and_its_peak_keeps_to_the_limit_throu
     assert half["written"] == pytest.approx((1 - said_share) * STATES_BYTES, abs=0.1 * STATES_BYTES)
     assert plain["peak"] <= stock["peak"] and "--ram SIZE" in plain["output"]
     assert list(drive.rglob("*.swp")) != [] and all("optimizer" in str(each) for each in drive.rglob("*.swp"))
+
+
+@pytest.mark.gpu
+def test_pinning_the_gradients_takes_no_further_ram_not_even_at_start_up(tmp_path, drive):
+    """Their size is just above a power of two, so torch would nearly double it. A forked loader must do no harm."""
+    layers, is_pinned = 65, "engine.optimizer.grad_partitions_flat_buffer.is_pinned()"
+
+    def peak_bytes(pins):
+        made = config(drive, offload_param=None)
+        made["zero_optimization"]["offload_optimizer"]["pin_memory"] = pins
+        flags = ["--steps", 2, "--before", f"assert {is_pinned} == ({pins} and torch.cuda.is_available()); {loader(1)}"]
+        result = launch(tmp_path, made, layers, *flags, "--digest", prefix=under_run("1M"), env=STEADY)
+        digests.add(result["digest"])
+        return result["peak"]
+
+    digests = set()
+    assert peak_bytes(True) == pytest.approx(peak_bytes(False), abs=0.2 * 2 * layers * LAYER_PARAMETERS)
+    assert len(digests) == 1
 
 
 def _node_bytes(process):

@@ -10,6 +10,7 @@ import os
 import weakref
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -28,6 +29,7 @@ from .. import Refusal
 from . import ALIGNMENT_ELEMENTS, FP32_BYTES, Pieces, round_up
 from .adam import Adam
 from .budget import Budget, return_freed_memory
+from .pinning import pin_zeros_leanly
 from .states import States
 
 WEIGHTS = "weights"
@@ -117,6 +119,13 @@ class SwappingOptimizer(DeepSpeedZeroOptimizer_Stage3):  # type: ignore[misc]
         self._close = weakref.finalize(self, self.budget.close)
         self.adam = Adam(self.optimizer, pieces.elements, sizes.get(0, 0))
         self._widened = torch.empty(pieces.elements, dtype=torch.float32, device="cpu")
+
+    def _setup_for_real_optimizer(self) -> None:
+        accelerator = get_accelerator()
+        pin = accelerator.pin_memory
+        lean = partial(pin_zeros_leanly, pin) if accelerator.device_name() == "cuda" else pin
+        with mock.patch.object(accelerator, "pin_memory", lean):
+            super()._setup_for_real_optimizer()
 
     def _swappable_optimizer_subgroup(self, index: int) -> bool:
         return index in self.state_starts
