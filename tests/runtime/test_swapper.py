@@ -269,7 +269,9 @@ def test_a_drive_that_fails_stops_the_job_aloud(tmp_path, mount, fails):
     device = subprocess.check_output(["findmnt", "--noheadings", "--output", "SOURCE", point], text=True).strip()
     image = shlex.quote(str(point.with_suffix(".img")))
     # The loop device is this test's own. It shrinks, or its image no longer takes writes.
-    fault = f"truncate --size 200M {image} && losetup --set-capacity {device}"
+    shrink = f"truncate --size 200M {image} && losetup --set-capacity {device}"
+    # A step's last writes are still in flight, and can make the image long again before the device takes its size.
+    fault = f"{shrink} && while [ $(blockdev --getsize64 {device}) != {200 * MIB} ]; do {shrink} || exit; done"
     with ExitStack() as undo:
         if fails == "only writes":
             fault = f"chattr +i {image}"
