@@ -135,7 +135,7 @@ class Estimate:
 
     @property
     def copies_bytes(self) -> int:
-        """Temporary copies within a step."""
+        """Temporary copies within a step, or at start-up."""
         return self.ram_parts.get(COPIES, 0)
 
     @property

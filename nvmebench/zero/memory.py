@@ -16,9 +16,9 @@ from nvmebench.zero.layout import FP32_BYTES, Layout
 
 STATES = "optimizer states"
 # The two parts of the peak that do not follow exactly from the source.
-HEAP, COPIES = "freed memory that malloc keeps", "copies within a step"
-# Python with torch, DeepSpeed and transformers, once a job has taken a step.
-_PROCESS_BYTES = 560 * MIB
+HEAP, COPIES = "freed memory that malloc keeps", "temporary copies"
+# Python with torch, DeepSpeed and transformers, once a job has taken a step. On a GPU, CUDA and NCCL add their own.
+_PROCESS_BYTES, _GPU_PROCESS_BYTES = 560 * MIB, 2200 * MIB
 # glibc serves blocks below this size from its heap, and gives little of that back once they are freed.
 _HEAP_BLOCK_BYTES = 32 * MIB
 # What stays of such tensors' gradients and gathered copies, in their own sizes. Fitted to real jobs. Once the heap is
@@ -39,10 +39,12 @@ class _Allocation:
     # By CUDA, for which torch rounds the size up to a power of two.
     pinned: bool = False
     count: int = 1
+    # nvmebench's swapper pins this one itself, at its own size.
+    is_exact: bool = False
 
     @property
     def held_bytes(self) -> int:
-        is_rounded = self.pinned and self.size_bytes > 0
+        is_rounded = self.pinned and not self.is_exact and self.size_bytes > 0
         return self.count * (1 << (self.size_bytes - 1).bit_length() if is_rounded else self.size_bytes)
 
 
@@ -83,12 +85,20 @@ class Memory:
             if name not in layout.param_files and (pinned or name not in layout.resident_params):
                 yield _Allocation("parameters", elements * size, pinned)
 
+    @property
+    def _flat_gradient_bytes(self) -> int:
+        """ZeRO's one buffer for all of them. Reflow has two for each sub-group instead."""
+        layout = self.layout
+        return 0 if layout.job.uses_reflow else layout.trainable_elements * layout.gradient_bytes
+
     def _optimizer(self) -> Iterator[_Allocation]:
         layout, job, pinned = self.layout, self.layout.job, self._pins(OPTIMIZER)
-        yield _Allocation("gradients", layout.trainable_elements * layout.gradient_bytes, pinned)
-        yield _Allocation("gradients", layout.trainable_elements * layout.element_bytes * job.uses_reflow, pinned)
+        yield _Allocation("gradients", self._flat_gradient_bytes, pinned, is_exact=bool(layout.pieces))
+        for group in layout.sub_groups if job.uses_reflow else ():
+            yield _Allocation("gradients", layout.elements(group) * layout.element_bytes, pinned, count=2)
+        has_fp32_gradients = job.offloads(OPTIMIZER) and not job.uses_reflow
         for elements in self._unswapped_groups:
-            yield _Allocation("gradients", elements * FP32_BYTES * job.offloads(OPTIMIZER), pinned)
+            yield _Allocation("gradients", elements * FP32_BYTES * has_fp32_gradients, pinned)
             yield _Allocation(STATES, elements * FP32_BYTES, pinned)
             yield _Allocation(STATES, elements * FP32_BYTES, count=job.states - 1)
 
@@ -96,7 +106,7 @@ class Memory:
     def _lasting(self) -> list[_Allocation]:
         """All that the job holds from step to step."""
         return [
-            _Allocation("Python and its libraries", _PROCESS_BYTES),
+            _Allocation("Python and its libraries", _GPU_PROCESS_BYTES if self.on_gpu else _PROCESS_BYTES),
             *self._pools(),
             *(self._parameters() if self._in_ram(PARAM) else ()),
             *(self._optimizer() if self._in_ram(OPTIMIZER) else ()),
@@ -118,6 +128,13 @@ class Memory:
         moments = (sum(swapped) if job.pipelines else max(swapped, default=0)) * FP32_BYTES * (job.states - 1)
         flattened = 0 if job.offloads(OPTIMIZER) or self.on_gpu else self._largest_group * FP32_BYTES
         return max(moments, flattened)
+
+    @property
+    def _start_up(self) -> int:
+        """DeepSpeed pins the gradients by copying them. The moments in RAM come only with the first step."""
+        is_copied = self._pins(OPTIMIZER) and not self.layout.pieces
+        moments = sum(self._unswapped_groups) * FP32_BYTES * (self.layout.job.states - 1)
+        return self._flat_gradient_bytes * is_copied - moments
 
     @property
     def _bucket_elements(self) -> int:
@@ -155,7 +172,7 @@ class Memory:
         layout, parts = self.layout, Counter[str]()
         for each in self._lasting:
             parts[each.part] += each.held_bytes
-        passing = self._optimizer_step
+        passing = max(self._optimizer_step, self._start_up)
         if not self.on_gpu:
             is_contiguous = layout.job.switch(f"{ZERO}.contiguous_gradients", default=True)
             parts["gradients"] += self._bucket_elements * layout.element_bytes * is_contiguous

@@ -4,7 +4,7 @@ import json
 import subprocess
 import sys
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from nvmebench.host.toolchain import child_environment
@@ -23,6 +23,8 @@ class Real:
     peak: int = 0
     # Of the median step after two, as a mean over the ranks.
     seconds: float = 0.0
+    # What rank 0 held after start-up and at the end.
+    memory: dict = field(default_factory=dict)
     # The last line of the traceback.
     error: str = ""
 
@@ -51,8 +53,10 @@ def run_job(folder, config, model, flags=(), ranks=1, variables=None, prefix=())
     if not all(result.exists() for result in results):
         errors = [line for line in Path(folder, "rank0.log").read_text().splitlines() if "Error" in line]
         return Real(error=errors[-1].removeprefix("[rank0]: ") if errors else f"exit codes {codes}")
-    total = Counter()
+    total, memories = Counter(), []
     for result in results:
-        total.update(json.loads(result.read_text()))
+        figures = json.loads(result.read_text())
+        memories.append(figures.pop("memory"))
+        total.update(figures)
         result.unlink()
-    return Real(**{**total, "seconds": total["seconds"] / ranks})
+    return Real(**{**total, "seconds": total["seconds"] / ranks, "memory": memories[0]})

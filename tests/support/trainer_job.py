@@ -23,7 +23,7 @@ parser.add_argument("--save", action="store_true", help="let Trainer save before
 parser.add_argument("--tokens", type=int, default=4)
 given = parser.parse_args()
 STEPS, TOKENS = given.steps, given.tokens
-config, marks, times = json.loads(Path(given.config).read_text()), [], []
+config, marks, times, memory = json.loads(Path(given.config).read_text()), [], [], {}
 
 
 def counter(file, name):
@@ -31,11 +31,28 @@ def counter(file, name):
 
 
 def mark(*_):
+    if len(marks) == STEPS - 1:
+        note_memory("at the end")
     marks.append((counter("io", "read_bytes"), counter("io", "write_bytes")))
     times.append(time.perf_counter())
 
 
+def note_memory(when):
+    """The high-water marks, and what is held now. Mapped files, such as CUDA's libraries, are counted apart."""
+    sizes = {"peak": "VmHWM", "private": "RssAnon", "shared": "RssShmem", "mapped": "RssFile"}
+    held = {name: 1024 * counter("status", field) for name, field in sizes.items()}
+    if torch.cuda.is_available():
+        held["pinned"] = torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+        held["gpu"], held["gpu_peak"] = torch.cuda.memory_allocated(), torch.cuda.max_memory_allocated()
+        held["gpu_reserved_peak"] = torch.cuda.max_memory_reserved()
+        torch.cuda.reset_peak_memory_stats()
+    memory[when] = held
+
+
 class Marking(TrainerCallback):
+    def on_train_begin(self, *_, **__):
+        note_memory("after start-up")
+
     def on_step_end(self, *_, **__):
         mark()
 
@@ -74,12 +91,14 @@ def new_engine():
     from transformers.integrations import HfDeepSpeedConfig
 
     _kept_alive = HfDeepSpeedConfig(config)
-    return deepspeed.initialize(model=new_model().train(not given.inference), config=config)[0]
+    engine = deepspeed.initialize(model=new_model().train(not given.inference), config=config)[0]
+    note_memory("after start-up")
+    return engine
 
 
 def train_plainly():
     engine = new_engine()
-    for ids in torch.randint(500, (STEPS, 1, TOKENS)):
+    for ids in torch.randint(500, (STEPS, 1, TOKENS), device=engine.device):
         engine.backward(engine(input_ids=ids, labels=ids).loss)
         engine.step()
         mark()
@@ -88,11 +107,12 @@ def train_plainly():
 def generate():
     engine = new_engine()
     engine.module.register_forward_hook(mark)
-    engine.module.generate(torch.randint(500, (1, TOKENS)), min_new_tokens=STEPS, max_new_tokens=STEPS)
+    prompt = torch.randint(500, (1, TOKENS), device=engine.device)
+    engine.module.generate(prompt, min_new_tokens=STEPS, max_new_tokens=STEPS)
 
 
 generate() if given.inference else train_plainly() if given.plain else train()
 read, written = (last - before for before, last in zip(*marks[-2:], strict=True))
-result = {"read": read, "written": written, "peak": 1024 * counter("status", "VmHWM")}
+result = {"read": read, "written": written, "peak": 1024 * counter("status", "VmHWM"), "memory": memory}
 result["seconds"] = statistics.median(end - start for start, end in pairwise(times[1:]))
 Path(f"result{os.environ['RANK']}.json").write_text(json.dumps(result))
