@@ -38,6 +38,18 @@ def test_files_are_fully_written_and_incompressible(engine):
     assert len(zlib.compress(FILE.read_bytes())) > 0.99 * 2 * MIB
 
 
+def test_no_io_thread_is_left_with_the_last_reference_to_a_freed_buffers_tensor(engine):
+    """It would need the GIL to drop that, which old releases hold while they wait for the thread."""
+    from nvmebench.drive.child.backends import AioBackend
+
+    backend = AioBackend(pool_slots=1000)
+    tensor = backend.pin(backend.handle(DEFAULTS), backend.allocate(MIB))
+    backend.unpin()
+    backend.free()
+    # One reference is Python's.
+    assert (tensor._use_count(), tensor.untyped_storage().nbytes()) == (2, 0)
+
+
 def test_an_overwrite_that_did_nothing_is_caught(engine):
     old = FILE.read_bytes()
     engine.arm(DEFAULTS, "write")

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from itertools import count
+from itertools import chain, count, takewhile
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ _BYTE = torch.empty(0, dtype=torch.uint8)
 _MAX_THREADS = 1024
 # An I/O thread that drops the last C++ reference to a tensor needs the GIL, and DeepSpeed before 0.18.4
 # waits for that thread while holding the GIL: a deadlock. A view is a C++ reference that outlasts the thread's.
-_KEPT_VIEWS: deque[torch.Tensor] = deque(maxlen=4096)
+# Each is kept beside its tensor.
+_KEPT_VIEWS: deque[tuple[torch.Tensor, torch.Tensor]] = deque(maxlen=4096)
 
 
 class AioBackend:
@@ -58,7 +59,9 @@ class AioBackend:
         return sum(member.aio_slots for member in pooled) <= self._pool_slots and threads <= _MAX_THREADS
 
     def free(self) -> None:
-        _KEPT_VIEWS.clear()
+        # The views stay, since a thread may not have dropped its reference yet. They only let go of the memory.
+        for tensor in takewhile(len, chain.from_iterable(reversed(_KEPT_VIEWS))):
+            tensor.data = tensor.new_empty(0)
         if self._locked is not None:
             self._allocator.free_cpu_locked_tensor(self._locked)
         self._locked = None
@@ -81,7 +84,7 @@ class AioBackend:
         if not self._shares_locks:
             own = handle.new_cpu_locked_tensor(len(tensor), _BYTE).copy_(tensor)
             self._pinned.append((handle, own))
-        _KEPT_VIEWS.append(own.view(-1))
+        _KEPT_VIEWS.append((own, own.view(-1)))
         return own
 
     def unpin(self) -> None:
