@@ -13,15 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.optimizing import guide_config
+from benchmarks.swapper import LARGE_BLOCKS, PIPELINED
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import (
-    BLOCK_SIZE,
     BUCKET,
+    MAX_IN_CPU,
     OPTIMIZER,
-    OPTIMIZER_COUNT,
     PARAM,
-    PIPELINES,
+    PARAM_COUNT,
+    PARAM_SIZE,
     REFLOW,
+    RUN_MARK,
+    STAGE,
     SUB_GROUP,
     ZERO,
 )
@@ -42,15 +45,10 @@ MODELS = {
     "1.1B": _model("llama", 2048, 5632, 21, 32000),
 }
 _SMALL_GROUPS = {SUB_GROUP: 5 * 10**7}
-_BUFFERS = {
-    f"{PARAM}.max_in_cpu": 0,
-    f"{PARAM}.buffer_size": 4 * 10**7,
-    f"{PARAM}.buffer_count": 24,
-    f"{ZERO}.stage3_max_reuse_distance": 10**7,
-}
+_BUFFERS = {MAX_IN_CPU: 0, PARAM_SIZE: 4 * 10**7, PARAM_COUNT: 24, f"{ZERO}.stage3_max_reuse_distance": 10**7}
 _UNPINNED = {f"{OPTIMIZER}.pin_memory": False}
-_STAGE_2 = {f"{ZERO}.stage": 2}
-_RUN = {f"{OPTIMIZER}.requires_nvmebench_run": True}
+_STAGE_2 = {STAGE: 2}
+_RUN = {RUN_MARK: True}
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ class Case:
 
     @property
     def config(self) -> dict[str, Any]:
-        config = json.loads(json.dumps(guide_config(Path("swap"))))
+        config = guide_config(Path("swap"))
         zero = config["zero_optimization"]
         for key, device in (("offload_optimizer", self.optimizer), ("offload_param", self.param)):
             block = zero.pop(key)
@@ -92,10 +90,8 @@ CASES = {
     "optimizer on cpu, Reflow": Case("340M", "cpu", None, {REFLOW: {}, **_SMALL_GROUPS}),
     "optimizer on NVMe": Case("340M", "nvme", None, _SMALL_GROUPS),
     "optimizer on NVMe, default bucket": Case("110M", "nvme", None, {BUCKET: 5 * 10**8}),
-    "optimizer on NVMe, large blocks": Case("340M", "nvme", "cpu", {BLOCK_SIZE: 17 * 2**20, **_SMALL_GROUPS}),
-    "optimizer on NVMe, pipelined": Case(
-        "110M", "nvme", "cpu", {**dict.fromkeys(PIPELINES, True), OPTIMIZER_COUNT: 12, SUB_GROUP: 10**7}
-    ),
+    "optimizer on NVMe, large blocks": Case("340M", "nvme", "cpu", LARGE_BLOCKS | _SMALL_GROUPS),
+    "optimizer on NVMe, pipelined": Case("110M", "nvme", "cpu", PIPELINED | {SUB_GROUP: 10**7}),
     "both on NVMe": Case("340M", "nvme", "nvme", _SMALL_GROUPS | _BUFFERS),
     "both on NVMe under run": Case("340M", "nvme", "nvme", _SMALL_GROUPS | _BUFFERS | _RUN),
     "optimizer on NVMe under run": Case("110M", "nvme", "cpu", {SUB_GROUP: 10**7, **_RUN}),
