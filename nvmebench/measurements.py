@@ -17,7 +17,7 @@ class RankSample:
     device_written_bytes: int | None = None
     # How much of the rank's buffer was on huge pages, where that was looked at.
     huge_bytes: int | None = None
-    # The share of the rank's CPUs that other work took just before a new process was started.
+    # The share of the rank's CPUs that other work took just before the sample.
     busy_cpu_share: float | None = None
 
 

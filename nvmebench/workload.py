@@ -83,15 +83,26 @@ class Workload:
     def _heavier_bytes(self) -> int:
         return max(sum(traffic.step_bytes(op) for traffic in self.traffic) for op in OPS)
 
+    def size_with_real_tensors(self, most_bytes: int) -> int:
+        """The smallest pass in which every tensor has the size that it has in the job, or `most_bytes`."""
+        return max(
+            math.ceil(
+                part.least_files
+                * min(most_bytes, part.tensor_bytes or most_bytes)
+                * self._heavier_bytes
+                / max(part.read_bytes, part.write_bytes)
+            )
+            for part in self.traffic
+        )
+
     @property
     def real_size_bytes(self) -> int | None:
-        """The smallest pass in which every tensor has the size that it has in the job."""
-        if not self.derived:
-            return None
-        return max(
-            math.ceil(t.least_files * (t.tensor_bytes or 0) * self._heavier_bytes / max(t.read_bytes, t.write_bytes))
-            for t in self.traffic
-        )
+        return self.size_with_real_tensors(self._heavier_bytes) if self.derived else None
+
+    @property
+    def streamed_op(self) -> str:
+        """The direction whose bytes say how long a stream is: writes, if there are any."""
+        return next(iter(self.weights))
 
     def batches(self, size_bytes: int) -> list[Batch]:
         """A pass that moves about `size_bytes` in its heavier direction, in the job's proportions."""

@@ -117,10 +117,14 @@ def _apply(options: of.ApplyOptions, output: Output) -> None:
         tell(f"Wrote {edit.path}. The old file is {edit.backup}." if edit.backup else f"Wrote {edit.path}.")
     elif result.text is None:
         tell("Dry run: nothing was written." if options.dry_run else f"{edit.path} needs no change.")
+    if result.gain:
+        tell(result.gain)
     if result.steps:
         tell("\n  ".join(["The job uses it only once you change these lines:", *result.steps]))
-    if result.launch:
+    if result.launch and result.launch != [result.next_command]:
         tell("\n".join(["For the whole gain, run this to launch the job:", *result.launch]))
+    if result.next_command and not options.dry_run:
+        tell(f"Next, with your launch line as COMMAND:\n{result.next_command}")
     more = {"findings": result.findings, "exports": result.exports, "steps": result.steps, "text": result.text}
     output.document({"aio": result.aio, **vars(edit), **more, "requires_run": result.requires_run})
 

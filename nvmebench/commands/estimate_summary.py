@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from nvmebench.drive.best import Best
+from nvmebench.drive.best import Best, has_reads_beside_writes
 from nvmebench.findings import Finding
 from nvmebench.host.drives import describe_drive
 from nvmebench.host.health import Health, health_findings, read_health
@@ -131,13 +131,12 @@ class EstimateSummary:
 
 
 def _io_seconds(estimate: Estimate, best: Best | None) -> float | None:
-    if not (best and best.read_bytes_per_second and best.write_bytes_per_second):
+    if not (best and best.read_bytes_per_second and best.write_bytes_per_second) or best.may_be_on_credit:
         return None
     if not estimate.traffic:
         return 0.0 if estimate.states_in_ram_bytes else None
     read = estimate.read_bytes_per_step
-    # A write speed that was measured with reads beside it already pays for those reads.
-    if any(part.get("overlapped") for part in best.workload.get("traffic", ())):
+    if has_reads_beside_writes(best.workload):
         read -= estimate.overlapped_read_bytes
     seconds = read / best.read_bytes_per_second + estimate.written_bytes_per_step / best.write_bytes_per_second
     return seconds * max(1, best.hosts)  # The stored speeds are totals over all hosts.

@@ -42,6 +42,7 @@ class GdsOutcome:
     like_a_job: bool = False
 
 
+LASTING_UNKNOWN = "lasting-speed-unknown"
 UNLIKE_A_JOB = Finding(
     "warning",
     "GDS",
@@ -64,6 +65,11 @@ class DriveLimit:
     credit_seconds: float = 0.0
 
 
+def has_reads_beside_writes(workload: dict[str, Any]) -> bool:
+    """For best.json's `workload`. A write speed that was measured so already pays for those reads."""
+    return any(part.get("overlapped") for part in workload.get("traffic", ()))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Best(Result):
     """The result of a run that timed reads and writes."""
@@ -82,12 +88,22 @@ class Best(Result):
     alternatives: tuple[Alternative, ...] = ()
     # Settings that the search measured as clearly slower than the chosen one.
     slower: tuple[str, ...] = ()
+    # By key, for the settings that the screening measured: the estimated speed over the chosen one's.
+    speed_ratios: dict[str, float] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
-    # Read time on ordinary pages over that on huge pages, with the chosen setting and with the baseline.
+    # Read time on ordinary pages over that on huge pages. The second is known only if the baseline was tried on both.
     env_gain: Gain | None = None
     env_gain_baseline: Gain | None = None
     gds: GdsOutcome | None = None
+    # The stream's write speed, or its read speed if it wrote nothing, and the bytes over which its speeds held.
     sustained_bytes_per_second: float | None = None
+    sustained_over_bytes: int | None = None
+    # What the run had written when the drive last slowed down for good.
+    slowed_after_bytes: int | None = None
+
+    @property
+    def may_be_on_credit(self) -> bool:
+        return any(finding.code == LASTING_UNKNOWN for finding in self.findings)
 
     @property
     def chosen(self) -> Measured:

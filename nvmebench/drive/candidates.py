@@ -15,13 +15,16 @@ KEEPS_LAYOUT = "layout"
 _FAST_ON_MOST_DRIVES = Setting(MIB, 32, 4)
 
 
+def groups_of(setting: Setting, baseline: Setting) -> tuple[str, ...]:
+    """What a setting keeps of the things that the baseline's checkpoints depend on."""
+    if setting.swap_threshold_bytes != baseline.swap_threshold_bytes:
+        return ()
+    has_same_threads = setting.intra_op_parallelism == baseline.intra_op_parallelism
+    return (KEEPS_THRESHOLD, KEEPS_LAYOUT) if has_same_threads else (KEEPS_THRESHOLD,)
+
+
 def _candidate(setting: Setting, members: Sequence[Setting], baseline: Setting, tensor_bytes: int) -> Candidate:
     threads, depth = setting.intra_op_parallelism, setting.usable_depth(tensor_bytes)
-    groups = set()
-    if setting.swap_threshold_bytes == baseline.swap_threshold_bytes:
-        groups.add(KEEPS_THRESHOLD)
-        if threads == baseline.intra_op_parallelism:
-            groups.add(KEEPS_LAYOUT)
     effective = replace(setting, queue_depth=depth)
     in_flight_bytes = min(tensor_bytes, setting.block_size * depth * threads)
     return Candidate(
@@ -31,7 +34,7 @@ def _candidate(setting: Setting, members: Sequence[Setting], baseline: Setting, 
         resources=threads,
         # Blocks above 1 MiB change which tensors DeepSpeed keeps in RAM.
         risk=setting.block_size > MIB,
-        groups=frozenset(groups),
+        groups=frozenset(groups_of(setting, baseline)),
         equivalents=tuple(member.key for member in members if member != setting),
     )
 
@@ -67,7 +70,7 @@ def indistinct_depths(candidates: Iterable[Candidate]) -> dict[str, list[int]]:
     return {key: sorted(found) for key, found in depths.items() if len(found) > 1}
 
 
-def _octaves(setting: Setting, other: Setting) -> float:
+def octaves_between(setting: Setting, other: Setting) -> float:
     sizes = ("block_size", "queue_depth", "intra_op_parallelism")
     octaves = sum(abs(math.log2(getattr(setting, name) / getattr(other, name))) for name in sizes)
     return octaves + (setting.single_submit != other.single_submit) + (setting.overlap_events != other.overlap_events)
@@ -82,10 +85,10 @@ def one_of_each_block_size(candidates: Sequence[Candidate], baseline: str) -> li
     chosen = by_promise(by_setting)[:1]
     for block_size in sorted({setting.block_size for setting in by_setting}):
         same = (setting for setting in by_setting if setting.block_size == block_size)
-        chosen.append(min(same, key=lambda setting: (_octaves(setting, Setting.from_key(baseline)), setting)))
+        chosen.append(min(same, key=lambda setting: (octaves_between(setting, Setting.from_key(baseline)), setting)))
     return [by_setting[setting] for setting in dict.fromkeys(chosen)]
 
 
 def by_promise(settings: Iterable[Setting]) -> list[Setting]:
     """Nearest first to a setting that is fast on most drives. The first that works calibrates, and follows drift."""
-    return sorted(set(settings), key=lambda setting: (_octaves(setting, _FAST_ON_MOST_DRIVES), setting))
+    return sorted(set(settings), key=lambda setting: (octaves_between(setting, _FAST_ON_MOST_DRIVES), setting))

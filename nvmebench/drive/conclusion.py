@@ -6,11 +6,13 @@ from math import exp
 from typing import Any
 
 from nvmebench.aio_setting import DEFAULTS, Setting
-from nvmebench.drive import huge_pages, sustained
+from nvmebench.drive import finals, huge_pages, sustained
 from nvmebench.drive.best import UNLIKE_A_JOB, Alternative, Best, GdsOutcome, Measured
-from nvmebench.drive.candidates import candidates_of, indistinct_depths
+from nvmebench.drive.candidates import candidates_of, groups_of, indistinct_depths
 from nvmebench.drive.drive_limit import read_limit, unprobed_findings
+from nvmebench.drive.drops import after_drops, drops_in
 from nvmebench.drive.gds_mode import mode_of_run
+from nvmebench.drive.lasting import read_lasting
 from nvmebench.drive.plan import A, AioPlan, T, TransferPlan
 from nvmebench.drive.quality import confirmation_findings, counter_findings, lagging_ranks, noise_and_drift
 from nvmebench.findings import Finding
@@ -27,6 +29,7 @@ from nvmebench.units import format_size
 # The name of the group whose best is confirmed follows this.
 ALTERNATIVE_STAGE = "keeping-"
 _RUNNERS_UP = 5
+_RATIO_DIGITS = 4
 
 
 def _aio_of(plan: TransferPlan, key: str) -> Setting | None:
@@ -67,27 +70,45 @@ def _alternatives(
     plan: TransferPlan, ranking: Ranking, chosen: str, samples: Sequence[Sample]
 ) -> tuple[Alternative, ...]:
     baseline, ranked = _ranked_as(plan, plan.baseline), _ranked_as(plan, chosen)
+    screened_as = CandidateSet(ranking.candidates).measured_as
 
-    def groups_of(key: str) -> tuple[str, ...]:
-        groups = ranking.candidates[ranking.rows[key]].groups if key in ranking.rows else ()
-        return tuple(sorted(groups, reverse=True))
+    def kept_by(key: str) -> tuple[str, ...]:
+        setting, own = _aio_of(plan, key), _aio_of(plan, baseline)
+        return groups_of(setting, own) if setting and own else ()
+
+    stages = dict.fromkeys(one.request.stage for one in samples if one.request.stage.startswith(ALTERNATIVE_STAGE))
+    compared = {stage: read_comparison(samples, stage, plan.workload.weights) for stage in stages}
+    confirmed = {stage.removeprefix(ALTERNATIVE_STAGE): one for stage, one in compared.items() if one}
+    gains = {comparison.keys["challenger"]: comparison.gain for comparison in confirmed.values()}
+
+    def choice_of(group: str) -> str:
+        if group in kept_by(ranked):
+            return ranked
+        return confirmed[group].keys["challenger"] if group in confirmed else ranking.best_in(group, baseline)
 
     # `apply` takes the first that fits, so each group's choice precedes the runners-up.
-    keys = [ranked if g in groups_of(ranked) else ranking.best_in(g, baseline) for g in groups_of(baseline)]
+    keys = list(map(choice_of, kept_by(baseline)))
     keys += [candidate.key for candidate in ranking.measured() if candidate.key != chosen][:_RUNNERS_UP]
-    stages = dict.fromkeys(one.request.stage for one in samples if one.request.stage.startswith(ALTERNATIVE_STAGE))
-    confirmed = filter(None, (read_comparison(samples, stage, plan.workload.weights) for stage in stages))
-    gains = {comparison.keys["challenger"]: comparison.gain for comparison in confirmed}
     has_baseline = bool(ranking.speeds(baseline))
     return tuple(
         Alternative(
-            **vars(_measured(plan, key, ranking.speeds(key))),
-            estimated_ratio=exp(ranking.score(baseline) - ranking.score(key)) if has_baseline else None,
-            keeps=groups_of(key),
+            **vars(_measured(plan, key, ranking.speeds(screened_as[key]))),
+            estimated_ratio=exp(ranking.score(baseline) - ranking.score(screened_as[key])) if has_baseline else None,
+            keeps=kept_by(key),
             gain=gains.get(key),
         )
         for key in dict.fromkeys(keys)
     )
+
+
+def _speed_ratios(plan: TransferPlan, ranking: Ranking, chosen: str) -> dict[str, float]:
+    reference = CandidateSet(ranking.candidates).measured_as.get(_ranked_as(plan, chosen))
+    return {
+        key: round(exp(ranking.score(reference) - ranking.score(one.key)), _RATIO_DIGITS)
+        for one in ranking.ranked()
+        if reference and ranking.speeds(one.key)
+        for key in (one.key, *one.equivalents)
+    }
 
 
 def _slower(plan: TransferPlan, ranking: Ranking, chosen: str) -> tuple[str, ...]:
@@ -105,6 +126,8 @@ def conclude_transfers(run: Run[T], candidates: Sequence[Candidate], samples: Se
     plan, decision = run.plan, decide(run, candidates, run.plan.workload.weights, samples)
     baseline, challenger, chosen = _contestants(plan, decision)
     confirmed = in_stages(run.samples, "confirm")
+    if drops_in(run.samples) and not decision.confirmation:  # The screening's speeds are from before the drop.
+        baseline, chosen = (_measured(plan, one.key, {}) for one in (baseline, chosen))
     size_bytes = confirmed[0].request.size_bytes if confirmed else plan.pass_bytes(run.samples)
     findings = (*decision.best.findings, *lagging_ranks([s for s in run.samples if not s.error], run.places))
     best = Best(
@@ -112,7 +135,7 @@ def conclude_transfers(run: Run[T], candidates: Sequence[Candidate], samples: Se
         workload={**asdict(plan.workload), "size_bytes": size_bytes, "device": plan.device},
         baseline=baseline,
         challenger=challenger,
-        alternatives=_alternatives(plan, decision.ranking, chosen.key, run.samples),
+        alternatives=_alternatives(plan, decision.ranking, chosen.key, after_drops(run.samples, drops_in(run.samples))),
         slower=_slower(plan, decision.ranking, chosen.key),
     )
     return decision.with_best(best)
@@ -130,7 +153,7 @@ def aio_candidates(plan: AioPlan, samples: Sequence[Sample]) -> list[Candidate]:
 
 def _deciding_samples(plan: AioPlan, samples: Sequence[Sample]) -> list[Sample]:
     """A crash after the verdict leaves it standing. Wrong data also counts against the same values under GDS."""
-    after_verdict = (huge_pages.STAGE, sustained.STAGE, ALTERNATIVE_STAGE)
+    after_verdict = (huge_pages.STAGE, sustained.STAGE, sustained.READ_BACK_STAGE, ALTERNATIVE_STAGE)
     kept = [one for one in samples if one.wrong_data or not one.request.stage.startswith(after_verdict)]
     if plan.engine != "gds":
         return kept
@@ -151,8 +174,9 @@ def _missing_comparisons(plan: AioPlan, lacks_pages: bool, paths: Comparison | N
 def _size_notes(
     plan: AioPlan, samples: Sequence[Sample], candidates: Sequence[Candidate], chosen: str
 ) -> Iterator[Finding]:
-    workload, depths = plan.workload, indistinct_depths(candidates)
-    if depths:
+    workload, job = plan.workload, plan.limits.job
+    confirmed = next((sample.request.size_bytes for sample in in_stages(samples, "confirm")), None)
+    if (depths := indistinct_depths(candidates)) and not in_stages(samples, finals.STAGE):
         key = chosen if chosen in depths else max(depths, key=lambda key: len(depths[key]))
         example, tensor_bytes = Setting.from_key(key), workload.largest_tensor_bytes(plan.pass_bytes(samples))
         seen = (
@@ -162,8 +186,9 @@ def _size_notes(
         )
         yield Finding("note", "queue depth", seen, "A larger --io-size separates them.", code="queue-depths-alike")
     real = workload.real_size_bytes
-    confirmed = next((sample.request.size_bytes for sample in in_stages(samples, "confirm")), None)
-    if real and confirmed and confirmed < real:
+    if job:
+        real = None if plan.limits.io_bytes and not workload.derived else min(real or job.pass_bytes, job.pass_bytes)
+    if real and confirmed and confirmed < real and not samples[-1].request.stream:
         seen = f"The job's real sizes need passes of {format_size(real)}; {format_size(confirmed)} fitted."
         yield Finding(
             "note",
@@ -176,37 +201,49 @@ def _size_notes(
 
 def conclude_aio(run: Run[A]) -> Conclusion[A, Best]:
     """For `sweep`, `tune` and `import`, whose candidates are `aio` settings."""
-    plan, samples = run.plan, run.samples
+    plan, drops = run.plan, drops_in(run.samples)
+    samples = after_drops(run.samples, drops)
     decision = conclude_transfers(run, aio_candidates(plan, samples), _deciding_samples(plan, samples))
-    best = decision.best
+    lasting = read_lasting(run, decision.best.chosen.key)
+    if lasting.is_undecided and decision.best.verdict == "improved":  # That gain was not one at the lasting speed.
+        decision = replace(decision, best=replace(decision.best, verdict="unconfirmed", gain=None), confirmation=None)
+    best, has_slowed = decision.best, lasting.slowed_after_bytes is not None
     pages, baseline_pages = (huge_pages.read_pages(samples, key) for key in (best.chosen.key, plan.baseline))
     paths, mode = read_comparison(samples, "paths", plan.workload.weights), mode_of_run(samples)
-    speeds = {"read": best.read_bytes_per_second, "write": best.write_bytes_per_second}
-    sustained_speed, of_sustained = sustained.read_sustained(samples, _ranked_as(plan, best.chosen.key), speeds)
-    limit, confirmation = read_limit(samples, plan.workload, plan.ranks), decision.confirmation
+    limit = None if has_slowed else read_limit(samples, plan.workload, plan.ranks)
+    confirmation = None if lasting.is_undecided else decision.confirmation
     # The oldest stored runs searched on ordinary pages, and tried huge ones afterwards.
     deciding = huge_pages.deciding_trial(samples) or pages
-    lacks_pages = not deciding and not (limit and limit.read_bytes_per_second)
+    lacks_pages = not (deciding or has_slowed or (limit and limit.read_bytes_per_second))
+    of_screening = [] if plan.ranks_logs else noise_and_drift(decision.ranking)
     findings = (
         *best.findings,
-        *([] if plan.ranks_logs else noise_and_drift(decision.ranking)),
+        *(finding for finding in of_screening if finding.code == "noise" or not lasting.speeds),
         *counter_findings([s for s in samples if not s.error], run.places, plan.workload),
-        *of_sustained,
+        *(lasting.findings if decision.confirmation or has_slowed else ()),
         *(_missing_comparisons(plan, lacks_pages, paths) if confirmation else []),
         *_size_notes(plan, samples, decision.ranking.candidates, best.chosen.key),
         *(confirmation_findings(samples, confirmation, limit) if confirmation else []),
-        *(unprobed_findings(samples, plan.workload.weights) if confirmation and not limit else []),
+        *(unprobed_findings(samples, plan.workload.weights) if confirmation and not (limit or has_slowed) else []),
         *([UNLIKE_A_JOB] if mode and not plan.is_like_a_job else []),
     )
+    if has_slowed:  # What the screening and the trial of pages showed is from before that.
+        deciding = pages = baseline_pages = None
+    deciding_samples = in_stages(samples, "confirm") or in_stages(samples, *SEARCH_STAGES)
     best = replace(
         best,
+        **(lasting.speed_fields if plan.limits.job else {}),
+        slower=() if has_slowed else best.slower,
+        speed_ratios={} if has_slowed else _speed_ratios(plan, decision.ranking, best.chosen.key),
         env={HUGE_PAGES_VARIABLE: HUGE_PAGES_VALUE} if huge_pages.gains_from_pages(deciding) else {},
         drive_limit=limit,
-        on_huge_pages=any(s.request.huge_pages for s in in_stages(samples, *SEARCH_STAGES, "confirm")),
-        env_gain=pages.gain if pages else None,
+        on_huge_pages=any(sample.request.huge_pages for sample in deciding_samples),
+        env_gain=trial.gain if (trial := pages or deciding) else None,
         env_gain_baseline=baseline_pages.gain if baseline_pages else None,
         gds=GdsOutcome(*mode, paths.gain if paths else None, plan.is_like_a_job) if mode else None,
-        sustained_bytes_per_second=sustained_speed,
+        sustained_bytes_per_second=lasting.bytes_per_second,
+        sustained_over_bytes=lasting.over_bytes,
+        slowed_after_bytes=lasting.slowed_after_bytes,
         findings=findings,
     )
     return decision.with_best(best)

@@ -13,12 +13,14 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Rectangle
 
 from nvmebench.aio_setting import Setting
-from nvmebench.drive import huge_pages
+from nvmebench.drive import huge_pages, sustained
 from nvmebench.drive.best import Best
+from nvmebench.drive.drops import EARLY_STAGES, after_drops, drops_in
 from nvmebench.drive.plan import AioPlan
 from nvmebench.knobs import AXES
 from nvmebench.report.figures import (
     DOTS,
+    GREY,
     OP_STYLES,
     Panel,
     Section,
@@ -43,7 +45,7 @@ _MIN_LATENCY_SAMPLES = 10
 _PERCENTILES = (10, 25, 50, 75, 90, 95, 99)
 _MAX_MAPS = 8
 _MAX_LABELLED = 9
-# A map with fewer of its cells measured than this share shows nothing but gaps.
+# A map with fewer of its cells measured than this share is shown only if it is the first.
 _MIN_FILLED = 0.6
 # White figures go on cells above this share of the scale.
 _DARK = 0.6
@@ -106,7 +108,8 @@ def _heat_maps(table: pd.DataFrame, chosen: Setting, baseline: Setting, *, every
         for count in shown:
             own = cells[cells.index.get_level_values(0) == count].droplevel(0)
             grid = own.unstack().reindex(index=depths, columns=blocks)
-            if not every_map and (grid.size == 1 or own.count() < _MIN_FILLED * grid.size):
+            is_sparse = own.count() < _MIN_FILLED * grid.size and panels
+            if not every_map and (grid.size == 1 or own.count() < 2 or is_sparse):
                 continue
             title = f"{op.capitalize()} speed in GiB/s, with {counted(count, 'thread')}"
             panel, axes = new_panel(f"map-{op}-p{count}", title, "block size (bytes)", "queue depth", right=0.4)
@@ -125,7 +128,6 @@ def heat_maps_section(
     table: pd.DataFrame,
     *,
     every_map: bool = False,
-    folded: bool = False,
 ) -> Section:
     """Of the settings that were ranked together."""
     ranks_gds = searched.use_gds.any()
@@ -133,8 +135,10 @@ def heat_maps_section(
     chosen, baseline = map(Setting.from_key, (best.chosen.key, plan.baseline))
     section = _heat_maps(table, chosen, baseline, every_map=every_map)
     if plan.engine == "gds" and not ranks_gds:
-        return replace(section, caption=f"On the bounce path, without GDS. {section.caption}", folded=True)
-    return replace(section, folded=folded)
+        return replace(section, caption=f"On the bounce path, without GDS. {section.caption}")
+    if best.slowed_after_bytes is not None:
+        return replace(section, caption=f"From before the drive slowed down. {section.caption}")
+    return section
 
 
 def _trade_off_panels(plan: AioPlan, best: Best, table: pd.DataFrame) -> list[Panel]:
@@ -194,14 +198,32 @@ def _latency_panels(best: Best, samples: pd.DataFrame) -> list[Panel]:
     return [panel]
 
 
+def lasting_section(run: Run[AioPlan], best: Best, samples: pd.DataFrame) -> Section:
+    """The settings that had a stream, from their first samples at that size."""
+    keys = samples.setting[samples.stage == sustained.STAGE]
+    shown = samples[samples.setting.isin([*keys, best.key]) & ~samples.stage.isin(EARLY_STAGES)]
+    panels = []
+    if best.sustained_over_bytes and len(shown):
+        writes = "write" in run.plan.workload.weights
+        totals = np.cumsum([sample.written_bytes if writes else sample.moved_bytes for sample in run.samples]) / GIB
+        moved = f"{'written' if writes else 'read'} since the sweep began (GiB)"
+        panel, axes = new_panel("sustained", "Speed as the bytes add up", moved, SPEED)
+        for op, found in shown.groupby("op"):
+            axes.plot(totals[found["sample"]], found.value, linewidth=0.8, markersize=3, label=op, **OP_STYLES[op])
+        held = sustained.lasting_samples(after_drops(run.samples, drops_in(run.samples)), best.chosen.key)
+        ends = (totals[run.samples.index(sample)] for sample in (held[0], held[-1]))
+        axes.axvspan(*ends, color=GREY, alpha=0.15, linewidth=0, label="reported")
+        from_zero(axes)
+        legend(axes)
+        panels.append(panel)
+    caption = "Each dot is one sample of the chosen setting. The reported speeds come from the shaded stretch."
+    return Section("The speed that lasts", caption, panels)
+
+
 def time_section(best: Best, samples: pd.DataFrame) -> Section:
     # Confirming against a slow baseline would look like a drive that keeps stalling.
     ordinary = samples[samples.stage.isin(["screen", "race", "grid", "confirm"]) & (samples.side != "baseline")]
-    timelines = {
-        ("timeline", "Speed over the run"): ordinary,
-        ("sustained", "The sustained run"): samples[samples.stage == "sustain"],
-    }
-    panels = [timeline_panel(*names, found, SPEED) for names, found in timelines.items() if len(found)]
+    panels = [timeline_panel("timeline", "Speed over the run", ordinary, SPEED)] if len(ordinary) else []
     caption = (
         "Lines follow the median. A fall means drift, heat or a full write cache. Dashed lines are the baseline's."
     )

@@ -16,6 +16,8 @@ class AioOptions(Message):
     job_paths: bool = True
     # Turn huge pages off, also where the machine gives them unasked.
     ordinary_pages: bool = False
+    # Memory that is taken before any buffer, as a job's model takes it.
+    padding_bytes: int = 0
 
 
 class Measure(Message):
@@ -23,6 +25,9 @@ class Measure(Message):
     op: str
     size_bytes: int
     repeats: int
+    file_sets: int = 1
+    # A write is checked by the timed read that comes to its files later, and not by a read of its own.
+    checks_later: bool = False
     # Commands in a row with the same name share one fresh process. None means the rank's own.
     process: str | None = None
     huge_pages: bool = False

@@ -1,7 +1,7 @@
 """The plan of a run that times reads and writes, and what its samples cost."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Literal, TypeVar
 
 from nvmebench.aio_setting import Setting
@@ -15,9 +15,10 @@ from nvmebench.workload import OPS, PLAIN, Workload
 Strategy = Literal["race", "grid"]
 Device = Literal["cpu", "cuda"]
 
-# The default write budget of one drive: a base, more for a fast drive and for each further rank, and a cap.
+# What one drive's default write budget allows for deciding: a base, and more for a fast drive and for each further
+# rank. The cap is on the whole budget.
 BASE_WRITE_BUDGET = 10 * GIB
-FAST_BYTES_PER_SECOND = 4 * GIB
+FAST_BYTES_PER_SECOND = 8 * GIB
 _SECONDS_OF_EXTRA_SPEED = 5
 _BYTES_PER_FURTHER_RANK = 2 * GIB
 MAX_WRITE_BUDGET = 256 * GIB
@@ -25,6 +26,22 @@ MAX_WRITE_BUDGET = 256 * GIB
 REDUCED_TRIALS = 64
 DEFAULT_SECONDS = 3600.0
 _MAX_BYTES = 2**62
+
+
+@dataclass(frozen=True)
+class JobScale:
+    """How large the job is for which a sweep decides. Sizes are for one rank."""
+
+    # A pass with tensors like the job's, and the files that the job swaps to.
+    pass_bytes: int
+    working_set_bytes: int
+    # What the job writes in two steps, or reads if it writes nothing.
+    stream_bytes: int
+    # What the default write budget allows: for deciding, and for the working set and the stream.
+    deciding_bytes: int
+    lasting_bytes: int
+    # Whether the working set and the stream are those of the user's model.
+    is_known: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,17 +55,28 @@ class Limits:
     write_budget_bytes: int | None = None
     # Trials that the default budget must have room for, at the size that is chosen.
     least_visits: int = 0
+    # The memory that a worker takes before its buffers.
+    padding_bytes: int = 0
+    # Without this, a run is confirmed at the size of its search, and ends there.
+    job: JobScale | None = None
+
+    def deciding_budget(
+        self, ranks: int, bytes_per_second: float = 0.0, size_bytes: int = 0, needed_bytes: int = 0
+    ) -> float:
+        """The part of the default write budget that is for all but the working set and the stream."""
+        ranks_each = ranks / self.drives
+        extra_speed = max(0.0, bytes_per_second / self.drives - FAST_BYTES_PER_SECOND)
+        grown = BASE_WRITE_BUDGET + _SECONDS_OF_EXTRA_SPEED * extra_speed + _BYTES_PER_FURTHER_RANK * (ranks_each - 1)
+        for_job = self.job.deciding_bytes if self.job else 0
+        needed = ranks * max(self.least_visits * size_bytes, REDUCED_TRIALS * (self.io_bytes or 0), for_job)
+        return max(grown * self.drives, needed, needed_bytes)
 
     def write_budget(
         self, ranks: int, bytes_per_second: float = 0.0, size_bytes: int = 0, needed_bytes: int = 0
     ) -> int:
-        if self.write_budget_bytes:
-            return self.write_budget_bytes
-        ranks_each = ranks / self.drives
-        extra_speed = max(0.0, bytes_per_second / self.drives - FAST_BYTES_PER_SECOND)
-        grown = BASE_WRITE_BUDGET + _SECONDS_OF_EXTRA_SPEED * extra_speed + _BYTES_PER_FURTHER_RANK * (ranks_each - 1)
-        needed = ranks_each * max(self.least_visits * size_bytes, REDUCED_TRIALS * (self.io_bytes or 0))
-        return int(min(MAX_WRITE_BUDGET, max(grown, needed, needed_bytes / self.drives)) * self.drives)
+        wanted = self.deciding_budget(ranks, bytes_per_second, size_bytes, needed_bytes)
+        wanted += ranks * self.job.lasting_bytes if self.job else 0
+        return self.write_budget_bytes or int(min(MAX_WRITE_BUDGET * self.drives, wanted))
 
 
 def _is_possible(workload: Workload) -> bool:
@@ -74,11 +102,13 @@ class TransferPlan(Plan):
         super().__post_init__()
         require(self.settings, "it has no settings")
         require(self.workload.traffic and _is_possible(self.workload), "its workload is impossible")
-        sizes = (limits.largest_bytes, limits.drives, limits.io_bytes or 1, limits.least_visits + 1)
+        sizes: tuple[int, ...] = (limits.largest_bytes, limits.drives, limits.io_bytes or 1, limits.least_visits + 1)
+        sizes += (limits.padding_bytes + 1, *(astuple(limits.job)[:-1] if limits.job else ()))
         require(all(0 < size < _MAX_BYTES for size in sizes), "it has an impossible size")
 
     def could_have_taken(self, sample: Sample) -> bool:
-        return sample.request.op in OPS and sample.request.size_bytes > 0 and not sample.steps
+        request = sample.request
+        return request.op in OPS and min(request.size_bytes, request.file_sets) > 0 and not sample.steps
 
     def default_budget(self) -> Budget:
         return Budget(DEFAULT_SECONDS, self.limits.write_budget(self.ranks))
@@ -109,7 +139,8 @@ class TransferCosts(CostModel):
 
     def setup_bytes_after(self, last: Request | None, request: Request) -> int:
         """What must be written before `request`, if the files of `last` are still in place."""
-        return 0 if last and last.size_bytes == request.size_bytes else self.setup_bytes(request.size_bytes)
+        is_same = last and (last.size_bytes, last.file_sets) == (request.size_bytes, request.file_sets)
+        return 0 if is_same else self.setup_bytes(request.size_bytes) * request.file_sets
 
 
 Engine = Literal["aio", "gds"]

@@ -4,9 +4,10 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from nvmebench.aio_setting import Setting
+from nvmebench.drive.job_scale import job_scale
 from nvmebench.drive.plan import A, Limits, Strategy
 from nvmebench.drive.sizing import MIN_PASS_BYTES, SMALL_PASS_BYTES
 from nvmebench.errors import InputError, NvmebenchError
@@ -27,6 +28,8 @@ _RAM_SHARE, _DISK_SHARE, _MEMLOCK_SHARE = 0.4, 0.9, 15 / 16
 # Enough locked memory for the largest pass that calibration chooses.
 _AMPLE_MEMLOCK_BYTES = 2 * GIB
 _SHRINK_RATIO = 0.9
+# The memory before a worker's buffers: at most so much, so many passes, and this share of the RAM.
+_MAX_PADDING_BYTES, _PADDING_PASSES, _PADDING_RAM_SHARE = GIB, 32, 0.15
 # Beside a grid's own trials: the confirmation's, and half as many again for calibration and files.
 _TRIALS_BESIDE_GRID = 3 * RESERVED_PAIRS
 # A workload that only reads still writes its files, and does so again if the run is resumed.
@@ -46,14 +49,22 @@ class _SizeLimit:
         return self.remedy or memlock_fix(needed_bytes)
 
 
+def _disk_limit(places: Sequence[RankInfo]) -> _SizeLimit:
+    def size_at(place: RankInfo) -> int:
+        return int(place.drive.free_bytes * _DISK_SHARE) // ranks_on_drive(places, place)
+
+    place = min(places, key=size_at)
+    return _SizeLimit(
+        size_at(place), f"{place.path} has {format_size(place.drive.free_bytes)} free", "Free some space."
+    )
+
+
 def _tightest_limit(places: Sequence[RankInfo]) -> _SizeLimit:
-    bounds = []
+    bounds = [_disk_limit(places)]
     for place in places:
-        ram, disk = place.available_ram_bytes, place.drive.free_bytes
+        ram = place.available_ram_bytes
         limit = f"{place.host} has {format_size(ram)} of RAM available"
         bounds.append(_SizeLimit(int(ram * _RAM_SHARE) // ranks_on_host(places, place), limit, "Free some RAM."))
-        limit = f"{place.path} has {format_size(disk)} free"
-        bounds.append(_SizeLimit(int(disk * _DISK_SHARE) // ranks_on_drive(places, place), limit, "Free some space."))
         if place.memlock_bytes is not None:
             limit = f"the memlock limit on {place.host} is {format_size(place.memlock_bytes)}"
             bounds.append(_SizeLimit(int(place.memlock_bytes * _MEMLOCK_SHARE), limit))
@@ -67,6 +78,16 @@ def require_room(workload: Workload, places: Sequence[RankInfo], size_bytes: int
         raise InputError(
             f"Each rank needs {format_size(needed)} of RAM and of disk, with some to spare, but {bound.limit}. {fix}"
         )
+
+
+def free_disk_bytes(places: Sequence[RankInfo]) -> int:
+    """What each rank may fill with files."""
+    return _disk_limit(places).size_bytes
+
+
+def padding_bytes(places: Sequence[RankInfo], pass_bytes: int | None) -> int:
+    ram = min(place.available_ram_bytes // ranks_on_host(places, place) for place in places)
+    return int(min(_MAX_PADDING_BYTES, _PADDING_PASSES * (pass_bytes or math.inf), _PADDING_RAM_SHARE * ram))
 
 
 def _largest_size(workload: Workload, bound: _SizeLimit) -> int:
@@ -141,9 +162,13 @@ def make_plan(
     io_bytes: int | None,
     write_budget_bytes: int | None,
     strategy: Strategy = "race",
+    job: Literal["known", "assumed"] | None = None,
     **own_fields: Any,
 ) -> A:
-    """The part of the grid that can run in these places, and the limits that they set."""
+    """The part of the grid that can run in these places, and the limits that they set.
+
+    With `job`, the run decides at that job's size, and ends with a stream.
+    """
     settings, left_out, align_bytes = _runnable(grid, baseline, places, io_bytes)
     workload, bound = replace(workload, align_bytes=align_bytes), _tightest_limit(places)
     require_room(workload, places, io_bytes or MIN_PASS_BYTES, " Or lower --io-size." if io_bytes else "")
@@ -154,12 +179,16 @@ def make_plan(
         findings.append(
             Finding("warning", "transfer size", seen, bound.fix(_AMPLE_MEMLOCK_BYTES), code="transfer-size-capped")
         )
+    drives = len({place.drive_id for place in places})
+    scale = job_scale(workload, len(places) / drives, free_disk_bytes(places), is_known=job == "known")
     limits = Limits(
         largest_bytes=largest,
-        drives=len({place.drive_id for place in places}),
+        drives=drives,
         io_bytes=io_bytes,
         write_budget_bytes=write_budget_bytes,
         least_visits=ROUNDS * len(settings) + _TRIALS_BESIDE_GRID if strategy == "grid" else 0,
+        padding_bytes=padding_bytes(places, io_bytes),
+        job=scale if job else None,
     )
     _require_write_budget(limits, workload, len(places))
     return plan_type(

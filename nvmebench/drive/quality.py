@@ -43,31 +43,41 @@ def noise_and_drift(ranking: Ranking) -> list[Finding]:
     return findings
 
 
-def drive_counter_findings(
-    samples: Sequence[Sample], places: Sequence[RankInfo], workload: Workload, place: RankInfo
-) -> list[Finding]:
-    """Hold the bytes that were timed against what one drive's own counters saw meanwhile."""
-    findings = []
-    overlapped = any(traffic.overlapped for traffic in workload.traffic)
+def _counted_bytes(
+    samples: Sequence[Sample], places: Sequence[RankInfo], place: RankInfo
+) -> Iterator[tuple[str, float, dict[str, int]]]:
+    """For each sample: its op, the bytes that it moved on one drive, and those that the drive's counters saw, by op."""
     share = ranks_on_drive(places, place) / len(places)
-    seen_share, foreign, ours = defaultdict(list), 0.0, 0.0
     for sample in samples:
         rank = sample.ranks[place.rank] if place.rank < len(sample.ranks) else None
         if rank and rank.device_read_bytes is not None and rank.device_written_bytes is not None:
             counted = {"read": rank.device_read_bytes, "write": rank.device_written_bytes}
-            moved = sample.moved_bytes * share
-            seen_share[sample.request.op].append(counted[sample.request.op] / moved)
-            if not (overlapped and sample.request.op == "write"):
-                foreign += max(0, sum(counted.values()) - moved)
-                ours += moved
+            yield sample.request.op, sample.moved_bytes * share, counted
+
+
+def foreign_share(samples: Sequence[Sample], places: Sequence[RankInfo], workload: Workload, place: RankInfo) -> float:
+    """The bytes that others moved on one drive during the samples, over our own."""
+    overlapped = any(traffic.overlapped for traffic in workload.traffic)
+    found = [one for one in _counted_bytes(samples, places, place) if not (overlapped and one[0] == "write")]
+    foreign = sum(max(0, sum(counted.values()) - moved) for _, moved, counted in found)
+    return foreign / sum(moved for _, moved, _ in found) if found else 0.0
+
+
+def drive_counter_findings(
+    samples: Sequence[Sample], places: Sequence[RankInfo], workload: Workload, place: RankInfo
+) -> list[Finding]:
+    """Hold the bytes that were timed against what one drive's own counters saw meanwhile."""
+    findings, seen_share = [], defaultdict(list)
+    for op, moved, counted in _counted_bytes(samples, places, place):
+        seen_share[op].append(counted[op] / moved)
     where = f"{place.drive.counted_device} on {place.host}"
     for op, shares in seen_share.items():
         if median(shares) < _MIN_SEEN_SHARE:
             seen = f"The counters of {where} saw only {median(shares):.0%} of the bytes of a {op}."
             fix = "A cache or compression is answering, so these speeds are not the drive's. Use ext4 or XFS."
             findings.append(Finding("warning", "counters", seen, fix, code="counters-disagree"))
-    if foreign > _FOREIGN_SHARE * ours:
-        seen = f"Other traffic on {where} added {foreign / ours:.0%} to the bytes that were measured."
+    if (foreign := foreign_share(samples, places, workload, place)) > _FOREIGN_SHARE:
+        seen = f"Other traffic on {where} added {foreign:.0%} to the bytes that were measured."
         findings.append(
             Finding("warning", "other traffic", seen, "Measure again when the drive is idle.", code="other-traffic")
         )

@@ -14,14 +14,17 @@ from nvmebench.aio_setting import Setting
 from nvmebench.drive import huge_pages
 from nvmebench.drive.best import Best
 from nvmebench.drive.drive_limit import describe_limit
+from nvmebench.drive.drops import after_drops, drops_in
 from nvmebench.drive.figures import (
     SPEED,
     factors_section,
     heat_maps_section,
+    lasting_section,
     pages_section,
     ranks_section,
     time_section,
 )
+from nvmebench.drive.fio import fio_job
 from nvmebench.drive.plan import AioPlan, TransferPlan
 from nvmebench.knobs import AXES, KNOBS
 from nvmebench.report.content import MAX_LISTED, Cell, Fact, Listing, Table, number_cell
@@ -203,28 +206,39 @@ def _remarks(best: Best, on_settings: str, pages: Comparison | None, alike: tupl
     if pages:
         key = pages.keys["baseline"]
         setting = "" if key == Setting.from_key(best.chosen.key).on_libaio.key else f" with {setting_name(key)}"
-        if best.env and best.gain:
-            compared = f"Huge pages were compared{setting}. " if setting else ""
-            lines.append(
-                f"{compared}A job's larger buffers may gain less from huge pages; `verify --best` times its steps."
-            )
-        else:
+        if not (best.env and best.gain):
             outcome = "a confirmed gain" if best.env else "no confirmed gain"
             lines.append(f"Huge pages: reads{setting} are {pages.gain} as fast; {outcome}.")
+        elif setting:
+            lines.append(f"Huge pages were compared{setting}.")
     if best.gds:
         paths = f" Against the bounce path it measured {best.gds.gain}." if best.gds.gain else ""
         lines.append(f"gds_handle's mode: {best.gds.mode} ({best.gds.evidence}).{paths}")
-    if best.sustained_bytes_per_second:
-        lines.append(f"Sustained: {format_speed(best.sustained_bytes_per_second)} at the end of the sustained run.")
     return lines
 
 
+def _lasting_remarks(plan: AioPlan, best: Best) -> list[str]:
+    if not best.sustained_over_bytes:
+        return []
+    over = f"{format_size(best.sustained_over_bytes)} of unbroken {plan.workload.streamed_op}s"
+    if not plan.limits.job:
+        return [f"The stream's speed was {format_speed(best.sustained_bytes_per_second)} over {over}."]
+    speeds = {"read": (best.read_bytes_per_second, best.read_interval)}
+    speeds["write"] = (best.write_bytes_per_second, best.write_interval)
+    shown = " and ".join(f"{op}s at {format_speed(*figures)}" for op, figures in speeds.items() if figures[0])
+    mixed = ", with reads between them" if len(plan.workload.weights) > 1 else ""
+    if best.may_be_on_credit:
+        return [f"It {shown}, perhaps on burst credit. That held over {over}{mixed}."]
+    return [f"It {shown}. That held over {over}{mixed}."]
+
+
 def _table(best: Best) -> Table:
-    if best.challenger:
+    if best.challenger and best.gain:
         entries = list(zip(side_labels(best), (best.baseline, best.challenger), strict=True))
         caption = f"Medians of {best.pairs} fresh, interleaved pairs, with 95% intervals"
     else:
-        others = (one for one in best.alternatives[:_RUNNERS_UP] if one.key != best.key)
+        has_slowed = best.slowed_after_bytes is not None
+        others = (one for one in best.alternatives[:_RUNNERS_UP] if one.key != best.key and not has_slowed)
         entries = [("leader", best.chosen), *(("runner-up", one) for one in others)]
         caption = "Estimates from the search"
     rows = [
@@ -265,7 +279,11 @@ def _next_step(plan: AioPlan, best: Best, best_path: Path | None) -> str:
 def _blocks(run: Run[AioPlan], best: Best) -> list[tuple[str, str]]:
     if best.key in best.disqualified:
         return []
-    return [("What to run", _next_step(run.plan, best, run.folder / BEST)), ("The aio block", _aio_block(best))]
+    return [
+        ("What to run", _next_step(run.plan, best, run.folder / BEST)),
+        ("The aio block", _aio_block(best)),
+        ("The same setting as a job for fio", fio_job(run, best)),
+    ]
 
 
 def _job(plan: AioPlan) -> str:
@@ -285,34 +303,42 @@ def _drive_speeds(run: Run[AioPlan], best: Best) -> list[DriveSpeed]:
     ]
 
 
+def _latest(run: Run[AioPlan]) -> list[int]:
+    """The numbers of the samples that still count after the drive's last drop."""
+    counting = set(map(id, after_drops(run.samples, drops_in(run.samples))))
+    return [number for number, sample in enumerate(run.samples) if id(sample) in counting]
+
+
 def report(conclusion: Conclusion[Any, Best]) -> Report:
     run, plan, best = conclusion.run, conclusion.run.plan, conclusion.best
     on_settings, alike = verdict_headline(conclusion, setting_name), _alike_settings(best, conclusion.ranking)
     # The trial that decided whether to advise huge pages.
     pages = huge_pages.deciding_trial(run.samples) or huge_pages.read_pages(run.samples, best.chosen.key)
+    if best.slowed_after_bytes is not None:  # Both are from before the drop.
+        pages = alike = None
     samples = speed_samples(run, setting_columns)
-    searched = samples[samples.stage.isin(SEARCH_STAGES)]
+    searched, latest = samples[samples.stage.isin(SEARCH_STAGES)], samples[samples["sample"].isin(_latest(run))]
     settings = cache(partial(settings_frame, conclusion, samples, setting_columns))
 
-    of_search: list[Callable[[], Section]] = [
-        lambda: heat_maps_section(plan, best, searched, settings(), folded=bool(alike)),
-        lambda: factors_section(plan, best, searched, settings()),
-    ]
-    every_map = [lambda: heat_maps_section(plan, best, searched, settings(), every_map=True)]
+    def of_search(section: Callable[..., Section], **options: bool) -> list[Callable[[], Section]]:
+        return [lambda: section(plan, best, searched, settings(), **options)] if len(searched) else []
+
     sections: list[Callable[[], Section]] = [
-        partial(confirmation_section, best, samples, SPEED),
-        *(of_search if len(searched) else []),
+        *of_search(heat_maps_section),
+        partial(lasting_section, run, best, samples),
+        partial(confirmation_section, best, latest, SPEED),
+        partial(pages_section, best, latest, pages),
+        *of_search(factors_section),
         partial(time_section, best, samples),
         partial(ranks_section, run, best),
     ]
-    sections.insert(0 if best.env or best.gds else len(sections), partial(pages_section, best, samples, pages))
     headings = [knob.heading for knob in AXES.values()]
     return Report(
         run=run,
         best=best,
         headline=_headline(best, on_settings, pages),
         tone="improved" if best.env and best.gain else best.verdict,
-        remarks=_remarks(best, on_settings, pages, alike),
+        remarks=[*_lasting_remarks(plan, best), *_remarks(best, on_settings, pages, alike)],
         table=_table(best),
         next_step=partial(_next_step, plan, best),
         subject=subject(run, _job(plan)),
@@ -320,12 +346,12 @@ def report(conclusion: Conclusion[Any, Best]) -> Report:
         sections=sections,
         listing=lambda: settings_listing(plan, best, settings(), headings, _setting_cells, _setting_tags),
         facts=run_facts(run, workload_fact(plan)),
-        further_sections=every_map if len(searched) else [],
+        further_sections=of_search(heat_maps_section, every_map=True),
         frames=lambda run: {"settings": settings().reset_index(), "ranks": ranks_frame(run)},
         aspects=transfer_aspects(conclusion, setting_name) | pages_aspect(best),
         chosen_name=setting_name(chosen_key(conclusion)),
         chosen_figures=chosen_speeds(best),
-        samples_by_role=samples_by_role(conclusion, samples),
+        samples_by_role=samples_by_role(conclusion, latest),
         quantity=SPEED,
         drive_speeds=_drive_speeds(run, best),
     )

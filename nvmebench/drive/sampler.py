@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from nvmebench.aio_setting import Setting
-from nvmebench.drive import huge_pages
+from nvmebench.drive import huge_pages, sustained
 from nvmebench.drive.gds_mode import DIRECT
 from nvmebench.drive.messages import BATCH_SECONDS, AioOptions, Failed, Measure, Timed
 from nvmebench.drive.plan import AioPlan, TransferCosts
@@ -182,7 +182,7 @@ class TransferSampler(Sampler):
             return [Failed(error=str(failure))]
 
     def _recover(self, request: Request, error: str) -> None:
-        needed = self._costs.workload.footprint_bytes(request.size_bytes)
+        needed = self._costs.workload.footprint_bytes(request.size_bytes) * request.file_sets
         for folder in self._context.folders:
             if os.strerror(errno.ENOSPC) in error or shutil.disk_usage(folder).free < min(needed, MIB):
                 raise NvmebenchError(
@@ -202,6 +202,7 @@ def aio_sampler(
     service: str = "nvmebench.drive.child.service:AioService",
     *,
     ordinary_pages: bool = False,
+    unbroken_stage: str = sustained.STAGE,
     streams_alone: Callable[[Request], bool] = lambda request: False,
 ) -> TransferSampler:
     """Times the plan's workload, with the setting that a request's key spells."""
@@ -212,6 +213,7 @@ def aio_sampler(
         gds=plan.engine == "gds",
         job_paths=plan.job_paths,
         ordinary_pages=ordinary_pages,
+        padding_bytes=plan.limits.padding_bytes,
     )
 
     def command_for(request: Request) -> Measure:
@@ -220,6 +222,8 @@ def aio_sampler(
             op=request.op,
             size_bytes=request.size_bytes,
             repeats=request.repeats,
+            file_sets=request.file_sets,
+            checks_later=request.stage == unbroken_stage,
             process=request.process,
             huge_pages=request.huge_pages,
             new_buffer=request.stage == huge_pages.STAGE,

@@ -5,15 +5,18 @@ On a drive with burst credit, each sample is a stream that spends the credit bef
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median
 
 from nvmebench.drive.best import DriveLimit
 from nvmebench.drive.drive_limit import MAX_READ_PASSES, steady_speeds
+from nvmebench.drive.drops import EARLY_STAGES, Drop
+from nvmebench.drive.job_scale import JOB_TRIALS, SCREENING_SHARE
+from nvmebench.drive.messages import BATCH_SECONDS
 from nvmebench.drive.plan import REDUCED_TRIALS, Limits, TransferCosts
 from nvmebench.errors import NvmebenchError
-from nvmebench.search.budget import TYPICAL, Budget
-from nvmebench.search.confirm import MIN_PAIRS, MIN_TRIALS, RESERVED_PAIRS, Pairing, pair_allowance
+from nvmebench.search.budget import NOTHING, TYPICAL, Budget
+from nvmebench.search.confirm import MIN_PAIRS, RESERVED_PAIRS, Pairing, pair_allowance
 from nvmebench.search.grid import measure_baseline
 from nvmebench.search.race import BASE_TRIALS
 from nvmebench.search.samples import SEARCH_STAGES, Sample, SampleSize, Stream
@@ -24,7 +27,6 @@ MIN_PASS_BYTES = MIB
 # Below this, settings are cut before transfers are shrunk.
 SMALL_PASS_BYTES = 32 * MIB
 _MAX_STREAM_BYTES = GIB
-_UNPLANNED_BYTES = 5 * GIB
 # Trials in a whole search (6 pay for calibration and the files), and in the narrowest that is still worth its size.
 _FULL_TRIALS = BASE_TRIALS + 2 * RESERVED_PAIRS + 6
 _NARROW_TRIALS = 32
@@ -36,8 +38,14 @@ _MIN_SAMPLE_SECONDS, _MAX_SAMPLE_SECONDS, _FASTEST_BYTES_PER_SECOND = 0.015, 0.1
 _RECALIBRATION_RATIO = 4
 # Makes up for sizes being rounded down.
 _SIZE_MARGIN = 1.1
-# What the confirmation may take of the budgets to run at a job's real sizes, when the search cannot.
-_REAL_SIZE_SHARE = 0.55
+# The decision gets a size of its own if the budgets pay for passes this many times as large as the screening's.
+_MIN_SIZE_RATIO = 2
+# The working set and the stream may take this share of a budget, and more if deciding has all that it can use.
+_LASTING_SHARE, _DECIDING_SECONDS = 0.5, 300
+# Checking data, and allocating new files, take up to this many times as long as the transfers alone.
+_UNTIMED_RATIO = 2
+# Tiny passes would otherwise make a working set of very many files.
+_MAX_FILE_SETS = 1024
 # With screening and checks, a trial comes with about this many reads.
 _READS_PER_TRIAL = 4
 # For the search, and for resuming it twice.
@@ -53,7 +61,9 @@ class Sizing:
     bytes_per_second: float
     # The setting that calibrated.
     reference: str
-    tries_pages: bool = False
+    # What is kept for writing the confirmation's files, and for the stream at the end.
+    for_files: Budget = NOTHING
+    for_stream: Budget = NOTHING
     # What trials of this size really took, over what the first samples led to expect.
     time_correction: float = 1.0
 
@@ -78,8 +88,43 @@ def first_size(limits: Limits, ranks: int, share: float) -> int:
     return limits.io_bytes or round_transfer_size(room)
 
 
+@dataclass(frozen=True)
+class _Lasting:
+    """What the budgets allow of a job's working set, on each rank, and of its stream."""
+
+    working_set_bytes: float = 0
+    cost: Budget = NOTHING
+    seconds_per_byte: float = 0
+
+    @staticmethod
+    def within(
+        spare: Budget, least: Budget, deciding_bytes: float, limits: Limits, ranks: int, speeds: Mapping[str, float]
+    ) -> "_Lasting":
+        """A verdict comes first, and takes `least`. The working set and the stream shrink alike."""
+        if not (job := limits.job):
+            return _Lasting()
+        seconds_per_byte = _UNTIMED_RATIO * sum(1 / speed for speed in speeds.values())
+        written = job.working_set_bytes + (job.stream_bytes if "write" in speeds else 0)
+        wanted = Budget(seconds_per_byte * (job.working_set_bytes + job.stream_bytes), written).scaled(ranks)
+        room = spare.scaled(_LASTING_SHARE).at_least(spare - Budget(_DECIDING_SECONDS, deciding_bytes))
+        share = max(0.0, min(1.0, wanted.times_in(room.at_most(spare - least))))
+        return _Lasting(share * job.working_set_bytes, wanted.scaled(share), seconds_per_byte)
+
+    def added_to(self, sizing: Sizing, costs: TransferCosts) -> Sizing:
+        size = sizing.confirmation
+        set_bytes = costs.setup_bytes(size.size_bytes)
+        sets = max(1, min(_MAX_FILE_SETS, round(self.working_set_bytes * costs.ranks) // set_bytes))
+        is_same = sets == 1 and size.size_bytes == sizing.search.size_bytes
+        for_files = NOTHING if is_same else Budget(self.seconds_per_byte, 1).scaled(sets * set_bytes)
+        for_stream = (self.cost - for_files).at_least(NOTHING)
+        return replace(sizing, confirmation=replace(size, file_sets=sets), for_files=for_files, for_stream=for_stream)
+
+
 class Calibration:
-    """Sizes the search to take `share` of the budgets. The first of `references` that works measures the drive."""
+    """Sizes the search to take `share` of what the lasting speed leaves of the budgets.
+
+    The first of `references` that works measures the drive.
+    """
 
     def __init__(
         self,
@@ -92,7 +137,7 @@ class Calibration:
         share: float,
     ) -> None:
         self._session, self._limits, self._share = session, limits, share
-        self._workload, self._ranks = costs.workload, costs.ranks
+        self._costs, self._workload, self._ranks = costs, costs.workload, costs.ranks
         self._baseline, self._references = baseline, list(references)
         self._lead_op = "read" if "read" in session.weights else "write"
         # A resumed run that had got further does not calibrate again.
@@ -104,22 +149,17 @@ class Calibration:
         speed = self._speeds[self._lead_op]
         self._seconds = sample_seconds(speed / limits.drives)
         wanted = min(_MAX_STREAM_BYTES, max(SMALL_PASS_BYTES, _SIZE_MARGIN * speed * self._seconds / self._ranks))
-        written = limits.write_budget(self._ranks, speed, limits.io_bytes or round_transfer_size(wanted))
-        session.budget = Budget(session.budget.seconds, written)
-        self._spare = session.left_after("calibrate").scaled(self._share)
-        # A default budget is a limit for large jobs and slow baselines, not an amount to use up.
-        unused = (
-            0 if limits.write_budget_bytes or limits.least_visits else _UNPLANNED_BYTES * limits.drives * self._share
-        )
-        self._planned_share = 1 - unused / self._spare.written_bytes if unused < self._spare.written_bytes else 1.0
+        needs = (self._ranks, speed, limits.io_bytes or round_transfer_size(wanted))
+        session.budget = Budget(session.budget.seconds, limits.write_budget(*needs))
+        spare, least = session.left_after("calibrate"), self._cost(_NARROW_TRIALS).scaled(1 / self._share)
+        lasting = _Lasting.within(spare, least, limits.deciding_budget(*needs), limits, self._ranks, self._speeds)
+        self._spare = (spare - lasting.cost).scaled(self._share)
         self._trials = max(_FULL_TRIALS, limits.least_visits)
-        search_bytes, confirmation_bytes = self._pass_sizes(wanted)
-        search = self._sample_size(search_bytes, session.taken(*SEARCH_STAGES))
-        if confirmation_bytes == search_bytes:
-            confirmation = search.unless_recorded(session.taken("confirm"))
-        else:
-            confirmation = self._sample_size(confirmation_bytes, session.taken("confirm"))
-        return Sizing(search, confirmation, speed, self._references[0])
+        search, confirmation = self._sample_sizes(wanted)
+        search = search.unless_recorded(session.taken(*SEARCH_STAGES))
+        decided = [sample for sample in session.samples if sample.request.stage not in EARLY_STAGES]
+        confirmation = confirmation.unless_recorded(decided[:1])
+        return lasting.added_to(Sizing(search, confirmation, speed, self._references[0]), self._costs)
 
     def _measure(self) -> None:
         session, limits, lead = self._session, self._limits, self._lead_op
@@ -164,8 +204,8 @@ class Calibration:
             raise NvmebenchError("No setting could be measured. Start a new run.")
         return median(sample.bytes_per_second for sample in taken)
 
-    def _fitting(self, trials: float, share: float = 1.0) -> float:
-        """The size at which so many trials use up a share of the budgets, the fewest pairs among them."""
+    def _cost(self, trials: float) -> Budget:
+        """Of so many trials at calibration's size, the fewest pairs among them."""
         session, size = self._session, SampleSize(self._size)
         cost = session.costs.of_trial(size).scaled(trials - 2 * MIN_PAIRS)
         cost += pair_allowance(session, Pairing(size), self._baseline).scaled(MIN_PAIRS)
@@ -173,39 +213,42 @@ class Calibration:
             cost += Budget(0, _FILE_WRITES * session.model.setup_bytes(self._size))
         if "read" in session.weights:
             cost += session.costs.of_request(size.request("screen", TYPICAL, "read")).scaled(trials)
-        return min(self._limits.largest_bytes, self._size * cost.times_in(self._spare.scaled(share)))
+        return cost
 
-    def _pass_sizes(self, wanted: float) -> tuple[int, int]:
-        """For the search and for the confirmation."""
-        if self._limits.io_bytes:
-            return self._limits.io_bytes, self._limits.io_bytes
-        in_full = max(SMALL_PASS_BYTES, self._fitting(self._trials, self._planned_share))
-        chosen = round_transfer_size(min(wanted, in_full, self._fitting(_NARROW_TRIALS)))
-        real = self._workload.real_size_bytes
-        if not real or real <= chosen:
-            return chosen, chosen
-        if real <= self._fitting(REDUCED_TRIALS):
-            return real, real
-        if real <= self._fitting(MIN_TRIALS, _REAL_SIZE_SHARE):
-            return max(chosen // 2, round_transfer_size(self._fitting(REDUCED_TRIALS, 1 - _REAL_SIZE_SHARE))), real
-        chosen = max(chosen, round_transfer_size(self._fitting(REDUCED_TRIALS)))
-        return chosen, chosen
+    def _fitting(self, trials: float, share: float = 1.0) -> float:
+        """The size at which so many trials use up a share of the budgets."""
+        return min(self._limits.largest_bytes, self._size * self._cost(trials).times_in(self._spare.scaled(share)))
 
-    def _sample_size(self, size_bytes: int, recorded: Sequence[Sample]) -> SampleSize:
-        """Repeat a pass that is too short to time, as far as the budgets allow."""
-        size_bytes = recorded[0].request.size_bytes if recorded else size_bytes
-        read_share = self._spare.seconds / (_READS_PER_TRIAL * self._trials * self._seconds)
+    def _screening_bytes(self, wanted: float, share: float) -> int:
+        in_full = max(SMALL_PASS_BYTES, self._fitting(self._trials, share))
+        return round_transfer_size(min(wanted, in_full, self._fitting(_NARROW_TRIALS, share)))
+
+    def _sample_sizes(self, wanted: float) -> tuple[SampleSize, SampleSize]:
+        """For the search, and for all that decides. `wanted` is the pass that lasts long enough to be timed well."""
+        limits, job = self._limits, self._limits.job
+        size_bytes = limits.io_bytes or self._screening_bytes(wanted, 1)
+        if job and not limits.io_bytes:
+            fitting = self._fitting(JOB_TRIALS, 1 - SCREENING_SHARE)
+            large = job.pass_bytes if wanted <= job.pass_bytes <= fitting else 0
+            large = large or round_transfer_size(min(fitting, max(wanted, job.pass_bytes)))
+            small = self._screening_bytes(min(wanted, large / _MIN_SIZE_RATIO), SCREENING_SHARE)
+            if small >= SMALL_PASS_BYTES and large >= _MIN_SIZE_RATIO * small:
+                screening = self._sample_size(small, self._trials, SCREENING_SHARE, _MIN_SAMPLE_SECONDS)
+                return screening, self._sample_size(large, JOB_TRIALS, 1 - SCREENING_SHARE, self._seconds)
+            size_bytes = max(size_bytes, round_transfer_size(min(job.pass_bytes, self._fitting(REDUCED_TRIALS))))
+        size = self._sample_size(size_bytes, self._trials, 1, self._seconds)
+        return size, size
+
+    def _sample_size(self, size_bytes: int, trials: int, share: float, seconds: float) -> SampleSize:
+        """Repeat a pass that is shorter than `seconds`, as far as a share of the budgets allows so many trials."""
+        read_share = share * self._spare.seconds / (_READS_PER_TRIAL * trials * seconds)
         repeats = {}
         for op, speed in self._speeds.items():
-            needed = self._seconds * speed / (self._workload.pass_bytes(op, size_bytes) * self._ranks)
-            room = (
-                self._fitting(self._trials, self._planned_share) / size_bytes
-                if op == "write"
-                else read_share * needed + _ROUNDING
-            )
+            needed = seconds * speed / (self._workload.pass_bytes(op, size_bytes) * self._ranks)
+            room = self._fitting(trials, share) / size_bytes if op == "write" else read_share * needed + _ROUNDING
             # Even a very slow baseline has to fit.
-            repeats[op] = max(1, int(min(needed + _ROUNDING, room, self._fitting(_NARROW_TRIALS) / size_bytes)))
-        return SampleSize(size_bytes, repeats).unless_recorded(recorded)
+            repeats[op] = max(1, int(min(needed + _ROUNDING, room, self._fitting(_NARROW_TRIALS, share) / size_bytes)))
+        return SampleSize(size_bytes, repeats)
 
 
 # Linux hands out credit every tenth of a second. Lengths end between two of those, and even the shortest holds four.
@@ -246,9 +289,29 @@ def size_streams(
     sizes = [stream_size(stream, size_bytes, costs, limit, speeds) for stream in _STREAMS]
     needed = int(_TRIALS * session.costs.of_trial(sizes[-1]).written_bytes / share)
     session.budget = Budget(session.budget.seconds, limits.write_budget(costs.ranks, needed_bytes=needed))
-    spare = session.left_after("calibrate").scaled(share)
+    spare, least = session.left_after("calibrate"), session.costs.of_trial(sizes[-1]).scaled(_TRIALS / share)
+    deciding_bytes = limits.deciding_budget(costs.ranks, needed_bytes=needed)
+    of_ops = {op: speeds.get(op, fastest) for op in session.weights}
+    lasting = _Lasting.within(spare, least, deciding_bytes, limits, costs.ranks, of_ops)
+    spare = (spare - lasting.cost).scaled(share)
     trials = [session.costs.of_trial(size).times_in(spare) for size in sizes]
     choices = [(_TRIALS, 0), *((_MIN_TRIALS, number) for number in range(1, len(sizes)))]
     size = next((sizes[number] for needed, number in choices if trials[number] >= needed), sizes[-1])
     size = size.unless_recorded(session.taken(*SEARCH_STAGES))
-    return Sizing(size, size.unless_recorded(session.taken("confirm")), speeds.get("read", fastest), reference)
+    sizing = Sizing(size, size.unless_recorded(session.taken("confirm")), speeds.get("read", fastest), reference)
+    return lasting.added_to(sizing, costs)
+
+
+# In a pass that lasts this long, the credit that a limit grants between two samples hardly counts.
+_CREDIT_PROOF_SECONDS = 20 * BATCH_SECONDS
+
+
+def size_after(drop: Drop, size: SampleSize, costs: TransferCosts) -> SampleSize:
+    """The drive may now be under a limit. It also holds transfers back so far that huge pages no longer help."""
+    size, speed = replace(size, drops=size.drops + 1, huge_pages=False), drop.bytes_per_second_after
+    if size.stream:
+        return size
+    if costs.workload.pass_bytes(drop.op, size.size_bytes) * costs.ranks >= _CREDIT_PROOF_SECONDS * speed:
+        return replace(size, repeats={})
+    streams = stream_size(_STREAMS[-1], size.size_bytes, costs, DriveLimit(), {drop.op: speed})
+    return replace(size, repeats=streams.repeats, stream=streams.stream)

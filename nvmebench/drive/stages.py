@@ -1,4 +1,4 @@
-"""The stages of a sweep in order, from calibration to the sustained run, and how they share the budgets."""
+"""The stages of a sweep in order, from calibration to the stream at the end, and how they share the budgets."""
 
 import math
 from collections.abc import Sequence
@@ -6,26 +6,43 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from nvmebench.aio_setting import Setting
-from nvmebench.drive import gds, huge_pages
-from nvmebench.drive.candidates import KEEPS_LAYOUT, KEEPS_THRESHOLD, by_promise, candidates_of, one_of_each_block_size
+from nvmebench.drive import finals, gds, huge_pages, sustained
+from nvmebench.drive.candidates import (
+    KEEPS_LAYOUT,
+    KEEPS_THRESHOLD,
+    by_promise,
+    candidates_of,
+    groups_of,
+    one_of_each_block_size,
+)
 from nvmebench.drive.conclusion import ALTERNATIVE_STAGE
 from nvmebench.drive.drive_limit import LimitProbes, describe_limit, read_limit
-from nvmebench.drive.plan import AioPlan, Limits, Strategy, TransferCosts
-from nvmebench.drive.sizing import Calibration, Sizing, first_size, size_streams
-from nvmebench.drive.sustained import sustain
+from nvmebench.drive.drops import EARLY_STAGES, Drop, after_drops, drops_in
+from nvmebench.drive.job_scale import COMMON_WRITTEN_BYTES, JOB_TRIALS
+from nvmebench.drive.plan import DEFAULT_SECONDS, MAX_WRITE_BUDGET, AioPlan, Limits, Strategy, TransferCosts
+from nvmebench.drive.sizing import Calibration, Sizing, first_size, size_after, size_streams
 from nvmebench.search.budget import NOTHING, TYPICAL, Budget, BudgetSpent, spent_on
-from nvmebench.search.candidates import CandidateSet
+from nvmebench.search.candidates import Candidate, CandidateSet
 from nvmebench.search.comparison import read_comparison
-from nvmebench.search.confirm import MAX_PAIRS, RESERVED_PAIRS, Pairing, compare, confirm, confirmation_reserve
+from nvmebench.search.confirm import (
+    MAX_PAIRS,
+    MIN_PAIRS,
+    RESERVED_PAIRS,
+    Pairing,
+    compare,
+    confirm,
+    confirmation_reserve,
+    pair_allowance,
+)
 from nvmebench.search.grid import ROUNDS, grid
 from nvmebench.search.race import Race, screening_samples, trials_for
-from nvmebench.search.ranking import rank
+from nvmebench.search.ranking import Ranking, rank
 from nvmebench.search.samples import SEARCH_STAGES, SampleSize
 from nvmebench.search.session import Session, TooManyFailures
 from nvmebench.search.stats import EARLY_LOOKS
 from nvmebench.units import format_size, format_speed
 
-# Shares of the budgets: kept for a sustained run; left to libaio when GDS is tried too; the most for choosing pages.
+# Shares of the budgets: kept for a steady stream; left to libaio when GDS is tried too; the most for choosing pages.
 SUSTAINED_SHARE, _SHARE_BESIDE_GDS, _MAX_PAGES_SHARE = 0.5, 0.6, 0.25
 # If so many settings fail to calibrate, the baseline does it.
 _MAX_REFERENCES = 2
@@ -33,6 +50,7 @@ _MAX_REFERENCES = 2
 _POOR_BASELINE_RATIO = 1.5
 # Their numbers tell them from calibration's other samples. A tight budget does without them.
 _REHEARSAL_ROUNDS, _MIN_TRIALS_TO_REHEARSE = range(100, 103), 60
+_DECIDING_STAGES = (finals.STAGE, "gds", "confirm")
 
 
 @dataclass(frozen=True)
@@ -45,9 +63,13 @@ class SearchSpec:
     # Each has its twin in `settings`.
     gds_settings: Sequence[Setting] = ()
     huge_pages: bool = False
+    # The stream goes on until its speed is steady.
     sustain: bool = False
     # The write budget is our own choice, and may grow to what a limited drive needs.
     budget_may_grow: bool = False
+    # The user has set no time budget.
+    time_may_grow: bool = False
+    has_long_credit: bool = False
 
 
 def prepare(session: Session, costs: TransferCosts, spec: SearchSpec) -> Sizing:
@@ -76,7 +98,7 @@ def prepare(session: Session, costs: TransferCosts, spec: SearchSpec) -> Sizing:
         sizing = Calibration(session, costs, limits, baseline=baseline.key, references=keys, share=share).run()
     # Huge pages make requests larger and cheaper, which is no help against a limit on bytes.
     if spec.huge_pages and not (limit and limit.read_bytes_per_second):
-        sizing = _with_best_pages(session, replace(sizing, tries_pages=True), baseline.key)
+        sizing = _with_best_pages(session, sizing, baseline.key)
     return sizing if limit else replace(sizing, time_correction=_rehearse(session, sizing))
 
 
@@ -84,7 +106,7 @@ def _rehearse(session: Session, sizing: Sizing) -> float:
     """Time a few trials as the search will take them. The first also makes the files and the buffer."""
     size, key = sizing.search, sizing.reference
     keep = session.costs.of_trial(size).scaled(_MIN_TRIALS_TO_REHEARSE)
-    if not session.taken(*SEARCH_STAGES, "gds", "confirm"):
+    if not session.taken(*SEARCH_STAGES, *_DECIDING_STAGES):
         for number in _REHEARSAL_ROUNDS:
             if all(sample.request.round != number for sample in session.taken("calibrate")):
                 session.trial([size.request("calibrate", key, op, number) for op in session.weights], keep)
@@ -94,7 +116,7 @@ def _rehearse(session: Session, sizing: Sizing) -> float:
 
 
 def _with_best_pages(session: Session, sizing: Sizing, baseline: str) -> Sizing:
-    if not session.taken(*SEARCH_STAGES, "gds", "confirm"):
+    if not session.taken(*SEARCH_STAGES, *_DECIDING_STAGES):
         begun = session.taken(huge_pages.STAGE)
         own, other = (huge_pages.pair_seconds(session, sizing.search, key) for key in (baseline, sizing.reference))
         is_poor = own > _POOR_BASELINE_RATIO * other or sizing.search.stream
@@ -110,12 +132,12 @@ def _with_best_pages(session: Session, sizing: Sizing, baseline: str) -> Sizing:
         # A faster stream takes more passes to last as long.
         repeats = {op: math.ceil(count * trial.gain.ratio) for op, count in size.repeats.items()}
         size = replace(size, huge_pages=True, repeats=repeats if size.stream else size.repeats)
-        return size.unless_recorded(session.taken(*stages))
+        return size.unless_recorded(session.taken(*stages)[:1])
 
     return replace(
         sizing,
         search=on_huge_pages(sizing.search, *SEARCH_STAGES),
-        confirmation=on_huge_pages(sizing.confirmation, "confirm"),
+        confirmation=on_huge_pages(sizing.confirmation, *_DECIDING_STAGES),
         bytes_per_second=trial.speeds("challenger")["read"],
     )
 
@@ -125,7 +147,8 @@ def search_spec(plan: AioPlan, settings: Sequence[Setting]) -> SearchSpec:
     runnable = set(on_libaio)
     on_gds = [setting for setting in settings if setting.use_gds and setting.on_libaio in runnable]
     baseline = Setting.from_key(plan.baseline)
-    return SearchSpec(on_libaio, baseline, plan.limits, plan.strategy, on_gds, plan.huge_pages, plan.sustain)
+    spec = SearchSpec(on_libaio, baseline, plan.limits, plan.strategy, on_gds, plan.huge_pages, plan.sustain)
+    return replace(spec, time_may_grow=not plan.time_budget_seconds)
 
 
 # The search is cut short so as to stay within this many times what was announced.
@@ -134,10 +157,13 @@ _FORECAST_MARGIN = 1.5
 _TRIALS_EACH_IF_LIMITED = 1
 # A stream lasts long enough to vary little.
 _MAX_STREAM_PAIRS = 10
+# A drive that keeps slowing down is followed so far.
+_MAX_DROPS = 2
 
 
 def search_settings(session: Session, costs: TransferCosts, spec: SearchSpec) -> None:
-    """Calibrate, search, confirm, and try what may add to the verdict: each as far as the session lacks it."""
+    """Calibrate, screen, decide at the job's size, and see whether that lasts: each as far as the session lacks it."""
+    session.samples = after_drops(session.samples, drops_in(session.samples))
     _Stages(session, costs, spec, prepare(session, costs, spec)).run()
 
 
@@ -145,12 +171,7 @@ class _Stages:
     def __init__(self, session: Session, costs: TransferCosts, spec: SearchSpec, sizing: Sizing) -> None:
         self._session, self._costs, self._spec, self._sizing = session, costs, spec, sizing
         self._baseline = spec.baseline.on_libaio.key
-        self._candidates = candidates_of(
-            spec.settings,
-            spec.baseline.on_libaio,
-            costs.workload.largest_tensor_bytes(sizing.search.size_bytes),
-            sampled={sample.request.key for sample in session.taken(*SEARCH_STAGES)},
-        )
+        self._candidates = self._candidates_at(sizing.search, *SEARCH_STAGES)
         self._measured_as = CandidateSet(self._candidates).measured_as
         self._reference = self._measured_as[sizing.reference]
         self._entrants, self._trials = self._candidates, trials_for(len(self._candidates))
@@ -159,71 +180,175 @@ class _Stages:
         elif sizing.search.stream:
             self._entrants = one_of_each_block_size(self._candidates, self._baseline)
             self._trials = _TRIALS_EACH_IF_LIMITED * len(self._entrants)
+        # Of all that follows the screening.
+        self._size = sizing.confirmation
         spare = session.left_after("calibrate", huge_pages.STAGE)
-        self._for_sustained = spare.scaled(SUSTAINED_SHARE) if spec.sustain else NOTHING
+        self._for_stream = sizing.for_stream.at_least(spare.scaled(SUSTAINED_SHARE) if spec.sustain else NOTHING)
         self._forecast = self._expected_cost().at_most(spare)
         self._unannounced = (spare - self._forecast.scaled(_FORECAST_MARGIN)).at_least(NOTHING)
-        self._after_confirmation = self._for_sustained + self._unannounced
-        self._spare = spare - self._for_sustained
+        self._spare = spare - self._for_stream - sizing.for_files
         self._for_comparisons = NOTHING
+
+    def _candidates_at(self, size: SampleSize, *stages: str) -> list[Candidate]:
+        return candidates_of(
+            self._spec.settings,
+            self._spec.baseline.on_libaio,
+            self._costs.workload.largest_tensor_bytes(size.size_bytes),
+            sampled={sample.request.key for sample in self._session.taken(*stages)},
+        )
 
     def run(self) -> None:
         session = self._session
         self._announce()
         if not session.taken("confirm"):
             reserve = self._search_reserve()
-            if not session.taken("gds", "paths"):
+            if not session.taken(*_DECIDING_STAGES, "paths"):
                 self._search(reserve)
-        reserve = self._after_confirmation + self._for_new_files()
-        confirm(session, self._spec.baseline.key, self._choose_challenger, self._pairing_for, reserve)
+        if any(sample.request.stage not in EARLY_STAGES for sample in session.samples):
+            self._fit_resumed_run()
+        while (drop := self._decide_and_sustain()) and self._size.drops < _MAX_DROPS and self._begin_again(drop):
+            pass
+
+    def _fit_resumed_run(self) -> None:
+        """The files have to be written again, and fewer of them if the budget is short by now."""
+        session, size = self._session, self._size
+        if size.drops:
+            self._for_stream = self._unannounced = NOTHING
+            self._make_room(self._cost_of_deciding_again(size) + self._sizing.for_files)
+        room = (session.left - session.costs.of_trial(size).scaled(2 * MIN_PAIRS)).scaled(1 / 3)
+        sets = int(room.written_bytes / self._costs.setup_bytes(size.size_bytes))
+        self._size = replace(size, file_sets=max(1, min(size.file_sets, sets)))
+
+    def _decide_and_sustain(self) -> Drop | None:
+        session, spec = self._session, self._spec
+        if self._has_finals and not session.taken("gds", "confirm"):
+            self._finals().run(self._size, self._for_stream + self._for_verdict(MIN_PAIRS))
+        reserve = self._for_stream + self._unannounced + self._for_files()
+        confirm(session, spec.baseline.key, self._choose_challenger, self._pairing_for, reserve)
         with suppress(BudgetSpent, TooManyFailures):  # The verdict stands, and the result says what is missing.
-            self._follow_up()
+            outcome = read_comparison(session.samples, "confirm", session.weights)
+            chosen = outcome.keys["challenger"] if outcome and outcome.gain.improved else spec.baseline.key
+            if not session.taken(sustained.STAGE):
+                self._confirm_alternatives(Setting.from_key(chosen).on_libaio)
+            if length := self._stream_length():
+                return sustained.sustain(session, self._costs, chosen, self._size, length, self._make_room)
+        return None
+
+    def _stream_length(self) -> sustained.Length | None:
+        spec, job, drops = self._spec, self._spec.limits.job, self._size.drops
+        if not (job or spec.sustain):
+            return None
+        steady_seconds = sustained.CREDIT_SECONDS if spec.has_long_credit and not drops else sustained.CACHE_SECONDS
+        return sustained.Length(
+            stream_bytes=job.stream_bytes * self._costs.ranks if job and (job.is_known or not drops) else 0,
+            is_promised=bool(job and job.is_known),
+            run_bytes=COMMON_WRITTEN_BYTES * spec.limits.drives,
+            steady_seconds=steady_seconds if spec.sustain else None,
+        )
+
+    def _make_room(self, needed: Budget) -> bool:
+        """Raise the budgets that the user did not set, within their caps. Returns whether `needed` is left then."""
+        session, limits, budget = self._session, self._spec.limits, self._session.budget
+        most = Budget(
+            DEFAULT_SECONDS if self._spec.time_may_grow else budget.seconds,
+            budget.written_bytes if limits.write_budget_bytes else MAX_WRITE_BUDGET * limits.drives,
+        )
+        session.budget = budget.at_least((budget - session.left + needed.scaled(_FORECAST_MARGIN)).at_most(most))
+        return needed.times_in(session.left) >= 1
+
+    def _cost_of_deciding_again(self, size: SampleSize, trial_seconds: float = 0.0) -> Budget:
+        trials = sum(finals.WRITERS) + 2 * MIN_PAIRS + sustained.MIN_ROUNDS
+        trial = self._session.costs.of_trial(size).at_least(Budget(trial_seconds, 0))
+        return trial.scaled(trials) + self._cost_of_gds(size)
+
+    def _begin_again(self, drop: Drop) -> bool:
+        """Set aside what was decided before the drop, if the budgets pay for another verdict."""
+        session, size = self._session, size_after(drop, self._size, self._costs)
+        # A stream has a pass to lead in and a timed one. The other direction may be as slow.
+        seconds = 2 * len(session.weights) * drop.first_slow.seconds / (1 if size.stream else 2)
+        trial = session.costs.of_trial(size).at_least(Budget(seconds, 0))
+        self._make_room(self._cost_of_deciding_again(size, seconds))
+        least = trial.scaled(2 * MIN_PAIRS + sustained.MIN_ROUNDS) + self._cost_of_gds(size)
+        if not self._make_room(least):
+            return False
+        session.observer.say(
+            f"After {format_size(session.spent.written_bytes)} of writes, {drop.op}s have slowed from "
+            f"{format_speed(drop.bytes_per_second_before)} to {format_speed(drop.bytes_per_second_after)}. "
+            f"Deciding again at that speed. Limits: {session.budget}."
+        )
+        session.samples = after_drops(session.samples, size.drops)
+        self._size, self._for_stream, self._unannounced = size, trial.scaled(sustained.MIN_ROUNDS), NOTHING
+        return True
+
+    @property
+    def _has_finals(self) -> bool:
+        return bool(self._spec.limits.job) and (
+            self._size.drops > 0 or self._size.size_bytes > self._sizing.search.size_bytes
+        )
+
+    def _cost_of_gds(self, size: SampleSize) -> Budget:
+        if not (self._spec.gds_settings or self._spec.baseline.use_gds):
+            return NOTHING
+        processes = len(self._spec.gds_settings) + gds.COMPARISONS * 2 * gds.PROCESS_PAIRS
+        return self._session.costs.of_trial(size, fresh_process=True).scaled(processes)
+
+    def _cost_of_finals(self) -> Budget:
+        return self._session.costs.of_trial(self._size).scaled(sum(finals.WRITERS) if self._has_finals else 0)
 
     def _expected_cost(self) -> Budget:
         """Of all that follows calibration."""
         session, sizing, spec = self._session, self._sizing, self._spec
         costs, size = session.costs, sizing.search
-        cost = costs.of_trial(size).scaled(self._trials)
+        cost = costs.of_trial(size).scaled(self._trials) + self._cost_of_finals()
         if spec.strategy == "race" and "read" in session.weights:
             screening = costs.of_request(size.request("screen", TYPICAL, "read"))
             cost += screening.scaled(screening_samples(len(self._entrants)))
-        pair = costs.of_trial(sizing.confirmation) + costs.of_trial(sizing.confirmation, self._baseline)
-        cost += pair.scaled(EARLY_LOOKS[0] if size.stream else RESERVED_PAIRS)
-        cost = Budget(cost.seconds * sizing.time_correction, cost.written_bytes)
-        if spec.gds_settings or spec.baseline.use_gds:
-            processes = len(spec.gds_settings) + gds.COMPARISONS * 2 * gds.PROCESS_PAIRS
-            cost += costs.of_trial(size, fresh_process=True).scaled(processes)
-        return cost + self._for_new_files() + self._for_sustained
+        pair = costs.of_trial(self._size) + costs.of_trial(self._size, self._baseline)
+        cost += pair.scaled(EARLY_LOOKS[0] if size.stream else EARLY_LOOKS[1] if self._has_finals else RESERVED_PAIRS)
+        cost = Budget(cost.seconds * sizing.time_correction, cost.written_bytes) + self._cost_of_gds(self._size)
+        cost += sizing.for_files + self._for_stream
+        trial = costs.of_trial(self._size)
+        if spec.limits.job and trial.written_bytes:  # The stream takes what the rest leaves unwritten.
+            unwritten = COMMON_WRITTEN_BYTES * spec.limits.drives - cost.written_bytes
+            cost += trial.scaled(max(0, unwritten) / trial.written_bytes)
+        return cost
 
     def _announce(self) -> None:
-        sizing, session = self._sizing, self._session
-        sizes = format_size(sizing.search.size_bytes)
-        if sizing.confirmation.size_bytes != sizing.search.size_bytes:
-            sizes += f" ({format_size(sizing.confirmation.size_bytes)} to confirm)"
+        sizing, session, size = self._sizing, self._session, self._size
+        sizes = (
+            f"transfers of {format_size(sizing.search.size_bytes)}, at which {len(self._candidates)} settings differ"
+        )
+        if size.size_bytes != sizing.search.size_bytes:
+            sizes += f", and of {format_size(size.size_bytes)} to decide"
+        if size.file_sets > 1:
+            sizes += f", over {format_size(size.file_sets * self._costs.setup_bytes(size.size_bytes))} of files"
         memory = " on huge pages" if sizing.search.huge_pages else ""
         so_far = session.budget - session.left_after("calibrate", huge_pages.STAGE)
         session.observer.say(
-            f"Calibrated at {format_speed(sizing.bytes_per_second)}{memory}: transfers of {sizes}, at which "
-            f"{len(self._candidates)} settings differ.\n"
-            f"Measuring will take about {so_far + self._forecast}, or less if the answer is plain early. "
-            f"Limits: {session.budget}."
+            f"Calibrated at {format_speed(sizing.bytes_per_second)}{memory}: {sizes}.\n"
+            f"Measuring will take about {so_far + self._forecast}. Limits: {session.budget}."
         )
 
-    def _for_new_files(self) -> Budget:
-        """The confirmation needs files of its own if it runs at another size."""
-        size_bytes = self._sizing.confirmation.size_bytes
-        is_same = size_bytes == self._sizing.search.size_bytes
-        return NOTHING if is_same else Budget(0, self._costs.setup_bytes(size_bytes))
+    def _for_files(self) -> Budget:
+        return NOTHING if self._session.taken(*_DECIDING_STAGES) else self._sizing.for_files
+
+    def _for_verdict(self, pairs: int) -> Budget:
+        """What the comparisons need: under GDS all of it, and otherwise so many pairs."""
+        session, count = self._session, len(self._spec.gds_settings)
+        if not count:
+            return pair_allowance(session, Pairing(self._size), self._baseline).scaled(pairs)
+        spare = session.left if self._size.drops else self._spare
+        self._for_comparisons, for_trials = gds.reserves(session, self._size, self._baseline, count, spare)
+        return self._for_comparisons + for_trials
 
     def _search_reserve(self) -> Budget:
-        session, sizing, baseline = self._session, self._sizing, self._baseline
-        if self._spec.gds_settings:
-            count = len(self._spec.gds_settings)
-            self._for_comparisons, for_trials = gds.reserves(session, sizing.search, baseline, count, self._spare)
-            for_verdict = self._for_comparisons + for_trials
+        if self._spec.gds_settings or self._has_finals:
+            pairs = (JOB_TRIALS - sum(finals.WRITERS)) // 2
+            for_verdict = self._for_verdict(pairs) + self._cost_of_finals()
         else:
-            for_verdict = confirmation_reserve(session, self._pairing_for(baseline), baseline, self._spare)
-        return self._for_sustained + self._for_new_files() + for_verdict
+            pairing = self._pairing_for(self._baseline)
+            for_verdict = confirmation_reserve(self._session, pairing, self._baseline, self._spare)
+        return self._for_stream + self._sizing.for_files + for_verdict
 
     def _search(self, reserve: Budget) -> None:
         session, size = self._session, self._sizing.search
@@ -241,49 +366,48 @@ class _Stages:
             cut_off=cut_off,
         ).run(self._trials)
 
+    def _screening(self) -> Ranking:
+        return rank(self._candidates, self._session.weights, self._session.samples)
+
+    def _finals(self) -> finals.Finals:
+        screening, after_drop = self._screening(), self._size.drops > 0
+        candidates = self._candidates_at(self._size, finals.STAGE)
+        chosen = finals.choose_finalists(candidates, screening, self._baseline, self._reference, after_drop=after_drop)
+        return finals.Finals(self._session, chosen, None if after_drop else screening)
+
+    def _ranking(self) -> Ranking:
+        """By all that is known so far."""
+        return self._finals().ranking() if self._session.taken(finals.STAGE) else self._screening()
+
     def _choose_challenger(self) -> str:
-        ranking = rank(self._candidates, self._session.weights, self._session.samples)
-        challenger = ranking.challenger(self._baseline, self._reference)
+        challenger = self._ranking().challenger(self._baseline, self._reference)
         if not self._spec.gds_settings:
             return challenger
         return gds.choose_path(
             self._session,
-            self._sizing.search,
+            self._size,
             {setting.key: self._measured_as[setting.on_libaio.key] for setting in self._spec.gds_settings},
-            ranking,
+            self._screening(),
             baseline=self._baseline,
             bounce=challenger,
-            reserve=self._for_sustained + self._for_comparisons,
+            reserve=self._for_stream + self._for_comparisons,
         )
 
     def _pairing_for(self, challenger: str) -> Pairing:
-        size = self._sizing.confirmation
         if self._spec.baseline.use_gds or Setting.from_key(challenger).use_gds:
-            return gds.process_pairing(size)
-        return Pairing(size, sequential=True, max_pairs=_MAX_STREAM_PAIRS if size.stream else MAX_PAIRS)
+            return gds.process_pairing(self._size)
+        return Pairing(self._size, sequential=True, max_pairs=_MAX_STREAM_PAIRS if self._size.stream else MAX_PAIRS)
 
-    def _confirm_alternatives(self, chosen: str) -> None:
+    def _confirm_alternatives(self, chosen: Setting) -> None:
         """`apply` writes one of these where the chosen setting would spoil a resume, but only if it is confirmed."""
-        session, done = self._session, {self._baseline, self._measured_as.get(chosen)}
-        ranking = rank(self._candidates, session.weights, session.samples)
-        of_chosen = next((one.groups for one in self._candidates if one.key == self._measured_as.get(chosen)), ())
-        for group in (group for group in (KEEPS_LAYOUT, KEEPS_THRESHOLD) if group not in of_chosen):
-            if (key := ranking.best_in(group, self._baseline)) not in done:
+        session, baseline = self._session, self._baseline
+        rankings, done = [self._ranking(), *([] if self._size.drops else [self._screening()])], {baseline, chosen.key}
+        kept = groups_of(chosen, self._spec.baseline)
+        for group in (group for group in (KEEPS_LAYOUT, KEEPS_THRESHOLD) if group not in kept):
+            bests = (ranking.best_in(group, baseline) for ranking in rankings)
+            if (key := next((key for key in bests if key != baseline), baseline)) not in done:
                 done.add(key)
                 stage, label = ALTERNATIVE_STAGE + group, f"Confirming the best that keeps the {group}"
-                pairing = Pairing(self._sizing.confirmation, stage, max_pairs=EARLY_LOOKS[0], label=label)
+                pairing = Pairing(self._size, stage, max_pairs=EARLY_LOOKS[0], label=label)
                 with suppress(BudgetSpent, TooManyFailures):
-                    compare(session, pairing, self._baseline, key, self._for_sustained)
-
-    def _follow_up(self) -> None:
-        session, spec, sizing = self._session, self._spec, self._sizing
-        outcome = read_comparison(session.samples, "confirm", session.weights)
-        improved = outcome and outcome.gain.improved
-        chosen = Setting.from_key(outcome.keys["challenger"]).on_libaio.key if outcome and improved else self._baseline
-        self._confirm_alternatives(chosen)
-        if sizing.tries_pages:
-            for key in dict.fromkeys([chosen, self._baseline]):
-                seconds = (session.left - self._after_confirmation).seconds
-                huge_pages.try_huge_pages(session, sizing.confirmation, key, seconds)
-        if spec.sustain:
-            sustain(session, chosen, sizing.search, self._costs.ranks, spec.limits.largest_bytes)
+                    compare(session, pairing, baseline, key, self._for_stream)

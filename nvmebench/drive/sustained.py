@@ -1,79 +1,151 @@
-"""Writing with the chosen setting until the speed is steady."""
+"""The stream that ends a sweep: the chosen setting reads and writes the working set in turn, with no rest."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from statistics import median
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
 
-from nvmebench.drive.sizing import round_transfer_size
-from nvmebench.findings import Finding
-from nvmebench.search.budget import Budget
-from nvmebench.search.samples import Sample, SampleSize, in_stages
+from nvmebench.aio_setting import Setting
+from nvmebench.drive.drops import EARLY_STAGES, Drop, find_drop, may_be_dropping, since_last_fall
+from nvmebench.drive.plan import TransferCosts
+from nvmebench.search.budget import NOTHING, Budget
+from nvmebench.search.samples import Request, Sample, SampleSize, in_stages
 from nvmebench.search.session import Session
-from nvmebench.units import GIB, format_size, format_speed
 
-STAGE = "sustain"
+STAGE, READ_BACK_STAGE = "sustain", "read-back"
+# A round is one sample of each direction. The fewest give a speed; a stream tries for the second number, and its
+# samples grow so that it needs no more than the third.
+_FEWEST_ROUNDS, MIN_ROUNDS, _MAX_ROUNDS = 3, 6, 200
 # The samples are cut into windows. The speed is steady when the last few windows lie within a ratio.
-_WINDOWS, _STEADY_WINDOWS, _STEADY_RATIO = 10, 3, 1.05
-# Write caches last for tens of seconds, so an earlier plateau proves nothing.
-_MIN_SECONDS = 60
-# Passes are as large as can be while the write budget still pays for this many.
-_MIN_SAMPLES, _MAX_PASS_BYTES = 40, GIB
-# Time for this many samples is left unused, since the drive may be slowing down.
-_SPARE_SAMPLES = 3
-_MAX_SHOWN_TOTAL = 1000
-# Below this share of the confirmed speed, the sustained one gets a warning.
-_WARNING_SHARE = 0.8
+_WINDOWS, _STEADY_WINDOWS, _STEADY_RATIO = 8, 3, 1.05
+# Write caches last for tens of seconds, so an earlier plateau proves nothing. The clouds grant half an hour of credit.
+CACHE_SECONDS, CREDIT_SECONDS = 60, 40 * 60
+# Time for this many rounds is left unused, since the drive may be slowing down.
+_SPARE_ROUNDS = 3
 
 
-def window_speeds(samples: Sequence[Sample]) -> list[float]:
-    width = max(1, len(samples) // _WINDOWS)
-    ends = range(len(samples), width - 1, -width)
-    return [median(sample.bytes_per_second for sample in samples[end - width : end]) for end in ends][::-1]
+def streamed_bytes(samples: Sequence[Sample]) -> int:
+    """What was written, lead-ins included; or what was read, if nothing was."""
+    writes = [sample for sample in samples if sample.request.op == "write"]
+    if not writes:
+        return sum(sample.moved_bytes for sample in samples)
+    # The first sample of a worker is also charged for the files.
+    own = writes[1:] if writes[0].request.stream and writes[1:] else []
+    return sum(sample.written_bytes for sample in own) + sum(s.moved_bytes for s in writes[: len(writes) - len(own)])
 
 
-def is_steady(samples: Sequence[Sample]) -> bool:
-    last = window_speeds(samples)[-_STEADY_WINDOWS:]
-    long_enough = len(samples) >= _WINDOWS and sum(sample.seconds for sample in samples) >= _MIN_SECONDS
-    return long_enough and max(last) <= min(last) * _STEADY_RATIO
+def window_speeds(samples: Sequence[Sample]) -> dict[str, list[float]]:
+    """For each op, bytes over time in a few stretches of equal length. A stall counts, as it does in a job."""
+    by_op, speeds = defaultdict(list), {}
+    for sample in samples:
+        by_op[sample.request.op].append(sample)
+    for op, own in by_op.items():
+        count = min(_WINDOWS, len(own))
+        windows = (own[len(own) * number // count : len(own) * (number + 1) // count] for number in range(count))
+        speeds[op] = [sum(s.moved_bytes for s in window) / sum(s.seconds for s in window) for window in windows]
+    return speeds
 
 
-def sustain(session: Session, key: str, size: SampleSize, ranks: int, largest_bytes: int) -> None:
-    """Keep writing (or reading, if that is all the workload does) until steady, or until a budget ends."""
-    taken = [sample for sample in session.taken(STAGE) if sample.request.key == key and not sample.error]
-    room = min(_MAX_PASS_BYTES, largest_bytes, session.left.written_bytes / ranks / _MIN_SAMPLES)
+def is_steady(samples: Sequence[Sample], seconds: float) -> bool:
+    last = [speeds[-_STEADY_WINDOWS:] for speeds in window_speeds(samples).values()]
+    is_long = len(samples) >= _WINDOWS and sum(sample.spent_seconds for sample in samples) >= seconds
+    return is_long and all(max(speeds) <= min(speeds) * _STEADY_RATIO for speeds in last)
+
+
+def _unbroken_parts(samples: Sequence[Sample], key: str) -> list[list[Sample]]:
+    """A new worker means that the drive has had a rest."""
+    own = (sample for sample in in_stages(samples, STAGE) if sample.request.key == key and not sample.error)
+    return [list(part) for _, part in groupby(own, lambda sample: sample.worker)]
+
+
+def _rounds(samples: Sequence[Sample]) -> int:
+    ops = [sample.request.op for sample in samples]
+    return min(map(ops.count, set(ops)), default=0)
+
+
+def lasting_samples(samples: Sequence[Sample], key: str) -> list[Sample]:
+    """Those that the lasting speeds come from: the longest part of the stream since the speed last fell.
+
+    If the run ended too soon after a drop for that, they are all of this setting's samples since the drop.
+    """
+    recent = since_last_fall(samples, key)
+    longest = max(_unbroken_parts(recent, key), key=len, default=[])
+    if _rounds(longest) >= _FEWEST_ROUNDS:
+        return longest
+    own = (s for s in recent if s.request.key == key and s.request.stage not in (*EARLY_STAGES, READ_BACK_STAGE))
+    return [sample for sample in own if not sample.error] if find_drop(samples, key) else []
+
+
+def round_requests(session: Session, size: SampleSize, key: str, stage: str, number: int) -> list[Request]:
+    """cuFile is set up once in a process, so all rounds of a setting with GDS share one of their own."""
+    process = "stream" if Setting.from_key(key).use_gds else None
+    return [replace(size.request(stage, key, op, number), process=process) for op in session.weights]
+
+
+def read_back_requests(session: Session, costs: TransferCosts, size: SampleSize, key: str) -> list[Request]:
+    """Later rounds check a round's writes, so the last ones need a read of their own."""
+    is_checked = size.stream or size.file_sets == 1 or not costs.workload.reads_cover_writes(size.size_bytes)
+    if is_checked or "write" not in session.weights:
+        return []
+    return round_requests(session, replace(size, repeats={"read": size.file_sets}), key, READ_BACK_STAGE, 0)[-1:]
+
+
+@dataclass(frozen=True)
+class Length:
+    """How long a stream is to be, over all ranks."""
+
+    stream_bytes: int
+    # Whether a default budget grows to pay for those.
+    is_promised: bool
+    # It also goes on until the whole run has written this much.
+    run_bytes: int
+    # If given, it goes on for this long at least, and until the speed is steady.
+    steady_seconds: float | None
+
+
+def sustain(
+    session: Session,
+    costs: TransferCosts,
+    key: str,
+    size: SampleSize,
+    length: Length,
+    make_room: Callable[[Budget], object],
+) -> Drop | None:
+    """Until the stream has its length, a budget ends, or the speed drops. `make_room` raises a default budget."""
+    op = costs.workload.streamed_op
+    more_bytes = length.run_bytes - session.spent.written_bytes if op == "write" else 0
+    wanted = max(length.stream_bytes, more_bytes)
     if not size.stream:
-        size = replace(size, size_bytes=max(size.size_bytes, round_transfer_size(room)), repeats={})
-    size = size.unless_recorded(taken)
-    if key in session.failed:
-        return
-    op = next(iter(session.weights))
-    each = session.costs.of_request(size.request(STAGE, key, op))
-    session.begin("Sustained run", int(min(_MAX_SHOWN_TOTAL, each.times_in(session.left))))
-    while not is_steady(taken):
-        request = size.request(STAGE, key, op, len(taken))
-        if not session.affords([request], Budget(_SPARE_SAMPLES * session.costs.of_request(request).seconds, 0)):
-            return
-        taken.append(session.take(request))
-        if taken[-1].error:
-            return
-
-
-def read_sustained(
-    samples: Sequence[Sample], key: str, before: Mapping[str, float | None]
-) -> tuple[float | None, list[Finding]]:
-    """The speed at the end. `before` has each op's speed in short samples."""
-    taken = [sample for sample in in_stages(samples, STAGE) if sample.request.key == key and not sample.error]
-    if not taken:
-        return None, []
-    speed, moved = window_speeds(taken)[-1], format_size(sum(sample.moved_bytes for sample in taken))
-    if not is_steady(taken):
-        seen = f"After {moved} the sustained run had not settled; it was at {format_speed(speed)}."
-        return speed, [
-            Finding("warning", "sustained", seen, "Raise the budgets to follow it further.", code="sustained-unsettled")
-        ]
-    if speed < _WARNING_SHARE * (before.get(taken[0].request.op) or 0):
-        seen = f"Over {moved} the speed settled at {format_speed(speed)}, well below that of short bursts."
-        return speed, [
-            Finding("warning", "sustained", seen, "Expect the sustained speed in training.", code="sustained-slower")
-        ]
-    return speed, []
+        most = session.left.written_bytes if length.steady_seconds and op == "write" else wanted
+        pass_bytes = costs.workload.pass_bytes(op, size.size_bytes) * costs.ranks
+        passes = max(
+            size.repeats.get(op, 1), int(min(most, session.left.written_bytes or most) / _MAX_ROUNDS / pass_bytes)
+        )
+        size = replace(size, repeats=dict.fromkeys(session.weights, passes))
+    size = size.unless_recorded(session.taken(STAGE))
+    read_back = read_back_requests(session, costs, size, key)
+    number = first = max((sample.request.round + 1 for sample in session.taken(STAGE)), default=0)
+    while key not in session.failed and not find_drop(session.samples, key):
+        taken = next(reversed(_unbroken_parts(session.samples, key)), [])
+        requests, each = round_requests(session, size, key, STAGE, number), session.costs.of_trial(size, key)
+        is_short = streamed_bytes(taken) < length.stream_bytes
+        is_owed = _rounds(taken) < MIN_ROUNDS or may_be_dropping(session.samples, key)
+        is_unsettled = length.steady_seconds and not is_steady(taken, length.steady_seconds)
+        has_room = each.written_bytes and session.spent.written_bytes + each.written_bytes <= length.run_bytes
+        keep = sum(map(session.costs.of_request, read_back), NOTHING) + Budget(_SPARE_ROUNDS * each.seconds, 0)
+        if is_owed or (is_short and length.is_promised):
+            make_room(each + keep)
+        if not (is_owed or is_short or is_unsettled or has_room) or not session.affords(requests, keep):
+            break
+        if number == first:
+            rounds = min(wanted / costs.work(requests[0]), each.times_in(session.left))
+            is_open = size.stream or length.steady_seconds
+            session.begin("Measuring the speed that lasts", 0 if is_open else math.ceil(rounds) * len(requests))
+        session.take_all(requests)
+        number += 1
+    session.end()
+    drop = find_drop(session.samples, key)
+    if number > first and not drop:
+        session.trial(read_back, NOTHING)
+    return drop

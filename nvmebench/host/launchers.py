@@ -6,6 +6,8 @@ import subprocess
 import zlib
 from dataclasses import dataclass, field
 
+import psutil
+
 from nvmebench.errors import NvmebenchError
 
 # Below the ports that Linux hands out by itself, and those that torch and Slurm take by default.
@@ -48,8 +50,21 @@ def _srun_tasks() -> int:
     return int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
 
 
+def _is_typed_into_a_task() -> bool:
+    """`srun --pty bash` gives one task a terminal, and the other tasks never run what is typed there.
+
+    The variables of --pty are inherited by the tasks of an srun that is typed there too, but those have no terminal.
+    An interactive shell gives each command a process group of its own, which a script does not.
+    """
+    try:
+        task = psutil.Process(int(os.environ["SLURM_TASK_PID"]))
+        return "SLURM_PTY_PORT" in os.environ and bool(task.terminal()) and os.getpgid(task.pid) != os.getpgrp()
+    except (KeyError, ValueError, OSError, psutil.Error):
+        return False
+
+
 def is_launched(*, srun: bool) -> bool:
-    return "TORCHELASTIC_RUN_ID" in os.environ or (srun and _srun_tasks() > 1)
+    return "TORCHELASTIC_RUN_ID" in os.environ or (srun and _srun_tasks() > 1 and not _is_typed_into_a_task())
 
 
 def _srun() -> Launch:

@@ -95,6 +95,8 @@ class CostEstimator:
     def learn(self, sample: Sample) -> None:
         request = sample.request
         if request.stream and request.process is None:
+            if request.file_sets > 1 and sample.written_bytes > self._model.written_bytes(request):
+                return  # Its time went into writing the files.
             for key in (request.key, TYPICAL):
                 self._overruns[key].append(max(0.0, sample.spent_seconds - request.stream.total_seconds))
         elif request.process is None:

@@ -53,6 +53,10 @@ class Request:
     confidence: float | None = None
     # With a stream, `repeats` is only the most that it may take, lead-in included.
     stream: Stream | None = None
+    # Passes take turns on so many copies of a pass's files, so that no cache holds the ones that come next.
+    file_sets: int = 1
+    # How often the drive had been seen to slow down before. Samples from either side of a drop do not compare.
+    drops: int = 0
 
 
 @dataclass(frozen=True)
@@ -117,10 +121,12 @@ class SampleSize:
     repeats: Mapping[str, int] = field(default_factory=dict)
     stream: Stream | None = None
     huge_pages: bool = False
+    file_sets: int = 1
+    drops: int = 0
 
     def request(self, stage: str, key: str, op: str, number: int = 0) -> Request:
-        repeats = self.repeats.get(op, 1)
-        return Request(stage, key, op, self.size_bytes, repeats, number, huge_pages=self.huge_pages, stream=self.stream)
+        shared = {name: value for name, value in vars(self).items() if name != "repeats"}
+        return Request(stage, key, op, repeats=self.repeats.get(op, 1), round=number, **shared)
 
     def unless_recorded(self, samples: Sequence[Sample]) -> "SampleSize":
         """A stage that has begun keeps its size, because samples of different sizes do not compare."""
@@ -129,7 +135,8 @@ class SampleSize:
         first = samples[0].request
         recorded = {sample.request.op: sample.request.repeats for sample in samples}
         repeats = {**self.repeats, **recorded} if first.size_bytes == self.size_bytes else recorded
-        return SampleSize(first.size_bytes, repeats, first.stream, first.huge_pages)
+        file_sets = self.file_sets if first.size_bytes == self.size_bytes else first.file_sets
+        return SampleSize(first.size_bytes, repeats, first.stream, first.huge_pages, file_sets, first.drops)
 
 
 def in_stages(samples: Iterable[Sample], *stages: str) -> list[Sample]:

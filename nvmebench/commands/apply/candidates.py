@@ -8,6 +8,7 @@ from typing import Any
 from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.arguments import StrPath
 from nvmebench.change import Change
+from nvmebench.commands.apply.gain import estimated_share, is_below_the_grid
 from nvmebench.commands.best import JobBest
 from nvmebench.commands.recommendation import Recommendation
 from nvmebench.config.document import AT_RUN_TIME
@@ -17,6 +18,7 @@ from nvmebench.drive.best import Best
 from nvmebench.errors import InputError
 from nvmebench.findings import Finding
 from nvmebench.host.gpu import job_gpus
+from nvmebench.search.stats import WORTHWHILE_RATIO
 from nvmebench.shell import command_line
 from nvmebench.units import format_size
 from nvmebench.zero.aio import NESTED, OLD_THREADS, THREADS, aio_changes, own_values, threads_key
@@ -86,11 +88,15 @@ def _keep_unmeasured(
             values["block_size"] = own.block_size
     if not best or own == replace(DEFAULTS, **values) or own.on_libaio.key in best.slower:
         return values, notes
+    share = estimated_share(best, own)
+    if is_below_the_grid(best, own) or (share and share * WORTHWHILE_RATIO <= 1):
+        return values, notes
     if best.verdict == "no-gain" and set(own_aio) - {"use_gds"}:
-        seen = f"The run found no gain, and did not measure this config's {own} as slower, so that is kept."
-        notes.append(Finding("note", "aio", seen, how_to_settle, code="own-values-kept"))
+        if not share:
+            seen = f"The run found no gain, and did not measure this config's {own} as slower, so that is kept."
+            notes.append(Finding("note", "aio", seen, how_to_settle, code="own-values-kept"))
         return {**own_aio, THREADS: own.intra_op_parallelism}, notes
-    if best.verdict == "improved" and best.baseline and best.baseline.aio not in (None, own):
+    if best.verdict == "improved" and best.baseline and best.baseline.aio not in (None, own) and not share:
         seen = f"The gain was measured against {best.baseline.aio}, not against this config's {own}."
         notes.append(Finding("note", "aio", seen, how_to_settle, code="other-baseline"))
     return values, notes

@@ -12,7 +12,7 @@ from nvmebench.aio_setting import Setting
 from nvmebench.commands.apply.writing import Applied, write_result
 from nvmebench.commands.best import JobBest
 from nvmebench.commands.options import ApplyOptions, TunedConfigOptions, WritingOptions
-from nvmebench.commands.recommendation import read_recommendation, recommendation_in
+from nvmebench.commands.recommendation import Recommendation, read_recommendation, recommendation_in
 from nvmebench.config.document import AT_RUN_TIME
 from nvmebench.config.editor import DictEditor, Editor, plain_copy
 from nvmebench.config.keys import key_path, name_of
@@ -51,12 +51,17 @@ class ApplyResult:
     requires_run: bool = False
     # How to launch the job for the whole gain, unless a finding has said so.
     launch: list[str] = field(default_factory=list)
+    # A sentence on what the edit gains, and the command to run next.
+    gain: str = ""
+    next_command: str = ""
 
     def __repr__(self) -> str:
         edit = self.edit
         outcome = f"Wrote {edit.path}." if edit.written else f"{edit.path} was not written."
         findings = (f"{finding.severity}: {finding.key}: {finding}" for finding in self.findings)
-        return "\n".join(filter(None, [edit.diff, *findings, f"{outcome} aio: {self.aio}", *self.steps, *self.launch]))
+        return "\n".join(
+            filter(None, [edit.diff, *findings, f"{outcome} aio: {self.aio}", self.gain, *self.steps, *self.launch])
+        )
 
 
 def _refuse_unknown_values(job: Job, path: Path) -> None:
@@ -105,6 +110,15 @@ def _findings_and_launch(applied: Applied, best: Path | None) -> tuple[list[Find
     return [*first, *others], exports
 
 
+def _next_command(applied: Applied, recommended: Recommendation, best: Path | None) -> str:
+    """After the drive comes the whole job, and after that, training."""
+    if not isinstance(recommended.best, JobBest):
+        stock = ("--stock",) if applied.gate.stock else ()
+        return command_line("nvmebench", "optimize", *(("--best", best) if best else ()), *stock, "--", "COMMAND")
+    has_environment = bool(applied.change.env or applied.change.cpus)
+    return "" if applied.gate.stock else run_line(best if has_environment else None)
+
+
 def _job_of(opened: Config, options: WritingOptions) -> Job:
     return Job(
         opened.data, target_version(options.deepspeed_version), Launch(element_bytes=opened.launch.element_bytes)
@@ -150,7 +164,10 @@ def apply(options: ApplyOptions, observer: Observer) -> ApplyResult:
     applied = replace(applied, findings=[*notes, *applied.findings])
     findings, launch = _findings_and_launch(applied, None if best is STDIN else best)
     exports, shown = launch_lines(applied.change.env, applied.change.cpus), text if printed and not dry_run else None
-    return ApplyResult(job.aio, edit, findings, exports, steps, shown, job.requires_run, launch)
+    following = _next_command(applied, recommended, None if best is STDIN else best)
+    return ApplyResult(
+        job.aio, edit, findings, exports, steps, shown, job.requires_run, launch, applied.gain, following
+    )
 
 
 def _tuned_config(options: TunedConfigOptions, observer: Observer) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from nvmebench.arguments import StrPath
 from nvmebench.change import Change, Changes
 from nvmebench.commands.apply.candidates import Candidates, from_optimize, from_sweep
+from nvmebench.commands.apply.gain import describe_gain
 from nvmebench.commands.best import JobBest
 from nvmebench.commands.options import WritingOptions
 from nvmebench.commands.recommendation import Recommendation
@@ -43,6 +44,8 @@ class Applied:
     change: Change
     gate: Gate
     findings: list[Finding]
+    # A sentence on what the edit gains, or nothing.
+    gain: str
 
 
 def _gate(before: Job, best: Best | None, options: WritingOptions) -> Gate:
@@ -184,6 +187,11 @@ def _findings_afterwards(job: Job, editor: DictEditor, best: Best | None) -> Ite
         yield replace(finding, fix=f"{finding.fix} `nvmebench check --fix` does that.") if finding.repair else finding
 
 
+def _faulty_aio_keys(job: Job, editor: DictEditor) -> set[str]:
+    found = job_findings(job, text=editor)
+    return {finding.key for finding in found if finding.key.startswith("aio.") and finding.severity != "note"}
+
+
 def write_result(
     editor: DictEditor, before: Job, recommended: Recommendation, options: WritingOptions, config: StrPath
 ) -> Applied:
@@ -192,7 +200,7 @@ def write_result(
     gate, offload = _gate(before, best, options), _offload_changes(options.offload)
     if objection and not options.force:
         raise NvmebenchError(f"BEST recommends nothing, so the config is unchanged. {objection}")
-    offloaded = job.changed(offload)
+    offloaded, faults = job.changed(offload), _faulty_aio_keys(job, editor)
 
     def risk_of(change: Change) -> str | None:
         return _risk(gate, offloaded.changed(change.changes), options)
@@ -221,4 +229,6 @@ def write_result(
     after = replace(before, config=editor.data)
     findings += _pass_gate(gate, after, force=options.force)
     make_changes(editor, gate.mark_changes(after))
-    return Applied(after, change, gate, [*findings, *_findings_afterwards(after, editor, best)])
+    repaired = sorted(faults - _faulty_aio_keys(after, editor))
+    gain = describe_gain(best, before, after, list(change.env), repaired)
+    return Applied(after, change, gate, [*findings, *_findings_afterwards(after, editor, best)], gain)

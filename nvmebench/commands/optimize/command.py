@@ -144,14 +144,14 @@ def _with_drive_speeds(
 ) -> tuple[OptimizePlan, Sample]:
     """From --best, or from a short sweep if the job needs NVMe. The first sample is charged for what that writes."""
     candidates, path = Candidates(plan), plan.machine.nvme_path
-    own = candidates.baseline.job.aio
+    baseline = candidates.baseline
     if recommended:
-        return replace(plan, drive=speeds_in(recommended, own)), first
+        return replace(plan, drive=speeds_in(recommended, baseline.job.aio)), first
     if not path or obstacle_to_comparing([first], BASELINE) or not _needs_nvme(candidates, first):
         return plan, first
     left = _left(run, options, first.written_bytes)
     drive, written, notes = short_sweep(
-        nearest_folder(path), own, plan.ranks, left, run.observer, allow_busy=options.allow_busy
+        nearest_folder(path), baseline.job, baseline.whole.traffic, left, run.observer, allow_busy=options.allow_busy
     )
     plan = replace(plan, drive=drive, findings=(*plan.findings, *notes))
     return plan, replace(first, written_bytes=first.written_bytes + written)

@@ -156,6 +156,7 @@ def conclude(run: Run[OptimizePlan]) -> Conclusion[OptimizePlan, OptimizeResult]
         aio=candidate.job.aio,
         read_bytes_per_second=plan.drive.read_bytes_per_second,
         write_bytes_per_second=plan.drive.write_bytes_per_second,
+        workload=plan.drive.workload,
         changes=tuning.changes,
         env=tuning.env,
         cpus=tuning.cpus,

@@ -30,6 +30,8 @@ class DriveSpeeds:
     gain: float = 1.0
     read_bytes_per_second: float | None = None
     write_bytes_per_second: float | None = None
+    # What those were measured with, as best.json has it.
+    workload: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)

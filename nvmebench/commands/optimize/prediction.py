@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from nvmebench.commands.optimize.candidates import Candidate, Candidates
+from nvmebench.drive.best import has_reads_beside_writes
 from nvmebench.host.limits import (
     HUGE_PAGES_VALUE,
     HUGE_PAGES_VARIABLE,
@@ -93,6 +94,8 @@ class Prediction:
         return candidate.launched.written_bytes_per_step + self._more_states_on_drive(candidate)
 
     def _transfer_seconds(self, candidate: Candidate, read_bytes: int, written_bytes: int) -> float:
+        if has_reads_beside_writes(self._plan.drive.workload):
+            read_bytes = max(0, read_bytes - written_bytes)
         seconds = read_bytes / self._speeds[0] + written_bytes / self._speeds[1]
         return seconds / self._plan.drive.gain if self._has_swept_aio(candidate) else seconds
 

@@ -1,4 +1,4 @@
-"""The steps of `recheck`: read what a stored run measured, and measure the same in one new process after another."""
+"""The steps of `recheck`: read what a stored run measured, and measure the same, as a sweep's stream does."""
 
 import socket
 from collections.abc import Callable, Sequence
@@ -11,9 +11,10 @@ from nvmebench.aio_setting import Setting
 from nvmebench.commands.options import RecheckOptions
 from nvmebench.commands.recheck.conclusion import BUSY_CODES, Judgement, conclude, missing_huge_pages
 from nvmebench.commands.recheck.plan import RecheckPlan, RecheckResult, Reference
-from nvmebench.commands.recheck.speeds import MIN_PROCESSES, STAGE, by_drive, drive_speeds, whole_processes
+from nvmebench.commands.recheck.speeds import MIN_ROUNDS, STAGE, by_drive, drive_speeds, whole_rounds
 from nvmebench.commands.sweep.command import SWEEP
 from nvmebench.commands.tune.command import TUNE
+from nvmebench.drive.best import LASTING_UNKNOWN
 from nvmebench.drive.drive_limit import (
     PROBE_BYTES,
     LimitProbes,
@@ -22,10 +23,12 @@ from nvmebench.drive.drive_limit import (
     steady_speeds,
     unprobed_findings,
 )
+from nvmebench.drive.drops import after_drops, drops_in
 from nvmebench.drive.plan import DEFAULT_SECONDS, AioPlan, Limits, TransferCosts
-from nvmebench.drive.planning import require_room
+from nvmebench.drive.planning import free_disk_bytes, padding_bytes, require_room
 from nvmebench.drive.sampler import aio_sampler, claim_drives
 from nvmebench.drive.sizing import SMALL_PASS_BYTES, stream_size
+from nvmebench.drive.sustained import lasting_samples, read_back_requests, round_requests
 from nvmebench.drive.workers.context import Needs, RunContext
 from nvmebench.errors import InputError, NvmebenchError
 from nvmebench.flags import with_keywords
@@ -37,15 +40,17 @@ from nvmebench.observer import Observer
 from nvmebench.runs.active import ActiveRun, RunResult, start_run
 from nvmebench.runs.folder import find_run, kind_of, open_run
 from nvmebench.runs.run import Conclusion, Kind
-from nvmebench.search.budget import Budget
-from nvmebench.search.samples import Sample, SampleSize, Stream, in_stages
+from nvmebench.search.budget import UNLIMITED, Budget
+from nvmebench.search.samples import Request, Sample, SampleSize, Stream, in_stages
 from nvmebench.search.session import Session
 from nvmebench.units import GIB, counted, format_size
 
-# What a recheck writes to one drive, unless its fewest processes need more.
-WRITTEN_BYTES = 2 * GIB
-# The processes before the first look. Streams vary less and take longer, and so does starting CUDA.
-_PROCESSES, _LONG_PROCESSES = 12, 6
+# The rounds before the first look. Those on a limited drive vary less, and take longer.
+_ROUNDS, _LONG_ROUNDS = 12, 6
+# A round of small passes is repeated, as far as all rounds together write no more than this to a drive.
+_SMALL_ROUNDS_BYTES = 2 * GIB
+# A drive that slowed down for the reference gets this many times the bytes that it took then to do so again.
+_LEAD_IN_STAGE, _LEAD_IN_RATIO = "lead-in", 1.5
 _MAX_TRIALS_EACH = 3
 # With more, the verdict would be on the survivors alone.
 _FORGIVEN_FAILURES = 1
@@ -54,14 +59,16 @@ _NEW_STREAM = Stream(0.65, 0.15)
 _STREAM_ROOM = 2
 
 
-def first_processes(plan: RecheckPlan, *, streams: bool) -> int:
-    return _LONG_PROCESSES if streams or plan.device == "cuda" else _PROCESSES
+def first_rounds(*, streams: bool) -> int:
+    return _LONG_ROUNDS if streams else _ROUNDS
 
 
 def _sample_size(session: Session, costs: TransferCosts, plan: RecheckPlan) -> SampleSize:
     """The reference's, unless the drive has a limit that the reference did not know of."""
     reference, setting = plan.reference, Setting.from_key(plan.baseline)
-    size = SampleSize(reference.size_bytes, reference.repeats, reference.stream, reference.on_huge_pages)
+    size = SampleSize(
+        reference.size_bytes, reference.repeats, reference.stream, reference.on_huge_pages, reference.file_sets
+    )
     if size.stream:
         return replace(size, repeats={op: _STREAM_ROOM * passes for op, passes in size.repeats.items()})
     session.begin("Looking for a limit", 0)
@@ -72,30 +79,55 @@ def _sample_size(session: Session, costs: TransferCosts, plan: RecheckPlan) -> S
         return size
     session.observer.say(describe_limit(limit))
     speeds, _ = steady_speeds(session.samples)
-    return replace(stream_size(_NEW_STREAM, size.size_bytes, costs, limit, speeds), huge_pages=size.huge_pages)
+    streams = stream_size(_NEW_STREAM, size.size_bytes, costs, limit, speeds)
+    return replace(size, repeats=streams.repeats, stream=streams.stream)
 
 
-def take_processes(session: Session, costs: TransferCosts, plan: RecheckPlan, is_open: Callable[[], bool]) -> None:
-    """If the verdict `is_open` after the first processes, up to as many again follow."""
-    size, ops = _sample_size(session, costs, plan), list(session.weights)
-    first = first_processes(plan, streams=bool(size.stream))
-    trial_bytes, setup_bytes = session.costs.of_trial(size).written_bytes, costs.setup_bytes(size.size_bytes)
-    # After a failure, the files are made again.
-    least = session.spent.written_bytes + (1 + _FORGIVEN_FAILURES) * setup_bytes + first * trial_bytes
-    session.budget = Budget(session.budget.seconds, max(session.budget.written_bytes, least))
-    fitting = (session.left.written_bytes - setup_bytes) // (first * trial_bytes) if trial_bytes else _MAX_TRIALS_EACH
+def _take(session: Session, requests: Sequence[Request]) -> list[Sample]:
+    taken = session.take_all(requests)
+    failures = sum(bool(sample.error) for sample in session.samples if sample.request.stage != "calibrate")
+    if taken and (taken[-1].wrong_data or failures > _FORGIVEN_FAILURES):
+        raise NvmebenchError(f"{requests[0].key} no longer works here: {taken[-1].error} Run `nvmebench doctor`.")
+    return taken
+
+
+def _lead_in(session: Session, size: SampleSize, plan: RecheckPlan) -> None:
+    """Fill the write cache or spend the credit, until the drive is as slow as it was for the reference."""
+    reference, number = plan.reference, 0
+    if reference.slowed_after_bytes is None:
+        return
+    session.begin("Writing until the drive slows down, as it did for the reference", 0)
+    share = plan.ranks / sum(drive.ranks for drive in reference.drives)
+    most = {
+        op: share * sum(median(drive.speeds[op]) for drive in reference.drives) * (1 + plan.tolerance_percent / 100)
+        for op in session.weights
+    }
+    moved_bytes = 0
+    while moved_bytes < _LEAD_IN_RATIO * share * reference.slowed_after_bytes:
+        taken = _take(session, round_requests(session, size, plan.baseline, _LEAD_IN_STAGE, number))
+        if all(not sample.error and sample.bytes_per_second <= most[sample.request.op] for sample in taken):
+            return
+        moved_bytes, number = moved_bytes + max(taken[0].written_bytes, taken[0].moved_bytes), number + 1
+
+
+def take_rounds(session: Session, costs: TransferCosts, plan: RecheckPlan, is_open: Callable[[], bool]) -> None:
+    """If the verdict `is_open` after the first rounds, as many again follow."""
+    size = _sample_size(session, costs, plan)
+    # The probes are sized by the budget. What follows has a fixed length.
+    session.budget = UNLIMITED
+    _lead_in(session, size, plan)
+    first, trial_bytes = first_rounds(streams=bool(size.stream)), session.costs.of_trial(size).written_bytes
+    fitting = _SMALL_ROUNDS_BYTES * plan.limits.drives // (2 * first * trial_bytes) if trial_bytes else _MAX_TRIALS_EACH
     trials = 1 if size.stream else int(max(1, min(_MAX_TRIALS_EACH, fitting)))
     for number in range(2 * first):
-        requests = [replace(size.request(STAGE, plan.baseline, op, number), process=f"recheck-{number}") for op in ops]
-        if (number == first and not is_open()) or not session.affords(requests * trials):
+        if number == first and not is_open():
             break
+        requests = round_requests(session, size, plan.baseline, STAGE, number) * trials
         if number % first == 0:
-            session.begin("Measuring again" if number else "Measuring", first * trials * len(ops))
-        last = session.take_all(requests * trials)[-1]
-        failures = sum(bool(sample.error) for sample in session.taken(STAGE))
-        if last.wrong_data or failures > _FORGIVEN_FAILURES:
-            raise NvmebenchError(f"{plan.baseline} no longer works here: {last.error} Run `nvmebench doctor`.")
+            session.begin("Measuring again" if number else "Measuring", first * len(requests))
+        _take(session, requests)
     session.end()
+    _take(session, read_back_requests(session, costs, size, plan.baseline))
 
 
 RECHECK = Kind[RecheckPlan, RecheckResult](
@@ -104,25 +136,37 @@ RECHECK = Kind[RecheckPlan, RecheckResult](
     could_have_taken=lambda plan, sample: sample.request.op in plan.workload.weights,
     conclude=conclude,
     report="nvmebench.commands.recheck.report:report",
-    default_budget=lambda plan: Budget(DEFAULT_SECONDS, WRITTEN_BYTES * plan.limits.drives),
+    default_budget=lambda plan: Budget(DEFAULT_SECONDS, _SMALL_ROUNDS_BYTES * plan.limits.drives),
 )
 _KINDS: dict[str, Kind[Any, Any]] = {kind.name: kind for kind in (SWEEP, TUNE, RECHECK)}
 # The oldest stored runs have no codes, so their busy drive is known by the key.
-_WARNING_CODES = (*BUSY_CODES, "busy-cpus", "counters-disagree", "two-modes", "above-drive-limit", "other-pages")
+_WARNING_CODES = (
+    *BUSY_CODES,
+    "busy-cpus",
+    "counters-disagree",
+    "two-modes",
+    "above-drive-limit",
+    "other-pages",
+    LASTING_UNKNOWN,
+)
 
 
 def _samples_of_chosen(conclusion: Conclusion[Any, Any]) -> Sequence[Sample]:
     """Those that its reported speeds come from."""
     run, confirmation = conclusion.run, conclusion.confirmation
+    ops = list(run.plan.workload.weights)
     if run.plan.kind == RECHECK.name:
-        processes = whole_processes(in_stages(run.samples, STAGE), list(run.plan.workload.weights))
-        if len(processes) < MIN_PROCESSES:
+        rounds = whole_rounds(in_stages(run.samples, STAGE), ops)
+        if len(rounds) < MIN_ROUNDS:
             earlier = run.plan.reference.run
             raise InputError(f"{run.folder} measured too little to be a reference. Give an earlier run: {earlier}.")
-        return [sample for own in processes for sample in own]
+        return [sample for own in rounds for sample in own]
     if confirmation is None:
         fix = run.plan.resume_advice(run.folder) or "Sweep again."
         raise InputError(f"{run.folder} is unconfirmed, so its leader's speed is probably too high. {fix}")
+    lasting = lasting_samples(after_drops(run.samples, drops_in(run.samples)), conclusion.best.key)
+    if whole_rounds(lasting, ops):
+        return lasting
     return confirmation.of_side("challenger" if conclusion.best.verdict == "improved" else "baseline")
 
 
@@ -156,10 +200,13 @@ def read_reference(path: Path) -> tuple[Reference, AioPlan, str]:
         repeats=repeats,
         stream=first.stream,
         on_huge_pages=first.huge_pages or (not is_recheck and gives_huge_pages(obstacle)),
+        file_sets=first.file_sets,
+        is_padded=bool(plan.limits.padding_bytes),
+        slowed_after_bytes=plan.reference.slowed_after_bytes if is_recheck else conclusion.best.slowed_after_bytes,
         got_huge_pages=first.huge_pages and not lacked_pages,
         is_of_slowest=bool(first.stream) and not is_recheck and len(by_drive(places)) > 1,
         resolution=median(sample.resolution for sample in samples),
-        looked_for_limit=bool(first.stream) or not is_unprobed,
+        looked_for_limit=bool(first.stream or first.drops) or not is_unprobed,
         warnings=tuple(warned),
     )
     return reference, plan, first.key
@@ -189,15 +236,25 @@ def _require_same_load(reference: Reference, places: Sequence[RankInfo], launche
             )
 
 
+def _require_disk(plan: RecheckPlan, places: Sequence[RankInfo]) -> None:
+    needed = plan.reference.file_sets * plan.workload.footprint_bytes(plan.reference.size_bytes)
+    if needed > (free := free_disk_bytes(places)):
+        raise InputError(
+            f"The reference was measured on {format_size(needed)} of files for each rank, and there is room for "
+            f"{format_size(free)}. Free some space, or sweep again for a new reference."
+        )
+
+
 def _describe(plan: RecheckPlan) -> str:
     reference = plan.reference
-    processes = first_processes(plan, streams=bool(reference.stream))
+    rounds = first_rounds(streams=bool(reference.stream))
+    files = format_size(plan.ranks * reference.file_sets * plan.workload.footprint_bytes(reference.size_bytes))
     pages = "huge" if reference.on_huge_pages else "ordinary"
     return (
         f"Against   {reference.run}, of {reference.created[:10]}\n"
         f"Setting   {Setting.from_key(plan.baseline)}, on {pages} pages\n"
         f"Workload  {plan.workload.describe()}, in passes of {format_size(reference.size_bytes)}\n"
-        f"Measures  {processes} processes on each rank, and more if those leave it open and writes are left"
+        f"Measures  {rounds} rounds over {files} of files, and as many again if those leave it open"
     )
 
 
@@ -208,6 +265,7 @@ def _measure(run: ActiveRun[RecheckPlan, RecheckResult], plan: RecheckPlan, cont
         plan,
         "nvmebench.commands.recheck.child:RecheckService",
         ordinary_pages=not plan.reference.on_huge_pages,
+        unbroken_stage=STAGE,
         streams_alone=lambda request: request.stage == STAGE and has_several_drives,
     )
     session = sampler.session_in(run)
@@ -215,7 +273,7 @@ def _measure(run: ActiveRun[RecheckPlan, RecheckResult], plan: RecheckPlan, cont
     def is_open() -> bool:
         return any(host.verdict == "inconclusive" for host in Judgement(plan, context.places, session.samples).hosts)
 
-    take_processes(session, TransferCosts(plan.workload, plan.ranks), plan, is_open)
+    take_rounds(session, TransferCosts(plan.workload, plan.ranks), plan, is_open)
 
 
 def recheck(options: RecheckOptions, observer: Observer) -> RunResult[RecheckPlan, RecheckResult] | None:
@@ -238,12 +296,13 @@ def recheck(options: RecheckOptions, observer: Observer) -> RunResult[RecheckPla
         stopping = ("second-run",) if options.allow_busy else ("second-run", "busy")
         busy = [f"{p.host}: {found.seen}" for p in places for found in p.findings if found.code in stopping]
         paths = tuple(dict.fromkeys(Path(place.path) for place in places))
+        padding = padding_bytes(places, before.limits.io_bytes)
         plan = RecheckPlan(
             **run.plan_fields(options.with_values(run=Path(reference.run), directories=paths)),
             baseline=key,
             settings=(key,),
             workload=before.workload,
-            limits=Limits(reference.size_bytes, len(by_drive(places)), reference.size_bytes),
+            limits=Limits(reference.size_bytes, len(by_drive(places)), reference.size_bytes, padding_bytes=padding),
             device=before.device,
             job_paths=before.job_paths,
             engine="gds" if on_gds else "aio",
@@ -253,6 +312,7 @@ def recheck(options: RecheckOptions, observer: Observer) -> RunResult[RecheckPla
         )
         if not busy:
             require_room(before.workload, places, reference.size_bytes)
+            _require_disk(plan, places)
             observer.say(_describe(plan))
         run.begin(plan)
         if not busy:

@@ -10,7 +10,7 @@ from nvmebench.aio_setting import Setting
 from nvmebench.commands.recheck.changes import differences
 from nvmebench.commands.recheck.plan import HostResult, RecheckPlan, RecheckResult
 from nvmebench.commands.recheck.speeds import (
-    MIN_PROCESSES,
+    MIN_ROUNDS,
     STAGE,
     WORKLOAD,
     DriveSpeeds,
@@ -21,12 +21,12 @@ from nvmebench.commands.recheck.speeds import (
     lags,
     speed_ratios,
     typical_speed,
-    whole_processes,
+    whole_rounds,
 )
 from nvmebench.drive.best import GdsOutcome
 from nvmebench.drive.drive_limit import read_limit
 from nvmebench.drive.gds_mode import mode_of_run
-from nvmebench.drive.quality import counter_findings, drive_counter_findings
+from nvmebench.drive.quality import counter_findings, drive_counter_findings, foreign_share
 from nvmebench.findings import Finding
 from nvmebench.host.limits import gives_huge_pages
 from nvmebench.host.ranks import RankInfo
@@ -43,6 +43,8 @@ BUSY_CODES = ("busy", "other-traffic")
 _BUSY_CPU_SHARE = 0.4
 # A smaller buffer has too few huge pages to tell by.
 _MIN_HUGE_BYTES = 8 * MIB
+# How many times as long transfers can take beside busy CPUs, beside other traffic of few bytes, and without huge pages.
+_BUSY_SLOWDOWN, _PAGES_SLOWDOWN = 4.0, 2.5
 _AGAIN = "Check again when it is idle."
 _NEXT = "This run can be the next reference."
 
@@ -80,11 +82,18 @@ def doubts_of_loss(
         yield Finding("warning", "burst credit", seen, _NEXT, code=ON_CREDIT)
 
 
+def _excused_slowdown(doubt: Finding, foreign_share: float) -> float:
+    """How many times as slow this can make a good drive seem. Other traffic also takes its own bytes' time."""
+    if doubt.code in BUSY_CODES:
+        return _BUSY_SLOWDOWN * (1 + foreign_share)
+    return {"busy-cpus": _BUSY_SLOWDOWN, "other-pages": _PAGES_SLOWDOWN}.get(doubt.code, math.inf)
+
+
 def reference_findings(plan: RecheckPlan, places: Sequence[RankInfo], *, has_limit: bool) -> Iterator[Finding]:
     reference = plan.reference
     for warning in reference.warnings:
         yield Finding("warning", "reference", f"The reference had a warning: {warning.seen}", code="reference-warned")
-    if reference.processes < MIN_PROCESSES:
+    if reference.rounds < MIN_ROUNDS:
         seen = "The reference was measured in one process, so the interval also allows for that one's luck."
         yield Finding("note", "reference", seen, _NEXT, code="reference-one-process")
     if reference.on_huge_pages and not reference.got_huge_pages:
@@ -113,31 +122,44 @@ _OF_SLOWEST = (
     "The reference ran its limited drives in step, so it has only the slowest one's speed. "
     "Check against this run next time."
 )
+_ON_SCATTERED_PAGES = (
+    "It is faster than the reference, but that was measured on memory that may have held it back. "
+    "Check against this run next time."
+)
 _WORST_FIRST: tuple[DriveVerdict, ...] = ("slower", "inconclusive", "same", "faster")
 
 
 class Judgement:
     def __init__(self, plan: RecheckPlan, places: Sequence[RankInfo], samples: Sequence[Sample]) -> None:
         self._plan, self._weights, self._tolerance = plan, plan.workload.weights, plan.tolerance_percent / 100
-        processes = whole_processes(in_stages(samples, STAGE), list(self._weights))
-        self.samples, self.processes = [sample for own in processes for sample in own], len(processes)
+        rounds = whole_rounds(in_stages(samples, STAGE), list(self._weights))
+        self.samples, self.rounds = [sample for own in rounds for sample in own], len(rounds)
         self.resolution = median([sample.resolution for sample in self.samples] or [0.0])
         self.drives = drive_speeds(self.samples, places, list(self._weights))
         self.doubts = [list(doubts_of_loss(plan, self.samples, places, drive.place)) for drive in self.drives]
+        self._foreign = {d.place.rank: foreign_share(self.samples, places, plan.workload, d.place) for d in self.drives}
         rests = against_the_rest(self.drives, self._weights)
         self.hosts = sorted(
             map(self._host, self.drives, self.doubts, rests),
             key=lambda host: (_WORST_FIRST.index(host.verdict), host.gain.ratio if host.gain else 1),
         )
 
-    def _verdict(self, ratios: dict[str, Gain], doubts: Sequence[Finding]) -> tuple[DriveVerdict, str | None]:
+    def _verdict(
+        self, ratios: dict[str, Gain], doubts: Sequence[Finding], foreign: float
+    ) -> tuple[DriveVerdict, str | None]:
         if not ratios:
-            too_few = f"Only {self.processes} of the {MIN_PROCESSES} processes that it takes were measured."
+            too_few = f"Only {self.rounds} of the {MIN_ROUNDS} rounds that it takes were measured."
             return "inconclusive", self._plan.skipped_because or too_few
         verdict = judge(ratios, self._tolerance)
+        reference, excused = self._plan.reference, max((_excused_slowdown(one, foreign) for one in doubts), default=1)
+        if any(ratio.high * excused < 1 - self._tolerance for ratio in ratios.values()):
+            return "slower", None
         if verdict in ("slower", "inconclusive") and doubts:
             return "inconclusive", str(doubts[0])
-        if verdict != "slower" and self._plan.reference.is_of_slowest:
+        has_better_pages = self._plan.limits.padding_bytes and not (reference.is_padded or reference.got_huge_pages)
+        if verdict == "faster" and has_better_pages and not reference.stream:
+            return "inconclusive", _ON_SCATTERED_PAGES
+        if reference.is_of_slowest:
             return "inconclusive", _OF_SLOWEST
         if verdict != "inconclusive":
             return verdict, None
@@ -145,8 +167,8 @@ class Judgement:
         is_one_op = ratios[op].ratio < 1 - self._tolerance
         what, unsure = (f"{op}s", ratios[op]) if is_one_op else ("the workload", ratios[WORKLOAD])
         fix = "Check again, or raise --tolerance."
-        if self._plan.reference.processes < MIN_PROCESSES:
-            fix = "Processes differ, and the reference was only one: check against this run next time."
+        if self._plan.reference.rounds < MIN_ROUNDS:
+            fix = "The reference had no stream to show how its speed varies: check against this run next time."
         return verdict, (
             f"The speed of {what} is {unsure} the reference's, an interval too wide for a tolerance of "
             f"{self._plan.tolerance_percent:g}%. {fix}"
@@ -159,17 +181,17 @@ class Judgement:
     def _host(self, drive: DriveSpeeds, doubts: Sequence[Finding], rest: Gain | None) -> HostResult:
         place, reference = drive.place, self._plan.reference
         before, ratios = reference.counterpart(place, drive.ranks), {}
-        if before and self.processes >= MIN_PROCESSES:
+        if before and self.rounds >= MIN_ROUNDS:
             resolution = math.hypot(self.resolution, reference.resolution)
             ratios = speed_ratios(drive, before, self._weights, resolution)
         figures: dict[str, Any] = {}
         for op in self._weights:
             figures[f"{op}_gain"] = ratios.get(op)
-            if self.processes:
+            if self.rounds:
                 figures |= self._speed_fields(op, drive.speeds[op])
             if before:
                 figures[f"reference_{op}_bytes_per_second"] = typical_speed(before.speeds[op])[0]
-        verdict, reason = self._verdict(ratios, doubts)
+        verdict, reason = self._verdict(ratios, doubts, self._foreign[place.rank])
         return HostResult(
             **figures,
             host=place.host,
@@ -187,7 +209,7 @@ class Judgement:
     def totals(self) -> dict[str, Any]:
         """The speeds of all drives together, as best.json names them."""
         figures: dict[str, Any] = {}
-        for op in self._weights if self.processes else ():
+        for op in self._weights if self.rounds else ():
             each = [sum(speeds) for speeds in zip(*(drive.speeds[op] for drive in self.drives), strict=True)]
             figures |= self._speed_fields(op, each)
         return figures
@@ -217,7 +239,7 @@ def conclude(run: Run[RecheckPlan]) -> Conclusion[RecheckPlan, RecheckResult]:
         reason=worst.reason,
         tolerance_percent=plan.tolerance_percent,
         reference_run=reference.run,
-        processes=judged.processes,
+        processes=judged.rounds,
         by_host=tuple(judged.hosts),
         lagging_hosts=tuple(dict.fromkeys(host.host for host in judged.hosts if host.lags)),
     )

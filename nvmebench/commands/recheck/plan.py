@@ -27,6 +27,11 @@ class Reference:
     repeats: dict[str, int]
     stream: Stream | None
     on_huge_pages: bool
+    file_sets: int = 1
+    # Its buffers lay beyond the kernel's scattered pages, as a job's do.
+    is_padded: bool = False
+    # Its speeds are from after the drive had slowed down, which took so many bytes.
+    slowed_after_bytes: int | None = None
     # Its buffers were seen to get them. A machine that gives them unasked may have had none free.
     got_huge_pages: bool = False
     # Its streams kept several drives in step, so each is known only to have been as fast as the slowest.
@@ -39,7 +44,7 @@ class Reference:
     warnings: tuple[Finding, ...] = ()
 
     @property
-    def processes(self) -> int:
+    def rounds(self) -> int:
         return min(len(speeds) for drive in self.drives for speeds in drive.speeds.values())
 
     def counterpart(self, place: RankInfo, ranks: int) -> DriveSpeeds | None:
@@ -67,6 +72,7 @@ class RecheckPlan(AioPlan):
         drives, ops = self.reference.drives, set(self.workload.weights)
         lengths = [{len(speeds) for speeds in drive.speeds.values()} for drive in drives]
         is_whole = all(set(drive.speeds) == ops for drive in drives) and all(len(n) == 1 and min(n) for n in lengths)
+        require(self.reference.file_sets > 0, "its reference has no files")
         require(drives and is_whole, "its reference has no speeds")
 
 
@@ -108,6 +114,7 @@ class RecheckResult(Best):
     reason: str | None
     tolerance_percent: float
     reference_run: str
+    # The rounds that were measured.
     processes: int
     by_host: tuple[HostResult, ...] = ()
     lagging_hosts: tuple[str, ...] = ()

@@ -94,7 +94,7 @@ def _table(plan: RecheckPlan, best: RecheckResult) -> Table:
     if not best.processes:
         return Table((), [])
     caption = (
-        f"Over {best.processes} processes, with 95% intervals. The tolerance is {best.tolerance_percent:g}%. "
+        f"Over {best.processes} rounds, with 95% intervals. The tolerance is {best.tolerance_percent:g}%. "
         f"Measured for {format_duration(best.measuring_seconds)} and wrote {format_size(best.written_bytes)}."
     )
     header = ("", "Before", "Now", "Now / before")
@@ -111,8 +111,8 @@ def _next_step(run: Run[RecheckPlan], best: RecheckResult) -> str:
     worst, reference = best.by_host[0], run.plan.reference
     if worst.verdict == "slower":
         return f"Next, on {worst.host}:\n  {command_line('nvmebench', 'doctor', Path(worst.path))}"
-    # One process makes a wide interval, so the first undisturbed recheck is the better reference.
-    is_better = reference.processes == 1 and worst.gain and not is_disturbed(best)
+    # A run without a stream makes a wide interval, so the first undisturbed recheck is the better reference.
+    is_better = (reference.rounds == 1 or not reference.is_padded) and worst.gain and not is_disturbed(best)
     folder = run.folder if is_better else Path(reference.run)
     return f"Next time:\n  {command_line('nvmebench', 'recheck', folder)}"
 
@@ -170,7 +170,7 @@ def _speeds_section(run: Run[RecheckPlan], best: RecheckResult) -> Section:
             for number, host in enumerate(best.by_host[:_MAX_ROWS], 1)
         }
         panels.append(rows_panel("hosts", "Each drive, the worst first", rows, SPEED))
-    return Section("Before and now", "Each dot is one process, and each bar a median.", panels)
+    return Section("Before and now", "Each dot is one round, and each bar a median.", panels)
 
 
 def report(conclusion: Conclusion[RecheckPlan, RecheckResult]) -> Report:

@@ -1,4 +1,4 @@
-"""Each drive's speed in each process, and how that compares with an earlier run and with the other drives."""
+"""Each drive's speed in each round, and how that compares with an earlier run and with the other drives."""
 
 import math
 from collections import defaultdict
@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Literal
 
+from nvmebench.drive import sustained
 from nvmebench.host.ranks import RankInfo
 from nvmebench.search.samples import Sample
 from nvmebench.search.stats import Gain, median_error, paired_gain, typical_value, unpaired_gain
@@ -20,9 +21,9 @@ class DriveSpeeds:
 
     place: RankInfo
     ranks: int
-    # For each op, the median speed in each process.
+    # For each op, the median speed in each round. A confirmation counts as one round.
     speeds: dict[str, tuple[float, ...]]
-    # Where there was only one process: the standard error of that median's logarithm.
+    # Where there was only one round: the standard error of that median's logarithm.
     errors: dict[str, float] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -30,8 +31,8 @@ class DriveSpeeds:
             raise ValueError("it has an impossible speed")
 
     def of_workload(self, weights: Mapping[str, float]) -> tuple[float, ...]:
-        processes = zip(*(self.speeds[op] for op in weights), strict=True)
-        return tuple(1 / sum(w / speed for w, speed in zip(weights.values(), one, strict=True)) for one in processes)
+        rounds = zip(*(self.speeds[op] for op in weights), strict=True)
+        return tuple(1 / sum(w / speed for w, speed in zip(weights.values(), one, strict=True)) for one in rounds)
 
 
 def by_drive(places: Sequence[RankInfo]) -> list[list[RankInfo]]:
@@ -42,12 +43,14 @@ def by_drive(places: Sequence[RankInfo]) -> list[list[RankInfo]]:
     return list(found.values())
 
 
-def whole_processes(samples: Sequence[Sample], ops: Sequence[str]) -> list[list[Sample]]:
-    """The good samples of each process that measured every op."""
+def whole_rounds(samples: Sequence[Sample], ops: Sequence[str]) -> list[list[Sample]]:
+    """The good samples of each round that measured every op."""
     found = defaultdict(list)
     for sample in samples:
+        request = sample.request
         if not sample.error:
-            found[sample.worker, sample.request.process].append(sample)
+            is_stream = request.stage in (STAGE, sustained.STAGE)
+            found[sample.worker, request.round if is_stream else request.process].append(sample)
     return [own for own in found.values() if {sample.request.op for sample in own} >= set(ops)]
 
 
@@ -61,11 +64,10 @@ def _speed(sample: Sample, sharing: Sequence[RankInfo], ranks: int) -> float:
 
 
 def drive_speeds(samples: Sequence[Sample], places: Sequence[RankInfo], ops: Sequence[str]) -> list[DriveSpeeds]:
-    processes, drives = whole_processes(samples, ops), []
+    rounds, drives = whole_rounds(samples, ops), []
     for sharing in by_drive(places):
         each = {
-            op: [[_speed(s, sharing, len(places)) for s in own if s.request.op == op] for own in processes]
-            for op in ops
+            op: [[_speed(s, sharing, len(places)) for s in own if s.request.op == op] for own in rounds] for op in ops
         }
         errors = {op: median_error(found[0]) for op, found in each.items() if len(found) == 1 and len(found[0]) > 1}
         speeds = {op: tuple(map(median, found)) for op, found in each.items()}
@@ -75,18 +77,18 @@ def drive_speeds(samples: Sequence[Sample], places: Sequence[RankInfo], ops: Seq
 
 DriveVerdict = Literal["same", "slower", "faster", "inconclusive"]
 WORKLOAD = "workload"
-MIN_PROCESSES = 5
+MIN_ROUNDS = 5
 # A recheck is judged twice at most. At this level each time, both intervals hold together 95 times in 100.
 _CONFIDENCE = 0.97
 
 
 def typical_speed(speeds: Sequence[float], resolution: float = 0.0) -> tuple[float, tuple[float, float] | None]:
-    """With its interval, if there were several processes."""
+    """With its interval, if there were several rounds."""
     return typical_value(speeds, _CONFIDENCE, resolution)
 
 
 def _ratio(now: Sequence[float], before: Sequence[float], error_before: float, resolution: float) -> Gain:
-    return unpaired_gain(now, before, _CONFIDENCE, resolution, min_before=MIN_PROCESSES, error_before=error_before)
+    return unpaired_gain(now, before, _CONFIDENCE, resolution, min_before=MIN_ROUNDS, error_before=error_before)
 
 
 def speed_ratios(
@@ -111,13 +113,13 @@ def judge(ratios: Mapping[str, Gain], tolerance: float) -> DriveVerdict:
 
 
 def against_the_rest(drives: Sequence[DriveSpeeds], weights: Mapping[str, float]) -> list[Gain | None]:
-    """Each drive's speed over the median of the other drives with as many ranks, process by process."""
+    """Each drive's speed over the median of the other drives with as many ranks, round by round."""
     speeds = [drive.of_workload(weights) for drive in drives]
     ratios: list[Gain | None] = []
     for drive, own in zip(drives, speeds, strict=True):
         others = [of for one, of in zip(drives, speeds, strict=True) if one is not drive and one.ranks == drive.ranks]
-        rest = [median(of_process) for of_process in zip(*others, strict=True)]
-        ratios.append(paired_gain(list(zip(own, rest, strict=True))) if len(rest) >= MIN_PROCESSES else None)
+        rest = [median(of_round) for of_round in zip(*others, strict=True)]
+        ratios.append(paired_gain(list(zip(own, rest, strict=True))) if len(rest) >= MIN_ROUNDS else None)
     return ratios
 
 

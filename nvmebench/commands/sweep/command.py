@@ -10,6 +10,7 @@ from nvmebench.commands.sweep.spec_files import expand_grid, over, spanning, wit
 from nvmebench.drive.best import Best
 from nvmebench.drive.conclusion import conclude_aio
 from nvmebench.drive.gds import gds_grid
+from nvmebench.drive.lasting import cloud_volume
 from nvmebench.drive.plan import AioPlan, TransferCosts
 from nvmebench.drive.planning import make_plan
 from nvmebench.drive.sampler import aio_sampler, claim_drives
@@ -47,7 +48,8 @@ class SweepPlan(AioPlan):
 
     def default_budget(self) -> Budget:
         """A plain race fits itself to a short time. What the user has fixed takes as long as it takes."""
-        is_fixed = self.strategy == "grid" or self.engine == "gds" or self.limits.io_bytes
+        job = self.limits.job
+        is_fixed = self.strategy == "grid" or self.engine == "gds" or self.limits.io_bytes or (job and job.is_known)
         return super().default_budget() if is_fixed else replace(super().default_budget(), seconds=_RACE_SECONDS)
 
 
@@ -107,6 +109,8 @@ def _plan(
     context: RunContext,
     baseline: Setting,
     workload: Workload,
+    *,
+    knows_model: bool,
 ) -> SweepPlan:
     """`given` is what the user typed, and `options` the same with the definition's values and the defaults."""
     grid, obstacle, on_gds = expand_grid(options), _huge_pages_obstacle(context), options.engine == "gds"
@@ -126,6 +130,7 @@ def _plan(
         io_bytes=options.io_size,
         write_budget_bytes=options.write_budget,
         strategy=options.strategy or "race",
+        job="known" if knows_model else "assumed",
         sustain=bool(options.sustain),
         engine=options.engine,
         device=options.device,
@@ -148,8 +153,10 @@ def _with_crash_warnings(plan: SweepPlan, job: Job | None, model: Model | None, 
     return replace(plan, findings=(*plan.findings, *warnings))
 
 
-def sweep(given: SweepOptions, observer: Observer, baseline: Setting = DEFAULTS) -> RunResult[SweepPlan, Best] | None:
-    """`baseline` is the setting to beat, unless the options name a config."""
+def sweep(
+    given: SweepOptions, observer: Observer, baseline: Setting = DEFAULTS, traffic: Workload | None = None
+) -> RunResult[SweepPlan, Best] | None:
+    """`baseline` is the setting to beat, and `traffic` what the job moves, unless the options name a config."""
     options = with_definition(given)
     expand_grid(options)  # A grid that is too large is refused before anything is claimed.
     job = read_known_job(options.config, uses_paths=False) if options.config else None
@@ -168,8 +175,9 @@ def sweep(given: SweepOptions, observer: Observer, baseline: Setting = DEFAULTS)
         if context is None:
             return None
         if not run.resumed:
-            workload = _workload(options, job, model, len(context.places), observer)
-            plan = _plan(run, given, options, context, _on_engine(job.aio if job else baseline, engine), workload)
+            workload = traffic or _workload(options, job, model, len(context.places), observer)
+            baseline = _on_engine(job.aio if job else baseline, engine)
+            plan = _plan(run, given, options, context, baseline, workload, knows_model=bool(model or traffic))
             plan = _with_crash_warnings(plan, job, model, context)
         observer.say(describe_plan(plan, context))
         if options.dry_run:  # A real run shows its warnings when it begins.
@@ -179,7 +187,8 @@ def sweep(given: SweepOptions, observer: Observer, baseline: Setting = DEFAULTS)
         run.begin(plan)
         session = aio_sampler(context, plan).session_in(run)
         settings = [Setting.from_key(key) for key in plan.settings]
-        search_settings(session, TransferCosts(plan.workload, plan.ranks), search_spec(plan, settings))
+        spec = replace(search_spec(plan, settings), has_long_credit=bool(cloud_volume(context.places)))
+        search_settings(session, TransferCosts(plan.workload, plan.ranks), spec)
         return run.publish()
 
 

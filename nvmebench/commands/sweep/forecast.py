@@ -9,7 +9,8 @@ from nvmebench.config.launchers.found import LauncherOptions
 from nvmebench.config.launchers.locate import open_config
 from nvmebench.drive.candidates import candidates_of
 from nvmebench.drive.gds import COMPARISONS, PROCESS_PAIRS
-from nvmebench.drive.plan import FAST_BYTES_PER_SECOND, MAX_WRITE_BUDGET, AioPlan
+from nvmebench.drive.job_scale import COMMON_WRITTEN_BYTES, JOB_TRIALS
+from nvmebench.drive.plan import FAST_BYTES_PER_SECOND, MAX_WRITE_BUDGET, AioPlan, JobScale
 from nvmebench.drive.sizing import SMALL_PASS_BYTES, round_transfer_size
 from nvmebench.drive.workers.context import RunContext
 from nvmebench.findings import Finding, errors_in
@@ -54,10 +55,16 @@ def forecast(plan: AioPlan) -> Forecast:
     written = (
         trials * workload.pass_bytes("write", each_bytes) + _FILE_WRITES * workload.footprint_bytes(size)
     ) * plan.ranks
+    read = (trials + screened) * workload.pass_bytes("read", each_bytes) * plan.ranks
+    if job := limits.job:
+        written += (JOB_TRIALS * workload.pass_bytes("write", limits.io_bytes or job.pass_bytes)) * plan.ranks
+        written += job.working_set_bytes * plan.ranks
+        if "write" in workload.weights:
+            written = max(written + job.stream_bytes * plan.ranks, COMMON_WRITTEN_BYTES * limits.drives)
+        else:
+            read += job.stream_bytes * plan.ranks
     written = budget if plan.sustain and "write" in workload.weights else min(budget, written)
-    read = (trials + screened) * workload.pass_bytes(
-        "read", each_bytes
-    ) * plan.ranks + written  # Every write is read back.
+    read += written  # Every write is read back.
     seconds = _START_AND_REPORT_SECONDS + (read + written) / (_TYPICAL_BYTES_PER_SECOND * limits.drives)
     if plan.huge_pages:
         seconds += _HUGE_PAGES_SECONDS
@@ -66,18 +73,30 @@ def forecast(plan: AioPlan) -> Forecast:
     return Forecast(distinct + on_gds, min(seconds, plan.time_budget_seconds or seconds), written, budget)
 
 
+def _describe_job(plan: AioPlan, job: JobScale) -> str:
+    files, stream = (format_size(size * plan.ranks) for size in (job.working_set_bytes, job.stream_bytes))
+    verb = f"{plan.workload.streamed_op}s"
+    if job.is_known:
+        return f"swaps to {files} of files, and {verb} {stream} in two steps"
+    if plan.workload.derived:
+        return f"its model is not known, so the lasting speed is measured on {files} of files; --model gives its own"
+    tensor = format_size(plan.workload.largest_tensor_bytes(plan.limits.io_bytes or job.pass_bytes))
+    return f"assumed to swap {files} in tensors of {tensor}; --config and --model describe your own"
+
+
 def describe_plan(plan: AioPlan, context: RunContext) -> str:
     expected = forecast(plan)
     drives = dict.fromkeys(f"{place.path}: {place.drive}" for place in context.places)
     writes = f"about {format_size(expected.written_bytes)}; limit {format_size(expected.write_budget_bytes)}"
     if not plan.limits.write_budget_bytes:
         fast, most = format_size(FAST_BYTES_PER_SECOND), format_size(MAX_WRITE_BUDGET)
-        writes += f", more if the drive passes {fast}/s or has burst credit ({most} a drive at most)"
+        writes += f", more if the drive passes {fast}/s, has burst credit or slows down ({most} a drive at most)"
     count = len({plan.baseline, *plan.settings})
     lines = [
         *(("Drive", drive) for drive in drives),
         ("Ranks", f"{plan.ranks} ({context.ranks_note})"),
         ("Workload", f"{plan.workload.describe()}, through {plan.engine} on {plan.device} tensors"),
+        *([("Job", _describe_job(plan, plan.limits.job))] if plan.limits.job else ()),
         ("Baseline", str(Setting.from_key(plan.baseline))),
         ("Settings", f"{count} with the baseline, about {expected.distinct_settings} of them distinct"),
         ("Strategy", plan.strategy),

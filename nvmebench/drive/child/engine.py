@@ -21,6 +21,7 @@ from nvmebench.workload import PLAIN, Batch, Workload
 
 @dataclass(frozen=True)
 class _Transfer:
+    # Of its file in every set.
     name: str
     tensor: torch.Tensor
 
@@ -43,14 +44,17 @@ def _expect(result: int, wanted: int, what: str) -> None:
         raise RuntimeError(f"DeepSpeed's {what} returned {result} instead of {wanted}")
 
 
-def _check_size(transfer: _Transfer) -> None:
-    size = os.stat(transfer.name).st_size
-    if size != len(transfer.tensor):  # DeepSpeed aborts on a read past the end.
-        raise DataError(f"a write of {len(transfer.tensor)} bytes left a file of {size}")
+def _check_size(path: str, tensor: torch.Tensor) -> None:
+    size = os.stat(path).st_size
+    if size != len(tensor):  # DeepSpeed aborts on a read past the end.
+        raise DataError(f"a write of {len(tensor)} bytes left a file of {size}")
 
 
 class Engine:
-    """Files are named relative to the working directory: the scratch folder, whose path may be anything."""
+    """Files are named relative to the working directory: the scratch folder, whose path may be anything.
+
+    There may be several sets of files for the one buffer. Each pass then takes the set that has rested longest.
+    """
 
     def __init__(self, backend: AioBackend, workload: Workload, *, job_paths: bool = True) -> None:
         torch.set_num_threads(1)  # Idle OpenMP threads spin, and would take cores from the I/O threads.
@@ -58,42 +62,54 @@ class Engine:
         self._backend = backend
         self._workload, self._job_paths = workload, job_paths
         self._size_bytes = 0
+        # The set of the latest pass comes last. Those whose last write has not been read back yet are unchecked.
+        self._sets, self._unchecked = [0], set[int]()
+        self._armed_seals: dict[str, Seal] = {}
         self._files: list[tuple[Batch, list[_Transfer]]] = []
         self._waits: list[_Wait] = []
         self._op = "read"
         self._warm: set[Setting] = set()
-        self._just_written = self._is_random = False
+        self._is_random = False
 
-    def free_buffer(self) -> int:
-        """The files stay, and the next pass takes a new buffer. Returns the size of the old one."""
-        size_bytes = sum(batch.files * batch.tensor_bytes for batch, _ in self._files)
+    def free_buffer(self) -> None:
+        """The files stay, and the next pass takes a new buffer."""
         self._backend.unpin()
         self._files, self._waits, self._is_random = [], [], False
         self._backend.free()
-        return size_bytes
+
+    def _path(self, transfer: _Transfer) -> str:
+        return f"{transfer.name}-{self._sets[-1]}.swp"
+
+    def _take_next_set(self) -> None:
+        """A write passes over the sets that are still to be checked, if it can."""
+        checked = (number for number in self._sets if self._op == "read" or number not in self._unchecked)
+        chosen = next(checked, self._sets[0])
+        self._sets.remove(chosen)
+        self._sets.append(chosen)
 
     def _lay_out(self, size_bytes: int) -> None:
         self.free_buffer()
         memory, offset = self._backend.allocate(self._workload.footprint_bytes(size_bytes)), 0
         for batch in self._workload.batches(size_bytes):
             tensors = memory[offset : offset + batch.files * batch.tensor_bytes].view(batch.files, -1)
-            names = (f"{batch.traffic.name}-{index}.swp" for index in range(batch.files))
+            names = (f"{batch.traffic.name}-{index}" for index in range(batch.files))
             self._files.append((batch, [_Transfer(*pair) for pair in zip(names, tensors, strict=True)]))
             offset += batch.files * batch.tensor_bytes
 
-    def create_files(self, size_bytes: int, setting: Setting) -> None:
+    def create_files(self, size_bytes: int, file_sets: int, setting: Setting) -> None:
         """Write every file in full, so that no sample pays for allocation or reads a hole."""
-        if size_bytes == self._size_bytes:
+        if (size_bytes, file_sets) == (self._size_bytes, len(self._sets)):
             return
-        self._size_bytes = 0
+        self.adopt_files(0, file_sets, {})
         for old in Path().glob("*.swp"):
             old.unlink()
         self._lay_out(size_bytes)
         self._op, handle = "write", self._backend.handle(setting)
-        self._waits = [_Wait([file], handle, True) for _, files in self._files for file in files]
-        self._prepare()
-        self.run()
-        self.verify()
+        for _ in range(file_sets):
+            self._waits = [_Wait([file], handle, True) for _, files in self._files for file in files]
+            self._prepare()
+            self.run()
+            self.verify()
         self._size_bytes = size_bytes
 
     def start_over(self, failed: Setting) -> None:
@@ -103,9 +119,10 @@ class Engine:
         self._warm.discard(failed)
         self._backend.discard_handles(failed)
 
-    def adopt_files(self, size_bytes: int, seals: Seals) -> None:
-        """In a fresh process: use the files that the rank's own engine made."""
+    def adopt_files(self, size_bytes: int, file_sets: int, seals: Seals) -> None:
+        """Go on with files that exist, as a fresh process does with those of the rank's own engine."""
         self.seals, self._size_bytes = seals, size_bytes
+        self._sets, self._unchecked = list(range(file_sets)), set()
 
     def _waits_of(self, batch: Batch, files: list[_Transfer], setting: Setting, op: str) -> list[_Wait]:
         backend, traffic = self._backend, batch.traffic if self._job_paths else replace(batch.traffic, name=PLAIN)
@@ -146,11 +163,11 @@ class Engine:
         # Start each handle's threads with one page each.
         for wait in {id(wait.handle): wait for wait in self._waits}.values() if warm_up else ():
             pages = self._backend.pin(wait.handle, wait.transfers[0].tensor[: self._workload.align_bytes])
-            _expect(wait.handle.sync_pread(pages, wait.transfers[0].name, 0), 1, "read")
+            _expect(wait.handle.sync_pread(pages, self._path(wait.transfers[0]), 0), 1, "read")
         for wait in self._waits:
             for transfer in wait.transfers:
                 if self._op == "write":
-                    self.seals[transfer.name] = stamps.seal(transfer.tensor)
+                    self._armed_seals[transfer.name] = stamps.seal(transfer.tensor)
                 else:
                     stamps.wipe(transfer.tensor)
             for transfer in wait.beside:
@@ -161,16 +178,19 @@ class Engine:
     def run(self) -> tuple[float, float]:
         """Wall and CPU seconds."""
         writing = self._op == "write"
+        self._take_next_set()
+        if writing:
+            self.seals |= {self._path(one): self._armed_seals[one.name] for w in self._waits for one in w.transfers}
         cpu_start, start = time.process_time(), time.perf_counter()
         for wait in self._waits:
             tensors = [transfer.tensor for transfer in wait.transfers]
             call = getattr(wait.handle, f"{'sync' if wait.blocking else 'async'}_p{self._op}")
             for transfer in wait.beside:
-                _expect(wait.second_handle.async_pread(transfer.tensor, transfer.name, 0), 0, "read")
+                _expect(wait.second_handle.async_pread(transfer.tensor, self._path(transfer), 0), 0, "read")
             if writing and wait.on_gpu:
                 self._backend.before_write(tensors)
             for transfer in wait.transfers:
-                _expect(call(transfer.tensor, transfer.name, 0), int(wait.blocking), self._op)
+                _expect(call(transfer.tensor, self._path(transfer), 0), int(wait.blocking), self._op)
             if not wait.blocking:
                 _expect(wait.handle.wait(), len(tensors), "wait")
             if wait.beside:
@@ -182,26 +202,27 @@ class Engine:
     def verify(self, *, read_follows: bool = False) -> None:
         """Before 0.20, DeepSpeed reports a failed write as success, so every write is read back.
 
-        With `read_follows`, the caller's next pass is a read of these files, and that does the reading back.
+        With `read_follows`, a later pass reads these files, and that does the reading back.
         """
-        writing = self._op == "write"
+        writing, current = self._op == "write", self._sets[-1]
+        whole = writing or current in self._unchecked
         for wait in self._waits:
             for transfer in wait.transfers:
                 if writing:
-                    _check_size(transfer)
+                    _check_size(self._path(transfer), transfer.tensor)
                 if writing and not read_follows:
                     self._read_back(wait.handle, transfer)
                 if not read_follows:
-                    stamps.check(transfer.tensor, Seal(*self.seals[transfer.name]), whole=writing or self._just_written)
+                    stamps.check(transfer.tensor, Seal(*self.seals[self._path(transfer)]), whole=whole)
             for transfer in wait.beside:
-                stamps.check(transfer.tensor, Seal(*self.seals[transfer.name]), whole=False)
-        self._just_written = read_follows
+                stamps.check(transfer.tensor, Seal(*self.seals[self._path(transfer)]), whole=False)
+        self._unchecked = self._unchecked | {current} if read_follows else self._unchecked - {current}
         self._backend.unpin()
 
     def _read_back(self, handle: Any, transfer: _Transfer) -> None:
         stamps.wipe(transfer.tensor)
         self._backend.after_stamping([])
-        _expect(handle.sync_pread(transfer.tensor, transfer.name, 0), 1, "read")
+        _expect(handle.sync_pread(transfer.tensor, self._path(transfer), 0), 1, "read")
 
 
 def make_engine(options: AioOptions, gpu: int | None, setting: Setting) -> Engine:

@@ -4,12 +4,10 @@ import os
 from functools import cache
 from pathlib import Path
 
-from nvmebench.drive.child import pages
 from nvmebench.drive.child.messages import Seals
 from nvmebench.drive.child.subprocess_engine import SubprocessEngine, SubprocessFailed
 from nvmebench.drive.gds_mode import logged_cause, mode_of_process
 from nvmebench.drive.messages import AioOptions, Measure
-from nvmebench.drive.workers.child import cuda
 from nvmebench.host.gpu import kernel_path
 from nvmebench.host.sysfs import read_value
 
@@ -21,8 +19,6 @@ class Launcher:
         self._options, self._gpu = options, gpu
         self._process: str | None = None
         self._engine: SubprocessEngine | None = None
-        # How much of the latest process's buffer is on huge pages.
-        self.huge_bytes = 0
         # Unknown until a GDS process has run, with cuFile's fallback forbidden if it can.
         self._needs_fallback: bool | None = None
         self._kernel_path = cache(kernel_path)
@@ -52,14 +48,11 @@ class Launcher:
         env = {"CUFILE_LOGFILE_PATH": str(_LOG.absolute()), "CUFILE_ALLOW_COMPAT_MODE": str(fallback).lower()}
         # DeepSpeed points cuFile at "$PWD/local_cufile.json".
         env["PWD"] = os.getcwd()
-        # Up to 0.19.9, DeepSpeed starts CUDA wherever it sees a GPU, and every transfer in a fork would then fail.
-        engine = SubprocessEngine(env, forked=self._gpu is None and not cuda.has_started())
+        engine = SubprocessEngine(env)
         try:
             engine.begin(self._options, self._gpu, command.setting)
-            engine.adopt_files(command.size_bytes, seals)
-            before = pages.huge_bytes(engine.pid)
+            engine.adopt_files(command.size_bytes, command.file_sets, seals)
             engine.arm(command.setting, "read")
-            self.huge_bytes = max(0, pages.huge_bytes(engine.pid) - before)
             engine.run()
             engine.verify()
         except SubprocessFailed as error:

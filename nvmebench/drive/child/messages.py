@@ -16,6 +16,7 @@ class Begin(Message):
 
 class AdoptFiles(Message):
     size_bytes: int
+    file_sets: int
     seals: Seals
 
 

@@ -4,10 +4,9 @@ import ctypes
 import mmap
 
 from nvmebench.host.limits import status_field
-from nvmebench.units import KIB, MIB
+from nvmebench.units import KIB
 
 _PR_SET_THP_DISABLE = 41
-_MAX_BALLAST_BYTES = 64 * MIB
 _LIBC = ctypes.CDLL(None)
 
 
@@ -21,24 +20,13 @@ def return_free_memory() -> None:
     _LIBC.malloc_trim(0)
 
 
-class Padding:
-    """Holds on to the pages of the first buffers that are freed.
+def hold_scattered_pages(size_bytes: int) -> mmap.mmap | None:
+    """The kernel hands out its most scattered pages first, and transfers from those are slow.
 
-    The kernel hands out its most scattered pages first. Without this, every buffer would get those very pages, which
-    would make ordinary pages look slower than they are in a job.
+    In a job they go to the model, long before a swap buffer is made. Here they go to this memory.
     """
-
-    def __init__(self) -> None:
-        self._held: list[mmap.mmap] = []
-
-    def take(self, size_bytes: int) -> None:
-        total = size_bytes + sum(map(len, self._held))
-        if size_bytes and total <= _MAX_BALLAST_BYTES:
-            self._held.append(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
-
-    def release(self) -> None:
-        self._held.clear()
+    return mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE) if size_bytes else None
 
 
-def huge_bytes(process: int | None = None) -> int:
-    return int(status_field("AnonHugePages", f"/proc/{process or 'self'}/smaps_rollup")) * KIB
+def huge_bytes() -> int:
+    return int(status_field("AnonHugePages", "/proc/self/smaps_rollup")) * KIB

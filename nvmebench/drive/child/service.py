@@ -25,14 +25,15 @@ def _one_pass(
 
 class AioService(Service[AioOptions]):
     def prepare(self) -> None:
-        self._on_huge_pages, self._padding = False, pages.Padding()
+        self._on_huge_pages = False
         if self.assignment.has_huge_pages or self.options.ordinary_pages:
             pages.allow_huge_pages(False)
         import deepspeed  # noqa: F401
 
     def load(self) -> None:
         self._engine = make_engine(self.options, self.assignment.gpu, DEFAULTS)
-        self.launcher = Launcher(self.options, self.assignment.gpu)
+        self._padding = pages.hold_scattered_pages(self.options.padding_bytes)
+        self._launcher = Launcher(self.options, self.assignment.gpu)
         # The last command if it was a write, and the timed reads that checked it.
         self._read_back: tuple[Measure, TimedSteps] | None = None
         if self.options.gds:
@@ -44,7 +45,7 @@ class AioService(Service[AioOptions]):
             return self._measure(measure)
         except StepFailed as error:
             self._read_back = None
-            self.launcher.release()
+            self._launcher.release()
             self._engine.start_over(measure.setting)
             return error.failure
 
@@ -65,14 +66,10 @@ class AioService(Service[AioOptions]):
 
     def _choose_pages(self, command: Measure) -> None:
         if self.assignment.has_huge_pages and (command.new_buffer or command.huge_pages != self._on_huge_pages):
-            freed_bytes = self._engine.free_buffer()
+            self._engine.free_buffer()
             pages.return_free_memory()
-            if command.new_buffer and not self._on_huge_pages:
-                self._padding.take(freed_bytes)
             pages.allow_huge_pages(command.huge_pages)
             self._on_huge_pages = command.huge_pages
-        if not command.new_buffer:
-            self._padding.release()
 
     def _warm_up_new_buffer(self, command: Measure) -> int:
         """Returns how much of it is on huge pages."""
@@ -94,17 +91,16 @@ class AioService(Service[AioOptions]):
     def _measure(self, command: Measure) -> Timed:
         setting, steps = command.setting, self._steps_so_far(command)
         self._choose_pages(command)
-        steps.untimed(lambda: self._engine.create_files(command.size_bytes, setting.on_libaio))
+        steps.untimed(lambda: self._engine.create_files(command.size_bytes, command.file_sets, setting.on_libaio))
         if command.new_buffer:
             return self._on_new_buffers(steps, command)
         if not command.process:
             return self._passes(self._engine, steps, command).reply()
-        if self._engine.free_buffer():  # A forked process must not inherit it.
-            pages.return_free_memory()
-        engine = steps.untimed(lambda: self.launcher.engine_for(command, self._engine.seals))
+        self._engine.free_buffer()
+        engine = steps.untimed(lambda: self._launcher.engine_for(command, self._engine.seals))
         timed = self._passes(engine, steps, command)
         self._engine.seals = steps.untimed(engine.seals)
-        return timed.reply(gds_mode=self.launcher.gds_mode() if setting.use_gds else None)
+        return timed.reply(gds_mode=self._launcher.gds_mode() if setting.use_gds else None)
 
     def _passes(self, engine: Engine | SubprocessEngine, steps: TimedSteps, command: Measure) -> TimedSteps:
         """Returns the steps that were timed."""
@@ -119,12 +115,15 @@ class AioService(Service[AioOptions]):
                 run()
             steps.untimed(engine.verify)
             return timed
+        is_read_later = command.op == "write" and self.options.workload.reads_cover_writes(command.size_bytes)
         reads = None
-        if command.op == "write" and self.options.workload.reads_cover_writes(command.size_bytes):
+        # Among several sets of files, a read straight after the write would be the one that a cache answers.
+        if is_read_later and command.file_sets == 1:
             reads = self.new_steps()
             self._read_back = (command, reads)
+        read_follows = bool(reads) or (is_read_later and command.checks_later)
         while steps.count < command.repeats:
-            _one_pass(engine, steps, setting, command.op, read_follows=bool(reads))
+            _one_pass(engine, steps, setting, command.op, read_follows=read_follows)
             if reads:
                 _one_pass(engine, reads, setting, "read")
         return steps

@@ -1,4 +1,4 @@
-"""An engine in a process of its own: cuFile can only be set up once in a process, and speeds differ between them.
+"""An engine in a process of its own, since cuFile can only be set up once in a process.
 
 This module is both the proxy that a rank holds and the main program at its other end.
 """
@@ -12,7 +12,6 @@ from nvmebench.drive.child.engine import Engine, make_engine
 from nvmebench.drive.child.messages import Seals
 from nvmebench.drive.child.timing import DataError, describe_failure
 from nvmebench.drive.messages import AioOptions, Failed
-from nvmebench.drive.workers.child.fork import ForkedProcess
 from nvmebench.drive.workers.child.startup import connect_to_parent
 from nvmebench.drive.workers.messages import Channel, ChannelClosed, Message, Nothing, expect
 from nvmebench.drive.workers.process import ChildProcess
@@ -23,9 +22,8 @@ class SubprocessFailed(RuntimeError):
 
 
 class SubprocessEngine:
-    def __init__(self, env: Mapping[str, str], *, forked: bool) -> None:
-        self._child = ForkedProcess(_serve) if forked else ChildProcess(__name__, Path.cwd(), env)
-        self.pid = self._child.process.pid
+    def __init__(self, env: Mapping[str, str]) -> None:
+        self._child = ChildProcess(__name__, Path.cwd(), env)
 
     def _call(self, command: Message) -> Message:
         try:
@@ -40,8 +38,8 @@ class SubprocessEngine:
     def begin(self, options: AioOptions, gpu: int | None, setting: Setting) -> None:
         self._call(messages.Begin(options=options, gpu=gpu, setting=setting))
 
-    def adopt_files(self, size_bytes: int, seals: Seals) -> None:
-        self._call(messages.AdoptFiles(size_bytes=size_bytes, seals=seals))
+    def adopt_files(self, size_bytes: int, file_sets: int, seals: Seals) -> None:
+        self._call(messages.AdoptFiles(size_bytes=size_bytes, file_sets=file_sets, seals=seals))
 
     def arm(self, setting: Setting, op: str) -> None:
         self._call(messages.Arm(setting=setting, op=op))
@@ -63,7 +61,7 @@ class SubprocessEngine:
 def _apply(engine: Engine, command: Message) -> Message:
     match command:
         case messages.AdoptFiles():
-            engine.adopt_files(command.size_bytes, command.seals)
+            engine.adopt_files(command.size_bytes, command.file_sets, command.seals)
         case messages.Arm():
             engine.arm(command.setting, command.op)
         case messages.Verify():

@@ -12,10 +12,6 @@ def select_device(index: int) -> torch.device:
     return torch.device("cuda", index)
 
 
-def has_started() -> bool:
-    return bool(torch.cuda.is_initialized())  # type: ignore[no-untyped-call]
-
-
 def device_bytes(size_bytes: int, device: torch.device) -> torch.Tensor:
     return torch.empty(size_bytes, dtype=torch.uint8, device=device)
 

@@ -1,0 +1,75 @@
+"""What a result gains a config: how its own `aio` values compare with those measured, and that in one sentence."""
+
+from collections.abc import Iterator, Sequence
+from statistics import geometric_mean
+
+from nvmebench.aio_setting import Setting
+from nvmebench.commands.best import JobBest
+from nvmebench.drive.best import Best
+from nvmebench.drive.candidates import octaves_between
+from nvmebench.search.stats import WORTHWHILE_RATIO
+from nvmebench.zero.job import Job
+
+_SIZES = ("block_size", "queue_depth", "intra_op_parallelism")
+
+
+def _is_within(setting: Setting, other: Setting) -> bool:
+    return all(getattr(setting, name) <= getattr(other, name) for name in _SIZES)
+
+
+def is_below_the_grid(best: Best, own: Setting) -> bool:
+    """Every measured setting has larger blocks, deeper queues or more threads, so none vouches for this one."""
+    return bool(best.speed_ratios) and not any(_is_within(Setting.from_key(key), own) for key in best.speed_ratios)
+
+
+def estimated_share(best: Best, own: Setting) -> float | None:
+    """The speed of `own` over the chosen setting's, by its nearest measured neighbours on either side."""
+    own, ratios = own.on_libaio, {Setting.from_key(key): ratio for key, ratio in best.speed_ratios.items()}
+    sides = ([one for one in ratios if _is_within(one, own)], [one for one in ratios if _is_within(own, one)])
+    if not sides[0]:
+        return None
+    nearest = (min(side, key=lambda one: (octaves_between(one, own), one)) for side in sides if side)
+    return geometric_mean(ratios[one] for one in nearest)
+
+
+def _of_aio(best: Best, before: Setting, after: Setting) -> str:
+    if before == after:
+        share = 1.0 if before == best.aio else estimated_share(best, before)
+        is_level = share is not None and share * WORTHWHILE_RATIO > 1 and best.verdict != "unconfirmed"
+        return f"keeps {before}" + (", since the sweep found nothing clearly faster" if is_level else "")
+    gains = [
+        (best.aio, best.gain if best.verdict == "improved" else None),
+        *((a.aio, a.gain) for a in best.alternatives),
+    ]
+    confirmed = next((gain for setting, gain in gains if gain and setting == after), None)
+    if confirmed and best.baseline and best.baseline.aio == before:
+        return f"swaps {confirmed} as fast with {after}"
+    old, new = estimated_share(best, before), estimated_share(best, after)
+    if old and new:
+        return f"swaps an estimated {new / old:.2f}× as fast with {after} as with {before}"
+    return f"has {after} in place of {before}, which the run did not measure"
+
+
+def _gains(best: Best | None, before: Job, after: Job, env: Sequence[str]) -> Iterator[str]:
+    if isinstance(best, JobBest):
+        if best.gain and best.verdict == "improved":
+            yield f"steps {best.gain} as fast"
+        elif best.verdict == "leaner":
+            yield "takes less RAM"
+    elif best:
+        yield _of_aio(best, before.aio, after.aio)
+        if env and best.env_gain:
+            yield f"reads {best.env_gain.ratio:.2f}× as fast on huge pages"
+    elif before.aio != after.aio:
+        yield f"has {after.aio} in place of {before.aio}"
+    if after.requires_run:
+        yield "saves checkpoints that resume and export correctly under `nvmebench run`"
+
+
+def describe_gain(best: Best | None, before: Job, after: Job, env: Sequence[str], repaired_keys: Sequence[str]) -> str:
+    """`env` names the variables that the job is to get, and `repaired_keys` those whose faults the edit removed."""
+    parts = list(_gains(best, before, after, env))
+    if repaired_keys:
+        parts.append(f"has {', '.join(repaired_keys)} repaired")
+    listed = f"{'; '.join(parts[:-1])}; and {parts[-1]}" if parts[1:] else "".join(parts)
+    return f"The job {listed}." if parts else ""

@@ -1,0 +1,89 @@
+"""Finding where a drive slowed down for good, as it does when its write cache is full or its burst credit is spent."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from statistics import median
+
+from nvmebench.drive import huge_pages
+from nvmebench.search.samples import SEARCH_STAGES, Sample, in_stages
+from nvmebench.workload import OPS
+
+# These come before the job's size, and a drop does not repeat them.
+EARLY_STAGES = ("calibrate", huge_pages.STAGE, *SEARCH_STAGES)
+# A drop leaves this share of the speed at most, for so many seconds of samples at least.
+_DROP_RATIO, _DROP_SECONDS = 0.7, 2.0
+# A lesser fall changes no decision, but the speed has not held across it.
+_FALL_RATIO, _FALL_SECONDS = 0.85, 0.5
+_MIN_SAMPLES = 3
+# So many of the run's first samples show how fast the drive began.
+_OPENING_SAMPLES = 5
+
+
+@dataclass(frozen=True)
+class Drop:
+    first_slow: Sample
+    bytes_per_second_before: float
+    bytes_per_second_after: float
+
+    @property
+    def op(self) -> str:
+        return self.first_slow.request.op
+
+
+def drops_in(samples: Sequence[Sample]) -> int:
+    """Those after which the run has begun to decide again."""
+    return max((sample.request.drops for sample in samples), default=0)
+
+
+def after_drops(samples: Sequence[Sample], drops: int) -> list[Sample]:
+    """Without what was measured at the job's size on the other side of a drop. Wrong data counts wherever it was."""
+    return [s for s in samples if s.request.drops == drops or s.request.stage in EARLY_STAGES or s.wrong_data]
+
+
+def _fall_in(series: Sequence[Sample], ratio: float, seconds: float) -> Drop | None:
+    """At the cut that explains the most of how the speeds vary, if they have not recovered since."""
+    speeds, count = [sample.bytes_per_second for sample in series], len(series)
+    sums = [0.0, *accumulate(map(math.log, speeds))]
+
+    def contrast(cut: int) -> float:
+        return (sums[cut] / cut - (sums[-1] - sums[cut]) / (count - cut)) * math.sqrt(cut * (count - cut))
+
+    cut = max(range(_MIN_SAMPLES, count), key=contrast, default=count)
+    if count - cut < _MIN_SAMPLES or sum(sample.seconds for sample in series[cut:]) < seconds:
+        return None
+    before, after = median(speeds[:cut]), median(speeds[cut:])
+    has_fallen = after <= ratio * before and median(speeds[-_MIN_SAMPLES:]) <= math.sqrt(ratio) * before
+    return Drop(series[cut], before, after) if has_fallen else None
+
+
+def _series(samples: Sequence[Sample], key: str, op: str) -> list[Sample]:
+    """One setting's samples at the job's size. The run's first come before them, since a drop may be older still."""
+    good = [sample for sample in samples if sample.request.op == op and not sample.error]
+    opening = [] if drops_in(samples) else in_stages(good, *SEARCH_STAGES)[:_OPENING_SAMPLES]
+    return opening + [s for s in good if s.request.key == key and s.request.stage not in EARLY_STAGES]
+
+
+def find_drop(samples: Sequence[Sample], key: str) -> Drop | None:
+    """Among samples from one side of the known drops: the deeper of the two directions' drops."""
+    found = filter(None, (_fall_in(_series(samples, key, op), _DROP_RATIO, _DROP_SECONDS) for op in OPS))
+    return min(found, key=lambda drop: drop.bytes_per_second_after / drop.bytes_per_second_before, default=None)
+
+
+def may_be_dropping(samples: Sequence[Sample], key: str) -> bool:
+    """The latest sample of a direction is as slow as after a drop, and only more can tell."""
+    speeds = ([sample.bytes_per_second for sample in _series(samples, key, op)] for op in OPS)
+    return any(own[-1] <= _DROP_RATIO * median(own) for own in speeds if own)
+
+
+def since_last_fall(samples: Sequence[Sample], key: str) -> list[Sample]:
+    """The samples from the round in which this setting's speed last fell, or all of them."""
+    starts = [0]
+    for op in OPS:
+        series = _series(samples, key, op)
+        while fall := _fall_in(series, _FALL_RATIO, _FALL_SECONDS):
+            series = series[series.index(fall.first_slow) :]
+            # A round ends with its read, so the next round is the first whole one.
+            starts.append(samples.index(fall.first_slow) + (op == "read"))
+    return list(samples[max(starts) :])

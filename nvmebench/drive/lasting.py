@@ -1,0 +1,127 @@
+"""What a run says of the speed that lasts: the stream's speeds, the bytes that they held for, and any drop before."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import Any
+
+from nvmebench.drive import sustained
+from nvmebench.drive.best import LASTING_UNKNOWN
+from nvmebench.drive.drops import Drop, after_drops, drops_in, find_drop
+from nvmebench.drive.plan import A, AioPlan
+from nvmebench.findings import Finding
+from nvmebench.host.ranks import RankInfo
+from nvmebench.runs.best import Interval
+from nvmebench.runs.run import Run
+from nvmebench.search.samples import Sample, in_stages
+from nvmebench.search.stats import CONFIDENCE, typical_value
+from nvmebench.units import format_duration, format_size, format_speed
+
+# A stream that comes within this share of its length has it. It is counted in whole passes.
+_NEARLY = 0.9
+# At this share of its speed before a drop, the drive has recovered.
+_RECOVERED_SHARE = 0.85
+
+
+@dataclass(frozen=True)
+class Lasting:
+    # By op, with a 95% interval. Empty without a stream.
+    speeds: dict[str, tuple[float, Interval | None]]
+    bytes_per_second: float | None
+    over_bytes: int | None
+    slowed_after_bytes: int | None
+    # The drive slowed down after the verdict, and the run did not decide again.
+    is_undecided: bool
+    findings: tuple[Finding, ...]
+
+    @property
+    def speed_fields(self) -> dict[str, Any]:
+        """As best.json names them."""
+        fields: dict[str, Any] = {}
+        for op, (speed, interval) in self.speeds.items():
+            fields |= {f"{op}_bytes_per_second": speed, f"{op}_interval": interval}
+        return fields
+
+
+def cloud_volume(places: Sequence[RankInfo]) -> str:
+    """The kind of cloud volume that a rank measures, if any does. Those have long burst credit."""
+    return next((disk.cloud_volume for place in places for disk in place.drive.disks if disk.cloud_volume), "")
+
+
+def _drop_followed(samples: Sequence[Sample], drops: int) -> Drop | None:
+    """The one after which the run decided again, when it had seen so many before."""
+    before = after_drops(samples, drops)
+    keys = dict.fromkeys(sample.request.key for sample in reversed(in_stages(before, "confirm", sustained.STAGE)))
+    return next(filter(None, (find_drop(before, key) for key in keys)), None)
+
+
+def _about_drop(drop: Drop, written_bytes: int, now: float | None, *, is_undecided: bool) -> Finding:
+    seen = (
+        f"After {format_size(written_bytes)} of writes, the drive's {drop.op}s slowed from "
+        f"{format_speed(drop.bytes_per_second_before)} to {format_speed(drop.bytes_per_second_after)}"
+    )
+    if now and now >= _RECOVERED_SHARE * drop.bytes_per_second_before:
+        fix = "The speeds are those from after that. Sweep again when nothing else uses the drive."
+        return Finding("warning", "slowdown", f"{seen}, and then recovered.", fix, code="unsteady-drive")
+    seen += ", as when a write cache is full or burst credit is spent."
+    if is_undecided:
+        fix = "The speeds are those from after that, but the settings were not compared again. Raise the budgets."
+        return Finding("warning", "slowdown", seen, fix, code="slowed-undecided")
+    fix = "The setting was chosen after that, and its speeds are the ones that a long job gets."
+    return Finding("warning", "slowdown", seen, fix, code="slowed")
+
+
+def _about_length(plan: AioPlan, held: Sequence[Sample], over_bytes: int) -> Iterator[Finding]:
+    job, moved = plan.limits.job, format_size(over_bytes)
+    if job and not held:
+        seen = "The budgets left no room for a stream, so these are the speeds of short bursts, which may not last."
+        yield Finding("warning", "sustained", seen, "Raise the budgets to find out.", code="not-sustained")
+    elif job and job.is_known and over_bytes < _NEARLY * job.stream_bytes * plan.ranks:
+        seen = (
+            f"The speeds are known to hold for {moved}, and the job moves "
+            f"{format_size(job.stream_bytes * plan.ranks)} in two steps."
+        )
+        yield Finding("note", "sustained", seen, "Larger budgets allow a longer stream.", code="stream-short")
+    if held and plan.sustain and not sustained.is_steady(held, sustained.CACHE_SECONDS):
+        seen = f"After {moved} the stream had not been steady for a minute."
+        yield Finding(
+            "warning", "sustained", seen, "Raise the budgets to follow it further.", code="sustained-unsettled"
+        )
+
+
+def _on_credit(volume: str, seconds: float) -> Finding:
+    seen = (
+        f"The speed that lasts is not known. A volume of this kind ({volume}) can run on burst credit for half an "
+        f"hour, and it had not slowed down after {format_duration(seconds)}."
+    )
+    fix = (
+        "Go by the baseline throughput of the volume and of the instance, or measure it with "
+        "`--preset thorough --time-budget 90m --write-budget 2T`."
+    )
+    return Finding("warning", "burst credit", seen, fix, code=LASTING_UNKNOWN)
+
+
+def read_lasting(run: Run[A], key: str) -> Lasting:
+    """`key` is the chosen setting."""
+    plan, drops = run.plan, drops_in(run.samples)
+    if not (plan.limits.job or plan.sustain):
+        return Lasting({}, None, None, None, False, ())
+    samples = after_drops(run.samples, drops)
+    held, latest = sustained.lasting_samples(samples, key), find_drop(samples, key)
+    drop = latest or (_drop_followed(run.samples, drops - 1) if drops else None)
+    speeds = {
+        op: typical_value(windows, CONFIDENCE, median(one.resolution for one in held if one.request.op == op))
+        for op, windows in sustained.window_speeds(held).items()
+    }
+    speed_of = {op: speed for op, (speed, _) in speeds.items()}
+    over_bytes, speed = sustained.streamed_bytes(held), speed_of.get(plan.workload.streamed_op)
+    findings, slowed_after = list(_about_length(plan, held, over_bytes)), None
+    volume, seconds = cloud_volume(run.places), sum(sample.spent_seconds for sample in held)
+    if drop:
+        slowed_after = sum(sample.written_bytes for sample in run.samples[: run.samples.index(drop.first_slow)])
+        findings.insert(0, _about_drop(drop, slowed_after, speed_of.get(drop.op), is_undecided=bool(latest)))
+    has_spent_credit = any(finding.code.startswith("slowed") for finding in findings)
+    if volume and not has_spent_credit and seconds < sustained.CREDIT_SECONDS:
+        speed = None
+        findings.insert(0, _on_credit(volume, sum(sample.spent_seconds for sample in run.samples)))
+    return Lasting(speeds, speed, over_bytes or None, slowed_after, bool(latest), tuple(findings))
