@@ -15,6 +15,7 @@ from nvmebench.drive.gds_mode import mode_of_run
 from nvmebench.drive.lasting import read_lasting
 from nvmebench.drive.plan import A, AioPlan, T, TransferPlan
 from nvmebench.drive.quality import confirmation_findings, counter_findings, lagging_ranks, noise_and_drift
+from nvmebench.drive.sizing import CREDIT_STAGE
 from nvmebench.findings import Finding
 from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
 from nvmebench.runs.best import Result
@@ -153,7 +154,7 @@ def aio_candidates(plan: AioPlan, samples: Sequence[Sample]) -> list[Candidate]:
 
 def _deciding_samples(plan: AioPlan, samples: Sequence[Sample]) -> list[Sample]:
     """A crash after the verdict leaves it standing. Wrong data also counts against the same values under GDS."""
-    after_verdict = (huge_pages.STAGE, sustained.STAGE, sustained.READ_BACK_STAGE, ALTERNATIVE_STAGE)
+    after_verdict = (huge_pages.STAGE, sustained.STAGE, sustained.READ_BACK_STAGE, CREDIT_STAGE, ALTERNATIVE_STAGE)
     kept = [one for one in samples if one.wrong_data or not one.request.stage.startswith(after_verdict)]
     if plan.engine != "gds":
         return kept

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain, zip_longest
 
 import numpy as np
 
@@ -14,30 +15,37 @@ from nvmebench.search.ranking import Ranking
 from nvmebench.search.regression import Point, Regression, Term
 from nvmebench.search.samples import Sample, SampleSize
 from nvmebench.search.session import Session
+from nvmebench.units import GIB
 
 STAGE = "final"
-_MAX_FINALISTS, _LEADERS = 10, 3
-# How many of the leaders write in each round. Reads cost no wear, so all finalists read.
-WRITERS = (5, 3, 2)
-# As deviations of a log cost: how far a setting may differ from what its small transfers showed, how far settings may
-# differ if those say nothing, the drift from round to round, and the noise where the screening found none.
-_SIZE_EFFECT, _UNKNOWN_EFFECT, _DRIFT, _NOISE = 0.05, 0.3, 0.05, 0.08
+_MAX_FINALISTS, _LEADERS = 16, 3
+# In each round, how many of the leading finalists read, which costs no wear, and how many write.
+_ROUNDS = ({"read": _MAX_FINALISTS, "write": 5}, {"read": 8, "write": 3}, {"read": 4, "write": 2})
+WRITES = sum(counts["write"] for counts in _ROUNDS)
+# As deviations of a log cost: how far a setting may differ from what its small transfers showed, and from what they
+# showed before a drop; the drift over a few samples; and the noise where the screening found none.
+_SIZE_EFFECT, _DROP_EFFECT, _DRIFT, _NOISE = 0.06, 0.12, 0.05, 0.08
+_DRIFT_SAMPLES = 3
+_DRIFT_STARTS = range(0, sum(counts["read"] for counts in _ROUNDS), _DRIFT_SAMPLES)
+# A sample that is slower than its estimate by more than this many noises is discounted as a stall.
+_STALL_NOISES, _FITS = 1.5, 3
+_UNKNOWN_LOG_COST = -math.log(GIB)
 # The screening's differences are expected to carry over as they are, give or take this share.
 _CARRY_OVER_DEVIATION = 0.3
 _ANY_LEVEL = Term(1, 0, 30)
 
 
-def _depth_variants(candidates: Sequence[Candidate], key: str, screening: Ranking) -> list[str]:
-    """The same setting with other depths, deepest first, except those that small transfers have ruled out."""
+def _variants(key: str, screening: Ranking) -> list[str]:
+    """This setting at its other depths, and all that small transfers could not tell from it. The deepest come first."""
     own, screened_as = Setting.from_key(key), CandidateSet(screening.candidates).measured_as
-    variants = (
-        (setting.queue_depth, candidate.key)
-        for candidate in candidates
-        for setting in map(Setting.from_key, (candidate.key, *candidate.equivalents))
-        if replace(setting, queue_depth=own.queue_depth) == own
-        and not screening.clearly_slower(screened_as[setting.key], screened_as[key])
-    )
-    return [variant for _, variant in sorted(variants, reverse=True)]
+    depths = [one for one in map(Setting.from_key, screened_as) if replace(one, queue_depth=own.queue_depth) == own]
+    alike = [Setting.from_key(other) for other, screened in screened_as.items() if screened == screened_as[key]]
+    return [
+        one.key
+        for group in (depths, alike)
+        for one in sorted(group, key=lambda one: -one.queue_depth)
+        if not screening.clearly_slower(screened_as[one.key], screened_as[key])
+    ]
 
 
 def choose_finalists(
@@ -45,67 +53,71 @@ def choose_finalists(
 ) -> list[Candidate]:
     """`candidates` are the settings that differ at the job's size. The screening's leader comes first."""
     leader = screening.challenger(baseline, first_guess)
-    keys = [leader, baseline]
+    leaders = [leader, *(one.key for one in screening.measured()[:_LEADERS])]
+    keys = [*leaders, baseline]
     if after_drop:  # What holds the drive back now may be a limit on requests, which the screening did not meet.
         keys += [one.key for one in one_of_each_block_size(candidates, baseline)]
     else:
         keeping = [screening.best_in(group, baseline) for group in (KEEPS_LAYOUT, KEEPS_THRESHOLD)]
-        keys += [*keeping, *(one.key for one in screening.measured()[:_LEADERS])]
-        keys += [variant for key in (leader, keeping[0]) for variant in _depth_variants(candidates, key, screening)[:2]]
+        # Each gets its first variant before any gets its second.
+        in_turn = zip_longest(*(_variants(key, screening) for key in dict.fromkeys([*leaders, keeping[0]])))
+        keys += [*keeping, *filter(None, chain.from_iterable(in_turn))]
     by_key, measured_as = {one.key: one for one in candidates}, CandidateSet(candidates).measured_as
     return [by_key[key] for key in dict.fromkeys(measured_as[key] for key in keys)][:_MAX_FINALISTS]
 
 
 class Finals:
-    """Each finalist starts from its estimate in `screening`, if that still holds, and its own samples correct it."""
+    """Each finalist starts from its estimate in `screening`, and its own samples correct that."""
 
-    def __init__(self, session: Session, finalists: Sequence[Candidate], screening: Ranking | None) -> None:
-        self._session, self._finalists, self._screening = session, finalists, screening
-        self._screened_as = CandidateSet(screening.candidates).measured_as if screening else {}
+    def __init__(self, session: Session, size: SampleSize, finalists: Sequence[Candidate], screening: Ranking) -> None:
+        self._session, self._size, self._finalists, self._screening = session, size, finalists, screening
+        screened_as = CandidateSet(screening.candidates).measured_as
+        self._screened_rows = {one.key: screening.rows[screened_as[one.key]] for one in finalists}
+        # A stream takes long and varies little.
+        self._rounds = _ROUNDS[:1] if size.stream else _ROUNDS
 
-    def run(self, size: SampleSize, reserve: Budget) -> None:
+    def run(self, reserve: Budget) -> None:
         session = self._session
-        done = {(sample.request.round, sample.request.key, sample.request.op) for sample in session.taken(STAGE)}
-        counts = (
-            min(count, len(self._finalists)) if op == "write" else len(self._finalists)
-            for count in WRITERS
-            for op in session.weights
-        )
-        session.begin("Racing the finalists at a job's size", max(0, sum(counts) - len(done)))
-        for number, count in enumerate(WRITERS):
-            ranked = self.ranking().ranked()
-            written = {key for at, key, op in done if (at, op) == (number, "write")}
-            writers = [one.key for one in ranked if one.key not in written][: max(0, count - len(written))]
+        total = sum(min(counts[op], len(self._finalists)) for counts in self._rounds for op in session.weights)
+        session.begin("Racing the finalists at a job's size", max(0, total - len(session.taken(STAGE))))
+        for number in range(len(self._rounds)):
+            ranked = [one.key for one in self.ranking().ranked()]
+            entrants = {op: self._entrants(ranked, number, op) for op in session.weights}
             # The first sample also writes the files, which the leader does soonest.
-            for key in (one.key for one in (*ranked[:1], *session.random.sample(ranked[1:], len(ranked[1:])))):
-                ops = [
-                    op for op in session.weights if (key in writers if op == "write" else (number, key, op) not in done)
-                ]
-                session.trial([size.request(STAGE, key, op, number) for op in ops], reserve)
+            for key in (*ranked[:1], *session.random.sample(ranked[1:], len(ranked[1:]))):
+                requests = [self._size.request(STAGE, key, op, number) for op in entrants if key in entrants[op]]
+                session.trial(requests, reserve)
         session.end()
 
-    def _point(self, key: str, op: str, number: int | None = None) -> Point:
-        known = self._screening.estimates.get(op) if self._screening else None
-        rounds = [Term(number == each, 0, _DRIFT) for each in range(len(WRITERS))]
-        if not (known and self._screening):
-            return Point(key, [_ANY_LEVEL, *rounds], _UNKNOWN_EFFECT)
-        row, first = (self._screening.rows[self._screened_as[one]] for one in (key, self._finalists[0].key))
-        screened = Term(known.log_costs[row] - known.log_costs[first], 1, _CARRY_OVER_DEVIATION)
-        return Point(key, [_ANY_LEVEL, screened, *rounds], math.hypot(known.errors[row], _SIZE_EFFECT))
+    def _entrants(self, ranked: Sequence[str], number: int, op: str) -> list[str]:
+        """A round that was interrupted is only filled up."""
+        done = {s.request.key for s in self._session.taken(STAGE) if (s.request.round, s.request.op) == (number, op)}
+        return [key for key in ranked if key not in done][: max(0, self._rounds[number][op] - len(done))]
+
+    def _point(self, key: str, op: str, position: int = 0) -> Point:
+        """`position` counts the samples of this op before, over which the drive's level walks at random."""
+        known = self._screening.estimates.get(op)
+        drift = [Term(min(1, max(0, position - start) / _DRIFT_SAMPLES), 0, _DRIFT) for start in _DRIFT_STARTS]
+        row, first = self._screened_rows[key], self._screened_rows[self._finalists[0].key]
+        lag, error = (known.log_costs[row] - known.log_costs[first], known.errors[row]) if known else (0, _DROP_EFFECT)
+        own = math.hypot(error, _DROP_EFFECT if self._size.drops else _SIZE_EFFECT)
+        return Point(key, [_ANY_LEVEL, Term(lag, 1, _CARRY_OVER_DEVIATION), *drift], own)
 
     def _estimates(self, op: str, samples: Sequence[Sample]) -> tuple[list[float], list[float]]:
         """Each finalist's log cost, and the standard error of its difference from the first."""
-        points = [self._point(one.key, op) for one in self._finalists]
-        known = self._screening.estimates.get(op) if self._screening else None
+        points, known = [self._point(one.key, op) for one in self._finalists], self._screening.estimates.get(op)
         if not samples:
-            rows = (self._screening.rows[self._screened_as[one.key]] for one in self._finalists if self._screening)
-            costs = [float(known.log_costs[row]) for row in rows] if known else [0.0] * len(points)
+            costs = [
+                float(known.log_costs[row]) if known else _UNKNOWN_LOG_COST for row in self._screened_rows.values()
+            ]
             return costs, [point.own_deviation for point in points]
-        fitted = Regression(
-            [self._point(sample.request.key, op, sample.request.round) for sample in samples],
-            [math.log(sample.cost) for sample in samples],
-            [known.noise if known else _NOISE] * len(samples),
-        )
+        measured = [self._point(sample.request.key, op, position) for position, sample in enumerate(samples)]
+        log_costs, noise = [math.log(sample.cost) for sample in samples], known.noise if known else _NOISE
+        noises = [noise] * len(samples)
+        for _ in range(_FITS):
+            fitted = Regression(measured, log_costs, noises)
+            lags = (log_cost - fitted.mean(point) for log_cost, point in zip(log_costs, measured, strict=True))
+            noises = [noise * max(1, lag / (_STALL_NOISES * noise)) ** 2 for lag in lags]
         return list(map(fitted.mean, points)), [fitted.deviation_from(point, points[0]) for point in points]
 
     def ranking(self) -> Ranking:

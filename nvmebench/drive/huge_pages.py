@@ -1,4 +1,4 @@
-"""Comparing ordinary and transparent huge pages, by reading into new buffers for every sample."""
+"""Comparing ordinary and transparent huge pages, by reading into a new buffer for every sample."""
 
 import math
 from collections.abc import Sequence
@@ -14,21 +14,20 @@ from nvmebench.search.stats import is_decided
 
 STAGE = "pages"
 _MAX_PAIRS = 10
-# The kernel hands freed pages back in reverse order, so buffers take turns at being contiguous. A sample has both.
-_BUFFERS = 2
+_PASSES = 2
 # Each buffer is also locked, and read into once to warm up.
 _LOCK_SECONDS_PER_BYTE = 0.5e-9
 
 
 def _request(size: SampleSize, key: str, side: Side) -> Request:
-    repeats = size.repeats if size.stream else {"read": _BUFFERS}
+    repeats = size.repeats if size.stream else {"read": _PASSES}
     return replace(size, repeats=repeats, huge_pages=side == "challenger").request(STAGE, key, "read")
 
 
 def pair_seconds(session: Session, size: SampleSize, key: str) -> float:
     request = _request(size, key, "baseline")
     warm_up = session.costs.of_request(replace(request, repeats=1, stream=None)).seconds
-    setup = (warm_up + _LOCK_SECONDS_PER_BYTE * size.size_bytes) * (1 if size.stream else _BUFFERS)
+    setup = warm_up + _LOCK_SECONDS_PER_BYTE * size.size_bytes
     return 2 * (session.costs.of_request(request).seconds + setup)
 
 

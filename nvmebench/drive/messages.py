@@ -16,7 +16,7 @@ class AioOptions(Message):
     job_paths: bool = True
     # Turn huge pages off, also where the machine gives them unasked.
     ordinary_pages: bool = False
-    # Memory that is taken before any buffer, as a job's model takes it.
+    # The most memory that is held so that buffers get the pages that a job's would.
     padding_bytes: int = 0
 
 
@@ -31,7 +31,7 @@ class Measure(Message):
     # Commands in a row with the same name share one fresh process. None means the rank's own.
     process: str | None = None
     huge_pages: bool = False
-    # Take a new buffer for each pass, or for the stream. On ordinary pages, speed depends on where a buffer lies.
+    # Take a new buffer for this sample. On ordinary pages, speed depends on where a buffer lies.
     new_buffer: bool = False
     stream: Stream | None = None
     # No rank waits for another, which would let its drive earn credit.

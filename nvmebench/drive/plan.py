@@ -55,7 +55,7 @@ class Limits:
     write_budget_bytes: int | None = None
     # Trials that the default budget must have room for, at the size that is chosen.
     least_visits: int = 0
-    # The memory that a worker takes before its buffers.
+    # The most memory that a worker holds so that its buffers get the pages that a job's would.
     padding_bytes: int = 0
     # Without this, a run is confirmed at the size of its search, and ends there.
     job: JobScale | None = None

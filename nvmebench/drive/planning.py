@@ -28,8 +28,8 @@ _RAM_SHARE, _DISK_SHARE, _MEMLOCK_SHARE = 0.4, 0.9, 15 / 16
 # Enough locked memory for the largest pass that calibration chooses.
 _AMPLE_MEMLOCK_BYTES = 2 * GIB
 _SHRINK_RATIO = 0.9
-# The memory before a worker's buffers: at most so much, so many passes, and this share of the RAM.
-_MAX_PADDING_BYTES, _PADDING_PASSES, _PADDING_RAM_SHARE = GIB, 32, 0.15
+# A worker's padding is at most so much, so many passes, and this share of the RAM.
+_MAX_PADDING_BYTES, _PADDING_PASSES, _PADDING_RAM_SHARE = 2 * GIB, 32, 0.15
 # Beside a grid's own trials: the confirmation's, and half as many again for calibration and files.
 _TRIALS_BESIDE_GRID = 3 * RESERVED_PAIRS
 # A workload that only reads still writes its files, and does so again if the run is resumed.

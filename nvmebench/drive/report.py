@@ -50,7 +50,7 @@ from nvmebench.search.comparison import Comparison
 from nvmebench.search.ranking import Ranking
 from nvmebench.search.samples import SEARCH_STAGES
 from nvmebench.search.stats import NOTABLE_RATIO
-from nvmebench.shell import command_line, run_line
+from nvmebench.shell import command_line
 from nvmebench.units import GIB, counted, few_of, format_duration, format_size, format_speed
 
 # With fewer samples of an op, a setting counts as only screened.
@@ -272,8 +272,7 @@ def _next_step(plan: AioPlan, best: Best, best_path: Path | None) -> str:
     if best_path is None:
         return _aio_block(best)
     config = Path(getattr(plan.options, "config", None) or "ds_config.json")
-    launch = [run_line(best_path)] if best.env else []
-    return "\n".join([command_line("nvmebench", "apply", best_path, config), *launch])
+    return command_line("nvmebench", "apply", best_path, config)
 
 
 def _blocks(run: Run[AioPlan], best: Best) -> list[tuple[str, str]]:

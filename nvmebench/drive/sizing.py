@@ -14,6 +14,7 @@ from nvmebench.drive.drops import EARLY_STAGES, Drop
 from nvmebench.drive.job_scale import JOB_TRIALS, SCREENING_SHARE
 from nvmebench.drive.messages import BATCH_SECONDS
 from nvmebench.drive.plan import REDUCED_TRIALS, Limits, TransferCosts
+from nvmebench.drive.sustained import round_requests
 from nvmebench.errors import NvmebenchError
 from nvmebench.search.budget import NOTHING, TYPICAL, Budget
 from nvmebench.search.confirm import MIN_PAIRS, RESERVED_PAIRS, Pairing, pair_allowance
@@ -303,15 +304,25 @@ def size_streams(
 
 
 # In a pass that lasts this long, the credit that a limit grants between two samples hardly counts.
-_CREDIT_PROOF_SECONDS = 20 * BATCH_SECONDS
+_CREDIT_PROOF_SECONDS = 18 * BATCH_SECONDS
+CREDIT_STAGE = "credit"
 
 
-def size_after(drop: Drop, size: SampleSize, costs: TransferCosts) -> SampleSize:
-    """The drive may now be under a limit. It also holds transfers back so far that huge pages no longer help."""
-    size, speed = replace(size, drops=size.drops + 1, huge_pages=False), drop.bytes_per_second_after
+def size_after(drop: Drop, session: Session, costs: TransferCosts, size: SampleSize) -> SampleSize:
+    """The drive may now be under a limit, which shows if it is slower without pauses. Then samples become streams.
+
+    It also holds transfers back so far that huge pages no longer help.
+    """
+    after, speed = replace(size, drops=size.drops + 1, huge_pages=False), drop.bytes_per_second_after
     if size.stream:
-        return size
-    if costs.workload.pass_bytes(drop.op, size.size_bytes) * costs.ranks >= _CREDIT_PROOF_SECONDS * speed:
-        return replace(size, repeats={})
-    streams = stream_size(_STREAMS[-1], size.size_bytes, costs, DriveLimit(), {drop.op: speed})
-    return replace(size, repeats=streams.repeats, stream=streams.stream)
+        return after
+    pass_seconds = costs.workload.pass_bytes(drop.op, size.size_bytes) * costs.ranks / speed
+    if pass_seconds < _CREDIT_PROOF_SECONDS:
+        streams = stream_size(_STREAMS[-1], size.size_bytes, costs, DriveLimit(), {drop.op: speed})
+        streams = replace(size, repeats=streams.repeats, stream=streams.stream)
+        probe = round_requests(session, streams, session.samples[-1].request.key, CREDIT_STAGE, 0)
+        unpaused = session.take(next(request for request in probe if request.op == drop.op))
+        # Half of what credit would explain.
+        if not unpaused.error and unpaused.bytes_per_second < speed * pass_seconds / (pass_seconds + BATCH_SECONDS / 2):
+            return replace(after, repeats=streams.repeats, stream=streams.stream)
+    return replace(after, repeats={})

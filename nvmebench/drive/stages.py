@@ -155,10 +155,11 @@ def search_spec(plan: AioPlan, settings: Sequence[Setting]) -> SearchSpec:
 _FORECAST_MARGIN = 1.5
 # On a drive with a limit, settings either reach it or fall far short, so few trials tell them apart.
 _TRIALS_EACH_IF_LIMITED = 1
-# A stream lasts long enough to vary little.
+# A stream, or a sample after a drop, lasts long enough to vary little.
 _MAX_STREAM_PAIRS = 10
 # A drive that keeps slowing down is followed so far.
 _MAX_DROPS = 2
+_KEPT_STREAM_SHARE = 0.5
 
 
 def search_settings(session: Session, costs: TransferCosts, spec: SearchSpec) -> None:
@@ -222,9 +223,15 @@ class _Stages:
     def _decide_and_sustain(self) -> Drop | None:
         session, spec = self._session, self._spec
         if self._has_finals and not session.taken("gds", "confirm"):
-            self._finals().run(self._size, self._for_stream + self._for_verdict(MIN_PAIRS))
-        reserve = self._for_stream + self._unannounced + self._for_files()
-        confirm(session, spec.baseline.key, self._choose_challenger, self._pairing_for, reserve)
+            self._finals().run(self._for_stream + self._for_verdict(MIN_PAIRS))
+        try:
+            self._confirm()
+        except BudgetSpent:  # The drive may have slowed down since the budgets were planned.
+            if not (
+                spec.time_may_grow and spec.limits.job and self._make_room(self._cost_of_deciding_again(self._size))
+            ):
+                raise
+            self._confirm()
         with suppress(BudgetSpent, TooManyFailures):  # The verdict stands, and the result says what is missing.
             outcome = read_comparison(session.samples, "confirm", session.weights)
             chosen = outcome.keys["challenger"] if outcome and outcome.gain.improved else spec.baseline.key
@@ -233,6 +240,11 @@ class _Stages:
             if length := self._stream_length():
                 return sustained.sustain(session, self._costs, chosen, self._size, length, self._make_room)
         return None
+
+    def _confirm(self) -> None:
+        """An open verdict may take from the stream: its pairs keep the drive just as busy."""
+        reserve = self._for_stream.scaled(_KEPT_STREAM_SHARE) + self._unannounced + self._for_files()
+        confirm(self._session, self._spec.baseline.key, self._choose_challenger, self._pairing_for, reserve)
 
     def _stream_length(self) -> sustained.Length | None:
         spec, job, drops = self._spec, self._spec.limits.job, self._size.drops
@@ -257,19 +269,23 @@ class _Stages:
         return needed.times_in(session.left) >= 1
 
     def _cost_of_deciding_again(self, size: SampleSize, trial_seconds: float = 0.0) -> Budget:
-        trials = sum(finals.WRITERS) + 2 * MIN_PAIRS + sustained.MIN_ROUNDS
+        trials = finals.WRITES + 2 * MIN_PAIRS + sustained.MIN_ROUNDS
         trial = self._session.costs.of_trial(size).at_least(Budget(trial_seconds, 0))
         return trial.scaled(trials) + self._cost_of_gds(size)
 
     def _begin_again(self, drop: Drop) -> bool:
         """Set aside what was decided before the drop, if the budgets pay for another verdict."""
-        session, size = self._session, size_after(drop, self._size, self._costs)
-        # A stream has a pass to lead in and a timed one. The other direction may be as slow.
-        seconds = 2 * len(session.weights) * drop.first_slow.seconds / (1 if size.stream else 2)
+        session = self._session
+        self._make_room(self._cost_of_deciding_again(self._size))
+        try:
+            size = size_after(drop, session, self._costs, self._size)
+        except (BudgetSpent, TooManyFailures):
+            return False
+        # Both directions may be as slow as the sample that was taken last.
+        seconds = len(session.weights) * max(sample.spent_seconds for sample in session.samples[-2:])
         trial = session.costs.of_trial(size).at_least(Budget(seconds, 0))
         self._make_room(self._cost_of_deciding_again(size, seconds))
-        least = trial.scaled(2 * MIN_PAIRS + sustained.MIN_ROUNDS) + self._cost_of_gds(size)
-        if not self._make_room(least):
+        if not self._make_room(trial.scaled(2 * MIN_PAIRS + sustained.MIN_ROUNDS) + self._cost_of_gds(size)):
             return False
         session.observer.say(
             f"After {format_size(session.spent.written_bytes)} of writes, {drop.op}s have slowed from "
@@ -293,7 +309,7 @@ class _Stages:
         return self._session.costs.of_trial(size, fresh_process=True).scaled(processes)
 
     def _cost_of_finals(self) -> Budget:
-        return self._session.costs.of_trial(self._size).scaled(sum(finals.WRITERS) if self._has_finals else 0)
+        return self._session.costs.of_trial(self._size).scaled(finals.WRITES if self._has_finals else 0)
 
     def _expected_cost(self) -> Budget:
         """Of all that follows calibration."""
@@ -343,7 +359,7 @@ class _Stages:
 
     def _search_reserve(self) -> Budget:
         if self._spec.gds_settings or self._has_finals:
-            pairs = (JOB_TRIALS - sum(finals.WRITERS)) // 2
+            pairs = (JOB_TRIALS - finals.WRITES) // 2
             for_verdict = self._for_verdict(pairs) + self._cost_of_finals()
         else:
             pairing = self._pairing_for(self._baseline)
@@ -373,7 +389,7 @@ class _Stages:
         screening, after_drop = self._screening(), self._size.drops > 0
         candidates = self._candidates_at(self._size, finals.STAGE)
         chosen = finals.choose_finalists(candidates, screening, self._baseline, self._reference, after_drop=after_drop)
-        return finals.Finals(self._session, chosen, None if after_drop else screening)
+        return finals.Finals(self._session, self._size, chosen, screening)
 
     def _ranking(self) -> Ranking:
         """By all that is known so far."""
@@ -396,7 +412,8 @@ class _Stages:
     def _pairing_for(self, challenger: str) -> Pairing:
         if self._spec.baseline.use_gds or Setting.from_key(challenger).use_gds:
             return gds.process_pairing(self._size)
-        return Pairing(self._size, sequential=True, max_pairs=_MAX_STREAM_PAIRS if self._size.stream else MAX_PAIRS)
+        is_long = self._size.stream or self._size.drops
+        return Pairing(self._size, sequential=True, max_pairs=_MAX_STREAM_PAIRS if is_long else MAX_PAIRS)
 
     def _confirm_alternatives(self, chosen: Setting) -> None:
         """`apply` writes one of these where the chosen setting would spoil a resume, but only if it is confirmed."""

@@ -12,7 +12,7 @@ from nvmebench.units import MIB
 from nvmebench.workload import generic_workload
 
 pytestmark = pytest.mark.any_deepspeed
-FILE = Path("tensor-0.swp")
+FILE = Path("tensor-0-0.swp")
 
 
 @pytest.fixture
@@ -23,7 +23,7 @@ def engine(drive, monkeypatch):
     from nvmebench.drive.child.engine import Engine
 
     engine = Engine(AioBackend(pool_slots=1000), generic_workload("stream"))
-    engine.create_files(2 * MIB, DEFAULTS)
+    engine.create_files(2 * MIB, 1, DEFAULTS)
     return engine
 
 

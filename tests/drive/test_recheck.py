@@ -13,7 +13,7 @@ import pytest
 
 import nvmebench
 from nvmebench.aio_setting import DEFAULTS
-from nvmebench.commands.recheck.command import take_processes
+from nvmebench.commands.recheck.command import take_rounds
 from nvmebench.commands.recheck.speeds import DriveSpeeds, judge, speed_ratios
 from nvmebench.drive.plan import TransferCosts
 from nvmebench.findings import Finding
@@ -133,7 +133,7 @@ def measured(drive, workload, size_bytes):
     run = conclude_stored(Path("now")).run
     costs = TransferCosts(run.plan.workload, run.plan.ranks)
     session = Session(drive, costs, run.kind.default_budget(run.plan), 0)
-    take_processes(session, costs, run.plan, lambda: False)
+    take_rounds(session, costs, run.plan, lambda: False)
     return session
 
 

@@ -6,6 +6,7 @@ import random
 from dataclasses import dataclass
 
 from nvmebench.aio_setting import DEFAULTS, Setting
+from nvmebench.drive.job_scale import job_scale
 from nvmebench.drive.plan import Limits, TransferCosts
 from nvmebench.drive.stages import SearchSpec, search_settings
 from nvmebench.measurements import Series
@@ -68,7 +69,8 @@ class Drive(Sampler):
         return sum(1 / self.true_speed(setting, op, size) for op in ops)
 
     def setup_bytes(self, request):
-        return 0 if request.size_bytes in self.files else request.size_bytes * self.ranks
+        files = request.size_bytes, request.file_sets
+        return 0 if files in self.files else math.prod(files) * self.ranks
 
     def pass_seconds(self, request, speed):
         """The time for one pass of all ranks, at a speed that holds for the whole sample."""
@@ -101,7 +103,7 @@ class Drive(Sampler):
             spent = seconds * (2.1 if request.op == "write" else 1.05) + 0.001
         self.idle(spent - seconds - sum(lead_in[-1:]))
         written = self.setup_bytes(request) + (moved + each * len(lead_in) if request.op == "write" else 0)
-        self.files = {request.size_bytes}
+        self.files = {(request.size_bytes, request.file_sets)}
         self.seconds += spent
         self.written += written
         series = Series(pass_ends=tuple(ends) if stream and not lead_in else ())
@@ -246,6 +248,53 @@ class FastVolume(TokenBucket):
         return super().speed(setting, op, size) * size / (size + 8 * MIB)
 
 
+class WriteCache(Hill):
+    """Writes slow to 200 MiB/s while 16 GiB wait in the cache, which drains at that speed whatever the drive does."""
+
+    cache_bytes, drained = 16 * GIB, 200 * MIB
+
+    def __init__(self, seed, noise=0.10):
+        super().__init__(seed, noise)
+        self.waiting = 0.0
+
+    def true_speed(self, setting, op, size):
+        return self.speed(setting, op, size) if op == "read" else self.drained
+
+    def idle(self, seconds, op=None):
+        self.waiting = max(0.0, self.waiting - self.drained * seconds)
+
+    def pass_seconds(self, request, speed):
+        written = request.size_bytes * (request.op == "write")
+        seconds = max(request.size_bytes / speed, (self.waiting + written - self.cache_bytes) / self.drained)
+        self.waiting = max(0.0, self.waiting + written - self.drained * seconds)
+        return seconds
+
+    def sample(self, request, *limits):
+        self.waiting = min(self.cache_bytes, self.waiting + self.setup_bytes(request))
+        return super().sample(request, *limits)
+
+
+class SpentCredit(ByteLimited):
+    """Has no limit until it has written `credit_bytes`. Until then, four threads and huge pages are faster."""
+
+    credit_bytes, huge_pages_gain = 16 * GIB, 1.5
+
+    def speed(self, setting, op, size):
+        return self.top * (1.3 if setting.intra_op_parallelism == 4 else 1)
+
+    def pass_seconds(self, request, speed):
+        on_credit = self.written < self.credit_bytes
+        return (Drive if on_credit else ByteLimited).pass_seconds(self, request, speed)
+
+
+class NeedsDepth(Drive):
+    """Gains until 128 MiB are in flight, which no small transfer can have. Threads and large blocks only cost."""
+
+    def speed(self, setting, op, size):
+        cost = setting.intra_op_parallelism**-0.5 * min(1, MIB / setting.block_size) ** 0.5
+        return self.top * cost * saturation(setting, size, 24 * MIB)
+
+
 LIMITED = (ByteLimited, RequestLimited, LongCredit, FastVolume)
 SHAPED = (Plateau, SharpPeak, Hill, SplitOptima, WinsOnWrites, Drifting, Stalling, FillingCache, Array)
 
@@ -253,6 +302,9 @@ SHAPED = (Plateau, SharpPeak, Hill, SplitOptima, WinsOnWrites, Drifting, Stallin
 @dataclass
 class Outcome:
     session: Session
+    limits: Limits
+    # All samples. The session sets aside those from before a drop.
+    journal: list
     comparison: object
     pick: Setting
     shortfall: float
@@ -261,17 +313,21 @@ class Outcome:
 
 def search(drive, seed=0, settings=GRID, seconds=180, write_bytes=None, workload="stream", recorded=(), **spec):
     """Run a whole sweep's logic against a drive, by default under the default budgets."""
-    limits = Limits(8 * GIB, write_budget_bytes=write_bytes, io_bytes=spec.pop("io_bytes", None))
-    observer = spec.pop("observer", SILENT)
-    costs = TransferCosts(generic_workload(workload), drive.ranks)
-    session = Session(
-        drive, costs, Budget(seconds, limits.write_budget(drive.ranks)), seed, recorded=recorded, observer=observer
+    workload = generic_workload(workload) if isinstance(workload, str) else workload
+    job = job_scale(workload, drive.ranks, spec.pop("disk_bytes", 900 * GIB), is_known=True)
+    io_bytes = spec.pop("io_bytes", None)
+    limits = Limits(
+        8 * GIB, write_budget_bytes=write_bytes, io_bytes=io_bytes, padding_bytes=GIB, job=spec.pop("job", job)
     )
+    observer = spec.pop("observer", SILENT)
+    costs = TransferCosts(workload, drive.ranks)
+    budget, journal = Budget(seconds, limits.write_budget(drive.ranks)), list(recorded)
+    session = Session(drive, costs, budget, seed, recorded=recorded, observer=observer, record=journal.append)
     baseline = spec.pop("baseline", DEFAULTS)
     search_settings(session, costs, SearchSpec(settings, baseline, limits, **spec))
     comparison = read_comparison(session.samples, "confirm", session.weights)
     if comparison is None:  # Wrong data came back after the confirmation.
-        return Outcome(session, None, baseline, math.nan, math.nan)
+        return Outcome(session, limits, journal, None, baseline, math.nan, math.nan)
     size = comparison.samples[0].request.size_bytes
     challenger = Setting.from_key(comparison.keys["challenger"])
     pick = challenger if comparison.gain.improved else baseline
@@ -280,4 +336,4 @@ def search(drive, seed=0, settings=GRID, seconds=180, write_bytes=None, workload
         return drive.true_seconds(setting, size, session.weights)
 
     shortfall = truth(pick) / min(map(truth, settings)) - 1
-    return Outcome(session, comparison, pick, shortfall, truth(baseline) / truth(challenger))
+    return Outcome(session, limits, journal, comparison, pick, shortfall, truth(baseline) / truth(challenger))

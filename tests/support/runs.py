@@ -9,7 +9,6 @@ from nvmebench.commands.options import RecheckOptions, SweepOptions
 from nvmebench.commands.recheck.command import read_reference
 from nvmebench.commands.recheck.plan import RecheckPlan
 from nvmebench.commands.sweep.command import SweepPlan
-from nvmebench.drive.plan import Limits
 from nvmebench.host.drives import Disk, Drive
 from nvmebench.host.health import Health
 from nvmebench.host.ranks import RankInfo
@@ -46,9 +45,9 @@ def store_run(folder, outcome, grid=GRID, places=None, samples=None, **changes):
         workload=session.model.workload,
         baseline=DEFAULTS.key,
         settings=tuple(setting.key for setting in grid),
-        limits=Limits(GIB),
+        limits=outcome.limits,
     )
-    return _store(folder, replace(plan, **changes), places, session.samples if samples is None else samples)
+    return _store(folder, replace(plan, **changes), places, outcome.journal if samples is None else samples)
 
 
 def store_recheck(folder, run, shares, *, places=None, spread=0.02, seed=0, processes=12, seen=None, **changes):

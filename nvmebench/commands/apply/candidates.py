@@ -104,7 +104,8 @@ def _keep_unmeasured(
 
 def _without_defaults(values: Mapping[str, Any], own_aio: Mapping[str, Any], block: Any) -> dict[str, Any]:
     """A default need not be spelled out, unless the block has its key or it replaces another value."""
-    defaults, present = DEFAULTS.as_dict(), block if isinstance(block, dict) else {}
+    defaults, present = DEFAULTS.as_dict(), set(block) if isinstance(block, dict) else set()
+    present |= {THREADS} if OLD_THREADS in present else set()
     return {
         key: value
         for key, value in values.items()

@@ -8,6 +8,8 @@ from nvmebench.commands.best import JobBest
 from nvmebench.drive.best import Best
 from nvmebench.drive.candidates import octaves_between
 from nvmebench.search.stats import WORTHWHILE_RATIO
+from nvmebench.zero.checkpoints import checkpoint_findings
+from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job
 
 _SIZES = ("block_size", "queue_depth", "intra_op_parallelism")
@@ -50,7 +52,7 @@ def _of_aio(best: Best, before: Setting, after: Setting) -> str:
     return f"has {after} in place of {before}, which the run did not measure"
 
 
-def _gains(best: Best | None, before: Job, after: Job, env: Sequence[str]) -> Iterator[str]:
+def _gains(best: Best | None, before: Job, after: Job, env: Sequence[str], repairs_checkpoints: bool) -> Iterator[str]:
     if isinstance(best, JobBest):
         if best.gain and best.verdict == "improved":
             yield f"steps {best.gain} as fast"
@@ -62,14 +64,15 @@ def _gains(best: Best | None, before: Job, after: Job, env: Sequence[str]) -> It
             yield f"reads {best.env_gain.ratio:.2f}× as fast on huge pages"
     elif before.aio != after.aio:
         yield f"has {after.aio} in place of {before.aio}"
-    if after.requires_run:
-        yield "saves checkpoints that resume and export correctly under `nvmebench run`"
+    if repairs_checkpoints:
+        yield "gets checkpoints that resume and export correctly from `nvmebench run`"
 
 
-def describe_gain(best: Best | None, before: Job, after: Job, env: Sequence[str], repaired_keys: Sequence[str]) -> str:
+def describe_gain(best: Best | None, gate: Gate, after: Job, env: Sequence[str], repaired_keys: Sequence[str]) -> str:
     """`env` names the variables that the job is to get, and `repaired_keys` those whose faults the edit removed."""
-    parts = list(_gains(best, before, after, env))
+    is_at_risk = after.requires_run or bool(gate.trains and checkpoint_findings(after, ""))
+    parts = list(_gains(best, gate.before, after, env, is_at_risk and not gate.stock))
     if repaired_keys:
         parts.append(f"has {', '.join(repaired_keys)} repaired")
-    listed = f"{'; '.join(parts[:-1])}; and {parts[-1]}" if parts[1:] else "".join(parts)
+    listed = f"{', '.join(parts[:-1])}, and {parts[-1]}" if parts[1:] else "".join(parts)
     return f"The job {listed}." if parts else ""

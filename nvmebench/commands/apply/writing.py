@@ -230,5 +230,5 @@ def write_result(
     findings += _pass_gate(gate, after, force=options.force)
     make_changes(editor, gate.mark_changes(after))
     repaired = sorted(faults - _faulty_aio_keys(after, editor))
-    gain = describe_gain(best, before, after, list(change.env), repaired)
+    gain = describe_gain(best, gate, after, list(change.env), repaired)
     return Applied(after, change, gate, [*findings, *_findings_afterwards(after, editor, best)], gain)

@@ -71,11 +71,13 @@ class Engine:
         self._warm: set[Setting] = set()
         self._is_random = False
 
-    def free_buffer(self) -> None:
-        """The files stay, and the next pass takes a new buffer."""
+    def free_buffer(self) -> int:
+        """The files stay, and the next pass takes a new buffer. Returns the size of the old one."""
+        size_bytes = sum(batch.files * batch.tensor_bytes for batch, _ in self._files)
         self._backend.unpin()
         self._files, self._waits, self._is_random = [], [], False
         self._backend.free()
+        return size_bytes
 
     def _path(self, transfer: _Transfer) -> str:
         return f"{transfer.name}-{self._sets[-1]}.swp"

@@ -7,6 +7,8 @@ from nvmebench.host.limits import status_field
 from nvmebench.units import KIB
 
 _PR_SET_THP_DISABLE = 41
+# The padding takes this share at once, and the rest as buffers are freed.
+_FIRST_SHARE = 0.25
 _LIBC = ctypes.CDLL(None)
 
 
@@ -20,12 +22,22 @@ def return_free_memory() -> None:
     _LIBC.malloc_trim(0)
 
 
-def hold_scattered_pages(size_bytes: int) -> mmap.mmap | None:
-    """The kernel hands out its most scattered pages first, and transfers from those are slow.
+class Padding:
+    """Holds the pages on which transfers are slow, up to `most_bytes`, so that buffers get the ones that a job's get.
 
-    In a job they go to the model, long before a swap buffer is made. Here they go to this memory.
+    The kernel first hands out its most scattered pages, and those that were just freed, in reverse order. In a job
+    those go to the model. Its swap buffers are large and made once, and so lie mostly on pages that follow each other.
     """
-    return mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE) if size_bytes else None
+
+    def __init__(self, most_bytes: int) -> None:
+        self._held: list[mmap.mmap] = []
+        self._left_bytes = most_bytes
+        self.take(int(_FIRST_SHARE * most_bytes))
+
+    def take(self, size_bytes: int) -> None:
+        if size_bytes := min(size_bytes, self._left_bytes):
+            self._held.append(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+            self._left_bytes -= size_bytes
 
 
 def huge_bytes() -> int:

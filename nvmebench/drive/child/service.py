@@ -25,14 +25,14 @@ def _one_pass(
 
 class AioService(Service[AioOptions]):
     def prepare(self) -> None:
-        self._on_huge_pages = False
+        self._on_huge_pages, self._size_bytes = False, 0
         if self.assignment.has_huge_pages or self.options.ordinary_pages:
             pages.allow_huge_pages(False)
         import deepspeed  # noqa: F401
 
     def load(self) -> None:
         self._engine = make_engine(self.options, self.assignment.gpu, DEFAULTS)
-        self._padding = pages.hold_scattered_pages(self.options.padding_bytes)
+        self._padding = pages.Padding(self.options.padding_bytes)
         self._launcher = Launcher(self.options, self.assignment.gpu)
         # The last command if it was a write, and the timed reads that checked it.
         self._read_back: tuple[Measure, TimedSteps] | None = None
@@ -64,16 +64,22 @@ class AioService(Service[AioOptions]):
                 return reads
         return self.new_steps()
 
-    def _choose_pages(self, command: Measure) -> None:
-        if self.assignment.has_huge_pages and (command.new_buffer or command.huge_pages != self._on_huge_pages):
-            self._engine.free_buffer()
-            pages.return_free_memory()
-            pages.allow_huge_pages(command.huge_pages)
-            self._on_huge_pages = command.huge_pages
+    def _choose_buffer(self, command: Measure) -> None:
+        """Give up the buffer if the command needs another. The next pass makes that."""
+        on_huge_pages = command.huge_pages and self.assignment.has_huge_pages
+        if not command.new_buffer and (command.size_bytes, on_huge_pages) == (self._size_bytes, self._on_huge_pages):
+            return
+        freed_bytes = self._engine.free_buffer()
+        pages.return_free_memory()
+        if not self._on_huge_pages:
+            self._padding.take(freed_bytes)
+        if self.assignment.has_huge_pages:
+            pages.allow_huge_pages(on_huge_pages)
+        self._size_bytes, self._on_huge_pages = command.size_bytes, on_huge_pages
 
     def _warm_up_new_buffer(self, command: Measure) -> int:
         """Returns how much of it is on huge pages."""
-        self._choose_pages(command)
+        self._choose_buffer(command)
         before = pages.huge_bytes() if command.huge_pages else 0
         self._engine.arm(command.setting, "read")
         gained = pages.huge_bytes() - before if command.huge_pages else 0
@@ -81,19 +87,13 @@ class AioService(Service[AioOptions]):
         self._engine.verify()
         return max(0, gained)
 
-    def _on_new_buffers(self, steps: TimedSteps, command: Measure) -> Timed:
-        huge_bytes = []
-        for count in [command.repeats] if command.stream else range(1, command.repeats + 1):
-            huge_bytes.append(steps.untimed(lambda: self._warm_up_new_buffer(command)))
-            self._passes(self._engine, steps, command.model_copy(update={"repeats": count}))
-        return steps.reply(huge_bytes=min(huge_bytes))
-
     def _measure(self, command: Measure) -> Timed:
         setting, steps = command.setting, self._steps_so_far(command)
-        self._choose_pages(command)
+        self._choose_buffer(command)
         steps.untimed(lambda: self._engine.create_files(command.size_bytes, command.file_sets, setting.on_libaio))
         if command.new_buffer:
-            return self._on_new_buffers(steps, command)
+            huge_bytes = steps.untimed(lambda: self._warm_up_new_buffer(command))
+            return self._passes(self._engine, steps, command).reply(huge_bytes=huge_bytes)
         if not command.process:
             return self._passes(self._engine, steps, command).reply()
         self._engine.free_buffer()
