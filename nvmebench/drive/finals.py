@@ -22,9 +22,10 @@ _MAX_FINALISTS, _LEADERS = 16, 3
 # In each round, how many of the leading finalists read, which costs no wear, and how many write.
 _ROUNDS = ({"read": _MAX_FINALISTS, "write": 5}, {"read": 8, "write": 3}, {"read": 4, "write": 2})
 WRITES = sum(counts["write"] for counts in _ROUNDS)
-# As deviations of a log cost: how far a setting may differ from what its small transfers showed, and from what they
-# showed before a drop; the drift over a few samples; and the noise where the screening found none.
-_SIZE_EFFECT, _DROP_EFFECT, _DRIFT, _NOISE = 0.06, 0.12, 0.05, 0.08
+# As deviations of a log cost: how far a setting may differ from what its small transfers showed, and how far if the
+# drive is now far slower than it was then; the drift over a few samples; and the noise where the screening found none.
+_SIZE_EFFECT, _DROP_EFFECT, _DRIFT, _NOISE = 0.05, 0.2, 0.05, 0.08
+_FAR_SLOWER_RATIO = 2
 _DRIFT_SAMPLES = 3
 _DRIFT_STARTS = range(0, sum(counts["read"] for counts in _ROUNDS), _DRIFT_SAMPLES)
 # A sample that is slower than its estimate by more than this many noises is discounted as a stall.
@@ -94,25 +95,25 @@ class Finals:
         done = {s.request.key for s in self._session.taken(STAGE) if (s.request.round, s.request.op) == (number, op)}
         return [key for key in ranked if key not in done][: max(0, self._rounds[number][op] - len(done))]
 
-    def _point(self, key: str, op: str, position: int = 0) -> Point:
+    def _point(self, key: str, op: str, effect: float, position: int = 0) -> Point:
         """`position` counts the samples of this op before, over which the drive's level walks at random."""
         known = self._screening.estimates.get(op)
         drift = [Term(min(1, max(0, position - start) / _DRIFT_SAMPLES), 0, _DRIFT) for start in _DRIFT_STARTS]
         row, first = self._screened_rows[key], self._screened_rows[self._finalists[0].key]
         lag, error = (known.log_costs[row] - known.log_costs[first], known.errors[row]) if known else (0, _DROP_EFFECT)
-        own = math.hypot(error, _DROP_EFFECT if self._size.drops else _SIZE_EFFECT)
-        return Point(key, [_ANY_LEVEL, Term(lag, 1, _CARRY_OVER_DEVIATION), *drift], own)
+        return Point(key, [_ANY_LEVEL, Term(lag, 1, _CARRY_OVER_DEVIATION), *drift], math.hypot(error, effect))
 
     def _estimates(self, op: str, samples: Sequence[Sample]) -> tuple[list[float], list[float]]:
         """Each finalist's log cost, and the standard error of its difference from the first."""
-        points, known = [self._point(one.key, op) for one in self._finalists], self._screening.estimates.get(op)
+        known, log_costs = self._screening.estimates.get(op), [math.log(sample.cost) for sample in samples]
+        screened = [float(known.log_costs[row]) if known else _UNKNOWN_LOG_COST for row in self._screened_rows.values()]
+        is_far_slower = samples and min(log_costs) - min(screened) > math.log(_FAR_SLOWER_RATIO)
+        effect = _DROP_EFFECT if is_far_slower else _SIZE_EFFECT
+        points = [self._point(one.key, op, effect) for one in self._finalists]
         if not samples:
-            costs = [
-                float(known.log_costs[row]) if known else _UNKNOWN_LOG_COST for row in self._screened_rows.values()
-            ]
-            return costs, [point.own_deviation for point in points]
-        measured = [self._point(sample.request.key, op, position) for position, sample in enumerate(samples)]
-        log_costs, noise = [math.log(sample.cost) for sample in samples], known.noise if known else _NOISE
+            return screened, [point.own_deviation for point in points]
+        measured = [self._point(sample.request.key, op, effect, position) for position, sample in enumerate(samples)]
+        noise = known.noise if known else _NOISE
         noises = [noise] * len(samples)
         for _ in range(_FITS):
             fitted = Regression(measured, log_costs, noises)

@@ -83,7 +83,7 @@ def _about_length(plan: AioPlan, held: Sequence[Sample], over_bytes: int) -> Ite
         )
         yield Finding("note", "sustained", seen, "Larger budgets allow a longer stream.", code="stream-short")
     if held and plan.sustain and not sustained.is_steady(held, sustained.CACHE_SECONDS):
-        seen = f"After {moved} the stream had not been steady for a minute."
+        seen = f"After {moved} the stream had not settled."
         yield Finding(
             "warning", "sustained", seen, "Raise the budgets to follow it further.", code="sustained-unsettled"
         )

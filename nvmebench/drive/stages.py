@@ -326,7 +326,8 @@ class _Stages:
         trial = costs.of_trial(self._size)
         if spec.limits.job and trial.written_bytes:  # The stream takes what the rest leaves unwritten.
             unwritten = COMMON_WRITTEN_BYTES * spec.limits.drives - cost.written_bytes
-            cost += trial.scaled(max(0, unwritten) / trial.written_bytes)
+            seconds = session.left_after("calibrate", huge_pages.STAGE).seconds - cost.seconds
+            cost += trial.scaled(max(0, trial.times_in(Budget(seconds, unwritten))))
         return cost
 
     def _announce(self) -> None:

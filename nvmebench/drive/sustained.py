@@ -19,8 +19,9 @@ STAGE, READ_BACK_STAGE = "sustain", "read-back"
 _FEWEST_ROUNDS, MIN_ROUNDS, _MAX_ROUNDS = 3, 6, 200
 # The samples are cut into windows. The speed is steady when the last few windows lie within a ratio.
 _WINDOWS, _STEADY_WINDOWS, _STEADY_RATIO = 8, 3, 1.05
-# Write caches last for tens of seconds, so an earlier plateau proves nothing. The clouds grant half an hour of credit.
-CACHE_SECONDS, CREDIT_SECONDS = 60, 40 * 60
+# Write caches last for up to a minute of writes, which is two of a stream, so an earlier plateau proves nothing.
+# The clouds grant half an hour of credit.
+CACHE_SECONDS, CREDIT_SECONDS = 120, 40 * 60
 # Time for this many rounds is left unused, since the drive may be slowing down.
 _SPARE_ROUNDS = 3
 

@@ -107,4 +107,4 @@ def test_results_read_like_the_commands_output(tmp_path):
     assert free_space.sub("", repr(result)) == free_space.sub("", printed)
     assert len(result.estimates.tensors_kept_in_ram) > 50 and len(repr(result.estimates)) < 600
     applied = apply_settings(write_json("best.json", {"aio": {"queue_depth": 32}}), config, force=True)
-    assert repr(applied).endswith(f"Wrote c.json. aio: {Setting(16 * MIB, 32)}")
+    assert f"Wrote c.json. aio: {Setting(16 * MIB, 32)}\nThe job has" in repr(applied)

@@ -182,7 +182,7 @@ def test_the_owner_of_a_config_on_nvme_is_told_the_run_line_once_and_first(confi
         (applied, "nvmebench run --best best.json -- COMMAND"),
         (checked, "nvmebench run -- COMMAND"),
     ):
-        assert line in printed.splitlines()[0] and printed.count("nvmebench run") == 1
+        assert line in printed.splitlines()[0] and printed.count("nvmebench run --") == 1
     assert "export GLIBC" not in applied and MARK not in path.read_text()
 
 

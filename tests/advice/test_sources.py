@@ -414,7 +414,7 @@ def test_check_refuses_an_empty_path(name):
         check_config(**{"config": write("c.json", CONFIG), name: ""})
 
 
-@pytest.mark.parametrize("aio", [None, {}, {"queue_depth": 8}, {"queue_depth": 16}, {"thread_count": 1}])
+@pytest.mark.parametrize("aio", [None, {}, {"queue_depth": 8}, {"queue_depth": 16}])
 def test_no_gain_does_not_edit_a_file_just_to_add_defaults(aio):
     result = write_json("best.json", {"schema": 1, "aio": DEFAULTS.as_dict(), "verdict": "no-gain"})
     config = write_json("c.json", zero3("/mnt/nvme", **({} if aio is None else {"aio": aio})))

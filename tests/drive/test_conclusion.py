@@ -10,7 +10,7 @@ from tests.support.runs import place, store_run
 
 def best_of(tmp_path, drive, change=lambda samples: samples, **options):
     outcome = drives.search(drive)
-    folder = store_run(tmp_path / "run", outcome, samples=change(outcome.session.samples), **options)
+    folder = store_run(tmp_path / "run", outcome, samples=change(outcome.journal), **options)
     return conclude_stored(folder).best
 
 
@@ -22,12 +22,18 @@ def test_without_a_gain_the_baseline_is_kept_and_nothing_is_warned_of(tmp_path):
     best = best_of(tmp_path, drives.Drive(0, noise=0.03))
     assert (best.verdict, best.aio) == ("no-gain", DEFAULTS)
     assert warnings_of(best) == {}
-    assert any("could not be told apart" in finding.seen for finding in best.findings)
 
 
-def test_speeds_and_gain_come_from_the_confirmation_alone(tmp_path):
+def test_depths_that_were_not_told_apart_are_named_only_if_no_finals_did_so(tmp_path):
+    runs = (drives.search(drives.Drive(0), io_bytes=io_bytes) for io_bytes in (32 * MIB, None))
+    bests = [conclude_stored(store_run(tmp_path / str(number), run)).best for number, run in enumerate(runs)]
+    assert ["queue-depths-alike" in {finding.code for finding in best.findings} for best in bests] == [True, False]
+
+
+def test_the_gain_comes_from_the_confirmation_and_the_speeds_from_the_stream(tmp_path):
     def flatter(samples):
-        return [s if s.request.stage == "confirm" else replace(s, seconds=s.seconds / 3) for s in samples]
+        shares = {"confirm": 1.1, "sustain": 1}
+        return [replace(s, seconds=s.seconds * shares.get(s.request.stage, 0.9)) for s in samples]
 
     best = best_of(tmp_path, drives.TwentyPercent(0, noise=0.01), flatter)
     assert best.verdict == "improved"
@@ -36,7 +42,10 @@ def test_speeds_and_gain_come_from_the_confirmation_alone(tmp_path):
 
 
 def test_a_run_stopped_one_sample_short_is_unconfirmed_and_names_its_leader(tmp_path):
-    best = best_of(tmp_path, drives.TwentyPercent(0), lambda samples: samples[:-1])
+    def stopped(samples):
+        return samples[: max(number for number, sample in enumerate(samples) if sample.request.stage == "confirm")]
+
+    best = best_of(tmp_path, drives.TwentyPercent(0), stopped)
     assert (best.verdict, best.gain, best.aio.intra_op_parallelism) == ("unconfirmed", None, 4)
 
 

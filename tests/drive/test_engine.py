@@ -97,3 +97,23 @@ def test_a_return_value_of_failure_is_caught(engine):
     FILE.unlink()
     with pytest.raises(Exception, match="returned -1"):
         engine.run()
+
+
+def test_passes_take_turns_on_the_sets_and_a_later_read_checks_a_writes_whole_contents(engine):
+    engine.create_files(2 * MIB, 4, DEFAULTS)
+    files = sorted(Path().glob("*.swp"))
+    before = [file.read_bytes() for file in files]
+    assert len(set(before)) == 4
+    engine.arm(DEFAULTS, "write")
+    engine.run()
+    engine.verify(read_follows=True)
+    assert [file for file, old in zip(files, before, strict=True) if file.read_bytes() != old] == [FILE]
+    patch(100, b"rot")
+    for _ in range(3):
+        engine.arm(DEFAULTS, "read")
+        engine.run()
+        engine.verify()
+    engine.arm(DEFAULTS, "read")
+    engine.run()
+    with pytest.raises(Exception, match="contents differ"):
+        engine.verify()

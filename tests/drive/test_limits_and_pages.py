@@ -31,7 +31,7 @@ def test_a_limited_drives_speeds_are_those_of_an_unbroken_stream(tmp_path, kind,
     assert (best.read_bytes_per_second, best.write_bytes_per_second) == pytest.approx((truth, truth), rel=0.03)
     assert best.verdict == "no-gain"
     assert drive.seconds <= options.get("seconds", 180)
-    assert drive.written <= options.get("write_bytes", 30 * GIB)
+    assert drive.written <= options.get("write_bytes", 40 * GIB)
 
 
 def test_the_gain_over_small_blocks_is_the_ratio_of_the_request_sizes():
@@ -122,9 +122,10 @@ def test_a_run_stays_within_one_and_a_half_times_what_it_said_after_calibration(
     assert 0.3 < drive.written / parse_size(size) <= 1.5
 
 
-def test_a_quiet_drive_gets_its_answer_for_less_wear_than_a_noisy_one():
+def test_without_a_stream_a_quiet_drive_gets_its_answer_for_less_wear_than_a_noisy_one():
     quiet, noisy = drives.Plateau(0, noise=0.01), drives.Plateau(0, noise=0.15)
-    assert (search(quiet).comparison.pairs, search(noisy).comparison.pairs > 10) == (6, True)
+    pairs = [search(drive, job=None).comparison.pairs for drive in (quiet, noisy)]
+    assert (pairs[0], pairs[1] > 10) == (6, True)
     assert quiet.written < 0.8 * noisy.written
 
 
@@ -138,7 +139,7 @@ def test_a_quiet_drive_gets_its_answer_for_less_wear_than_a_noisy_one():
     ],
 )
 def test_a_confirmation_that_cannot_be_taken_as_it_stands_is_flagged(tmp_path, factor, key):
-    outcome = search(drives.Drive(0, noise=0.02))
+    outcome = search(drives.Drive(0, noise=0.02), job=None)
     samples = [
         replace(s, seconds=s.seconds * factor(s.request.round)) if s.request.stage == "confirm" else s
         for s in outcome.session.samples
@@ -178,8 +179,9 @@ def test_a_limit_on_reads_alone_does_not_multiply_the_writes():
             return super().pass_seconds(request, speed)
 
     drive = SlowReads(0)
-    assert search(drive).comparison.speeds("baseline")["read"] == pytest.approx(125 * MIB, rel=0.03)
-    assert drive.written < 6 * GIB
+    outcome = search(drive)
+    assert outcome.comparison.speeds("baseline")["read"] == pytest.approx(125 * MIB, rel=0.03)
+    assert sum(one.written_bytes for one in outcome.journal if one.request.stage != "sustain") < 8 * GIB
 
 
 def test_a_budget_of_our_own_choice_grows_to_what_streams_need():

@@ -15,7 +15,7 @@ import nvmebench
 from nvmebench.aio_setting import DEFAULTS
 from nvmebench.commands.recheck.command import take_rounds
 from nvmebench.commands.recheck.speeds import DriveSpeeds, judge, speed_ratios
-from nvmebench.drive.plan import TransferCosts
+from nvmebench.drive.plan import Limits, TransferCosts
 from nvmebench.findings import Finding
 from nvmebench.host.activity import claim_drive
 from nvmebench.host.drives import Disk, describe_drive
@@ -29,7 +29,9 @@ from tests.support.runs import HEALTH, place, store_recheck, store_run
 
 def sweep_at(bytes_per_second, path="/mnt/nvme", folder="sweep", places=None, gain=1, **spec):
     drive = type("Flat", (drives.Drive,), {"top": bytes_per_second, "huge_pages_gain": gain})(0, noise=0.02)
-    outcome = drives.search(drive, settings=[DEFAULTS], seconds=1e5, **{"io_bytes": 4 * MIB, **spec})
+    outcome = drives.search(
+        drive, settings=[DEFAULTS], seconds=1e5, **{"io_bytes": 4 * MIB, "disk_bytes": 64 * MIB, **spec}
+    )
     samples = [replace(s, request=replace(s.request, repeats=1)) for s in outcome.session.samples]
     return store_run(Path(folder), outcome, [DEFAULTS], places or [place(path=str(path))], samples)
 
@@ -48,7 +50,7 @@ def rechecked(run, *shares, folder="now", **options):
         ({"read": 1, "write": 0.7}, 0.02, "slower", "Slower: node:/mnt/nvme writes at 0."),
         (1.4, 0.02, "faster", "Faster"),
         (0.85, 0.02, "inconclusive", "too wide for a tolerance of 15%"),
-        (0.7, 0.3, "inconclusive", "check against this run next time"),
+        (0.8, 0.3, "inconclusive", "Check again, or raise --tolerance"),
     ],
 )
 def test_the_verdict_follows_the_interval(share, spread, verdict, said):
@@ -76,8 +78,8 @@ def test_the_interval_holds_the_truth_however_processes_differ(processes_before,
     assert (held >= 0.94 * 400, alarms <= 4) == (True, True), (held, alarms)
 
 
-def test_a_recheck_as_the_reference_narrows_the_interval():
-    first, _ = rechecked(sweep_at(2 * GIB), 1, spread=0.1, folder="first")
+def test_a_recheck_as_the_reference_narrows_the_interval_of_a_run_without_a_stream():
+    first, _ = rechecked(sweep_at(2 * GIB, job=None), 1, spread=0.1, folder="first")
     second, _ = rechecked(Path("first"), 1, spread=0.1, seed=1)
     assert math.log(second.gain.high / second.gain.low) < 0.6 * math.log(first.gain.high / first.gain.low)
     assert ["reference-one-process" in {f.code for f in best.findings} for best in (first, second)] == [True, False]
@@ -96,6 +98,26 @@ def test_a_recheck_as_the_reference_narrows_the_interval():
 def test_a_loss_with_another_cause_is_inconclusive(options, reason):
     best, _ = rechecked(sweep_at(2 * GIB, gain=2, huge_pages=True, io_bytes=32 * MIB), 0.5, **options)
     assert (best.verdict, reason in best.reason) == ("inconclusive", True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"seen": {"busy_cpu_share": [1.0]}},
+        {"seen": {"huge_bytes": [0]}},
+        {"places": [place(findings=(Finding("warning", "busy", "It is busy.", code="busy"),))]},
+    ],
+)
+def test_a_loss_too_large_for_its_excuse_is_slower(options):
+    best, _ = rechecked(sweep_at(2 * GIB, gain=2, huge_pages=True, io_bytes=32 * MIB), 1 / 8, **options)
+    assert (best.verdict, best.reason) == ("slower", None)
+
+
+def test_better_memory_than_a_released_runs_is_not_taken_for_a_faster_drive():
+    run = sweep_at(2 * GIB, job=None)
+    edit_json(run / "plan.json", lambda plan: plan["limits"].pop("padding_bytes"))
+    best, _ = rechecked(run, 1.5, limits=Limits(4 * MIB, padding_bytes=GIB))
+    assert (best.verdict, "memory that may have held it back" in best.reason) == ("inconclusive", True)
 
 
 def test_each_host_has_its_verdict_and_those_behind_the_rest_are_named():
@@ -138,9 +160,9 @@ def measured(drive, workload, size_bytes):
 
 
 @pytest.mark.parametrize("workload", ["read", "stream"])
-def test_large_transfers_get_their_first_processes_whatever_that_writes(workload):
+def test_large_transfers_get_their_first_rounds_whatever_that_writes(workload):
     samples = measured(drives.Drive(0, noise=0.01), workload, GIB).taken("recheck")
-    assert len({sample.request.process for sample in samples}) == 12
+    assert len({sample.request.round for sample in samples}) == 12
 
 
 def test_a_drive_that_begins_to_fail_gets_no_verdict_from_the_survivors():
@@ -205,18 +227,19 @@ def test_a_damaged_reference_is_named_and_a_recheck_is_not_applied():
 
 
 @pytest.mark.any_deepspeed
-def test_a_real_drive_is_measured_in_separate_processes_and_its_run_is_the_next_reference(drive):
-    """No drive writes at a terabyte a second, so the first verdict does not depend on the disk's speed."""
-    run, flags = sweep_at(1e12, drive), ("--allow-busy", "--json")
+def test_a_real_drive_is_measured_as_the_reference_was_and_its_run_is_the_next_reference(drive):
+    """No drive writes at ten terabytes a second, so the first verdict does not depend on the disk's speed."""
+    run, flags = sweep_at(1e13, drive), ("--allow-busy", "--json")
     done = cli.start("recheck", run, "--out", "first", *flags)
     printed = done.communicate()[0]
     first = json.loads(printed)
     assert first["gain"]["high"] < 0.85
-    disturbed = {finding["key"] for finding in first["findings"]} & {"busy", "other traffic"}
-    assert (first["verdict"], done.returncode) == (("inconclusive", 0) if disturbed else ("slower", 1))
+    assert (first["verdict"], done.returncode) == ("slower", 1)
     samples = [sample for sample in cli.samples_in(Path("first")) if sample["request"]["stage"] == "recheck"]
-    assert len({sample["request"]["process"] for sample in samples}) == first["processes"] >= 12
-    assert {(s["request"]["key"], s["request"]["size_bytes"]) for s in samples} == {(DEFAULTS.key, 4 * MIB)}
+    assert len({sample["request"]["round"] for sample in samples}) == first["processes"] >= 12
+    assert {tuple(s["request"][name] for name in ("key", "size_bytes", "file_sets")) for s in samples} == {
+        (DEFAULTS.key, 4 * MIB, 16)
+    }
     assert list(drive.iterdir()) == [] and not Path("best.json").exists()
 
     second = nvmebench.recheck_run("first", tolerance="99%", allow_busy=True).best
@@ -230,7 +253,9 @@ def test_the_pages_are_the_references_whatever_the_environment_says(mount, gain)
     run = sweep_at(2 * GIB, mount("256M"), gain=gain, huge_pages=True, io_bytes=32 * MIB, workload="read")
     env = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"} if gain == 1 else {}
     best = cli.run_json("recheck", run, "--tolerance", 99, "--out", "now", env=env)
-    found = [int(s["notes"]["huge_bytes"]) for s in cli.samples_in(Path("now")) if "huge_bytes" in s["notes"]]
+    found = [
+        int(s["notes"]["huge_bytes"]) for s in cli.samples_in(Path("now")) if s["notes"].get("huge_bytes") is not None
+    ]
     assert (best["on_huge_pages"], max(found) >= 24 * MIB) == (gain == 2, gain == 2)
 
 

@@ -7,7 +7,6 @@ from statistics import median
 import pytest
 
 from nvmebench.aio_setting import DEFAULTS, Setting
-from nvmebench.drive import sustained
 from nvmebench.search.budget import BudgetSpent
 from nvmebench.units import GIB, KIB, MIB
 from tests.support import drives
@@ -20,9 +19,9 @@ def stage(outcome, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", drives.SHAPED)
+@pytest.mark.parametrize("kind", [*drives.SHAPED, drives.NeedsDepth])
 def test_the_pick_is_usually_within_five_percent_of_the_true_best(kind):
-    assert sum(search(kind(seed), seed).shortfall <= 0.05 for seed in range(8)) >= 6
+    assert sum(search(kind(seed), seed, time_may_grow=True).shortfall <= 0.05 for seed in range(8)) >= 6
 
 
 def test_a_true_gain_is_confirmed_and_luck_is_not():
@@ -64,7 +63,7 @@ def test_the_default_write_budget_grows_with_the_drive_up_to_its_cap():
         top = 200 * GIB
 
     budgets = [search(kind(0)).session.budget.written_bytes for kind in (drives.Plateau, drives.Array, Huge)]
-    assert budgets[0] == 10 * GIB < budgets[1] < budgets[2] == 256 * GIB
+    assert budgets[0] == 24 * GIB < budgets[1] < budgets[2] == 256 * GIB
 
 
 def test_a_fast_array_gets_samples_of_about_100_ms_and_a_slow_disk_finishes_in_minutes():
@@ -86,7 +85,7 @@ def test_a_read_only_workload_writes_nothing_but_its_files():
     drive = drives.Hill(0)
     outcome = search(drive, workload="read")
     assert outcome.shortfall < 0.05
-    assert drive.written == sum({sample.request.size_bytes for sample in outcome.session.samples})
+    assert drive.written == sum({sample.request.size_bytes * sample.request.file_sets for sample in outcome.journal})
 
 
 def test_the_grid_strategy_measures_every_setting_in_shuffled_rounds():
@@ -95,16 +94,6 @@ def test_the_grid_strategy_measures_every_setting_in_shuffled_rounds():
     rounds = [[s.request.key for s in samples if s.request.round == n and s.request.op == "read"] for n in range(3)]
     assert all(sorted(keys) == sorted(setting.key for setting in [*grid, DEFAULTS]) for keys in rounds)
     assert rounds[0] != rounds[1]
-
-
-def test_a_sustained_run_outlasts_a_write_cache():
-    class LargeCache(drives.Plateau):
-        def condition(self, op):
-            return 1.0 if self.written < 60 * GIB else 0.3
-
-    samples = stage(search(LargeCache(0, noise=0.02), seconds=1200, write_bytes=256 * GIB, sustain=True), "sustain")
-    assert sustained.is_steady(samples)
-    assert sustained.window_speeds(samples)[-1] < 0.4 * samples[0].bytes_per_second
 
 
 def test_on_the_speeds_of_a_real_run_it_reaches_that_runs_conclusion():

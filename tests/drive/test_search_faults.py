@@ -60,7 +60,7 @@ def test_wrong_data_once_disqualifies_a_setting_and_the_next_best_is_confirmed(t
     assert f"{wrong} is disqualified" in error.seen
 
 
-@pytest.mark.parametrize("stage", ["pages", "sustain"])
+@pytest.mark.parametrize("stage", ["sustain", "read-back"])
 def test_wrong_data_after_the_verdict_takes_it_back_and_a_crash_does_not(tmp_path, stage):
     options = {"seconds": 600, "write_bytes": 30 * GIB, "huge_pages": True, "sustain": True}
 
@@ -74,7 +74,9 @@ def test_wrong_data_after_the_verdict_takes_it_back_and_a_crash_does_not(tmp_pat
     struck, conclusion = best_after(wrong_data=True)
     assert conclusion.best.verdict == "unconfirmed"
     assert struck in conclusion.best.disqualified and struck != conclusion.best.key
-    resumed = search(Faulty(lambda request: False), recorded=conclusion.run.samples, **options)
+    resumed = search(
+        Faulty(lambda request: False), recorded=conclusion.run.samples, **options | {"write_bytes": 60 * GIB}
+    )
     assert resumed.pick.intra_op_parallelism == 4 and resumed.pick.key != struck
 
 

@@ -1,9 +1,12 @@
 """The command, on a real directory, through DeepSpeed's real aio_handle."""
 
+import html
 import json
 import os
 import re
 import shlex
+import shutil
+import subprocess
 from itertools import takewhile
 from pathlib import Path
 
@@ -166,5 +169,20 @@ def test_huge_pages_are_tried_first_on_alternating_buffers_and_the_search_runs_o
     assert gain_of(trial, "pages") > 1.05 or not best["env"]
     confirmed = {sample["request"]["huge_pages"] for sample in samples if sample["request"]["stage"] == "confirm"}
     assert confirmed == {bool(best["env"])}
-    chosen = [sample for sample in samples if sample["request"]["key"] == best["key"]]
-    assert best["env_gain"]["ratio"] == pytest.approx(gain_of(chosen, "pages"))
+    assert best["env_gain"]["ratio"] == pytest.approx(gain_of(trial, "pages"))
+
+
+@pytest.mark.skipif(not shutil.which("fio"), reason="fio is not installed")
+def test_fio_runs_the_reports_job_with_the_chosen_setting(drive):
+    config = write_json(
+        "c.json", zero3(drive, aio={"block_size": 256 << 10, "queue_depth": 4, "intra_op_parallelism": 2})
+    )
+    flags = ("--config", config, "--workload", "stream", *TINY, "--block-size", "256K")
+    best = cli.run_json("sweep", drive, *flags, "--out", "run")
+    Path("job.fio").write_text(html.unescape(re.search(r"; 256 KiB[^<]*", Path("run/report.html").read_text())[0]))
+    printed = subprocess.run(["fio", "--output-format=json", "../job.fio"], cwd=drive, capture_output=True, check=True)
+    writing, reading = json.loads(printed.stdout)["jobs"]
+    for done in (writing["write"], reading["read"]):
+        assert done["io_bytes"] / done["total_ios"] == 256 << 10
+        assert done["io_bytes"] >= best["sustained_over_bytes"]
+    assert writing["iodepth_level"]["4"] > 50 and len(list(drive.iterdir())) == 2

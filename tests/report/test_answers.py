@@ -31,15 +31,17 @@ def content_of(run):
     return conclusion.report().content()
 
 
-def test_huge_pages_lead_where_they_are_the_gain_and_equal_settings_are_folded_away():
+def test_huge_pages_lead_where_they_are_the_gain_and_the_map_is_shown_even_if_settings_are_equal():
     content = content_of(sweep("run", gain=1.8))
     assert content.headline.startswith(
         ("Turn on huge pages: they make reads 1.7", "Turn on huge pages: they make reads 1.8")
     )
-    assert "The settings hardly matter: 6 of the 6" in content.remarks[1]
+    assert "The settings hardly matter: 6 of the 6" in content.remarks[2]
     assert [section.title for section in content.sections if not section.folded] == [
-        "Pages",
+        "Block size and queue depth",
+        "The speed that lasts",
         "Baseline against challenger",
+        "Pages",
     ]
     assert {fact.name: fact.text for fact in content.subject} == {
         "Host": "node",

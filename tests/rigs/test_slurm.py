@@ -44,6 +44,17 @@ def test_a_batch_script_without_srun_runs_alone_and_waits_for_no_other_task(driv
     assert json.loads(Path("run/best.json").read_text())["ranks"] == 1
 
 
+@pytest.mark.parametrize(("typed", "ranks"), [("", 1), ("srun --overlap -N2 -n2 ", 2)], ids=["alone", "another srun"])
+def test_a_command_typed_into_srun_pty_waits_only_for_tasks_that_run_it(drive, slurm, typed, ranks):
+    sweep = shlex.join([*cli.NVMEBENCH, "sweep", str(drive), "--out", "run", *cli.TINY])
+    Path("typed.sh").write_text(f"if [ $SLURM_PROCID = 0 ]; then {typed}{sweep}; fi\nexit\n")
+    in_a_terminal = "import pty, sys; pty.spawn(sys.argv[1:], stdin_read=lambda _: b'')"
+    shell = ("srun", "-N2", "-n2", "--pty", "bash", "--norc", "-i", "typed.sh")
+    done = slurm.run(sys.executable, "-c", in_a_terminal, *shell)
+    assert Path("run/best.json").exists(), done.stdout + done.stderr
+    assert json.loads(Path("run/best.json").read_text())["ranks"] == ranks
+
+
 def test_a_job_that_fails_is_not_taken_for_done(slurm):
     with pytest.raises(AssertionError, match="the job is FAILED\nnode1"):
         slurm.batch("--nodelist=node1", "--wrap", "hostname; exit 3")

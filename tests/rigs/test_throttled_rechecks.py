@@ -19,7 +19,7 @@ SETTING = Setting(MIB, 4, 2)
 def reference_at(bytes_per_second, path):
     """A sweep of a synthetic drive with that limit, which saves half a minute."""
     drive = type("Limited", (drives.ByteLimited,), {"bytes_per_second": bytes_per_second})(0, noise=0.01)
-    outcome = drives.search(drive, settings=[SETTING], baseline=SETTING)
+    outcome = drives.search(drive, settings=[SETTING], baseline=SETTING, disk_bytes=100 * MIB)
     return store_run(Path("sweep"), outcome, [SETTING], places=[place(path=str(path))], baseline=SETTING.key)
 
 

@@ -33,8 +33,21 @@ def test_under_a_limit_on_requests_larger_ones_win(throttled):
     drive = throttled(size="1G", iops=500)
     config = write_json("c.json", zero3(drive.path, aio={"block_size": 128 * KIB}))
     flags = ("--config", config, "--workload", "read", *cli.TWO_SETTINGS, "--block-size", "256K", *cli.GENTLE)
+    flags += ("--write-budget", "400M", "--time-budget", "45s")
     best = cli.run_json("sweep", drive.path, *flags, prefix=drive.prefix)
     assert is_held_to(500, best["drive_limit"]["requests_per_second"])
     assert is_held_to(500 * 128 * KIB, best["baseline"]["read_bytes_per_second"])
     assert is_held_to(500 * 256 * KIB, best["challenger"]["read_bytes_per_second"])
     assert best["verdict"] == "improved"
+
+
+def test_a_drive_that_slows_down_gets_its_later_speed_and_a_recheck_brings_it_that_far_again(throttled):
+    drive, limit = throttled(size="1G"), 40 * MIB
+    flags = (*cli.TWO_SETTINGS, "--io-size", "8M", "--write-budget", "3G", "--time-budget", "65s", *cli.GENTLE)
+    with drive.slowing_after(500 * MIB, limit):
+        best = cli.run_json("sweep", drive.path, *flags, "--out", "run", prefix=drive.prefix)
+    assert is_held_to(limit, best["write_bytes_per_second"], best["sustained_bytes_per_second"])
+    assert best["slowed_after_bytes"] > 400 * MIB and best["read_bytes_per_second"] > 2 * limit
+    with drive.slowing_after(400 * MIB, limit):
+        again = cli.run_json("recheck", "run", "--allow-busy", "--tolerance", 90, prefix=drive.prefix)
+    assert is_held_to(limit, again["write_bytes_per_second"])

@@ -97,10 +97,11 @@ class Drive(Sampler):
                 lead_in = self._passes(request, speed, stream.lead_in_seconds, stream.max_lead_in(request.repeats))
         ends = self._passes(request, speed, stream.seconds if stream else math.inf, request.repeats - len(lead_in))
         seconds, moved = ends[-1], each * len(ends)
+        reading_back = each / self.true_speed(setting, "read", request.size_bytes) if request.op == "write" else 0
         if stream:
-            spent = stream.rest_seconds + sum(lead_in[-1:]) + seconds + seconds / len(ends)
-        else:
-            spent = seconds * (2.1 if request.op == "write" else 1.05) + 0.001
+            spent = stream.rest_seconds + sum(lead_in[-1:]) + seconds + reading_back
+        else:  # In a sweep's stream, later reads check the writes.
+            spent = 1.05 * (seconds + reading_back * len(ends) * (request.stage != "sustain")) + 0.001
         self.idle(spent - seconds - sum(lead_in[-1:]))
         written = self.setup_bytes(request) + (moved + each * len(lead_in) if request.op == "write" else 0)
         self.files = {(request.size_bytes, request.file_sets)}

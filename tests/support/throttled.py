@@ -3,6 +3,7 @@
 import os
 import signal
 import tempfile
+import threading
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -37,6 +38,33 @@ class ThrottledDrive:
         for op in ("read", "write"):
             (self.cgroup / f"blkio.throttle.{op}_iops_device").write_text(f"{self.numbers} {iops}")
             (self.cgroup / f"blkio.throttle.{op}_bps_device").write_text(f"{self.numbers} {rate}")
+
+    def _limit_writes(self, bytes_per_second):
+        if (self.cgroup / "io.max").exists():
+            (self.cgroup / "io.max").write_text(f"{self.numbers} wbps={bytes_per_second}")
+        else:
+            (self.cgroup / "blkio.throttle.write_bps_device").write_text(f"{self.numbers} {bytes_per_second}")
+
+    @contextmanager
+    def slowing_after(self, written_bytes, bytes_per_second):
+        """Like a drive whose write cache fills: without a limit until so much more is written, by its own count."""
+
+        def written():
+            return 512 * int(Path("/sys/class/block", self.device, "stat").read_text().split()[6])
+
+        def watch():
+            while not is_over.wait(0.01):
+                if written() >= threshold:
+                    return self._limit_writes(bytes_per_second)
+
+        self.limit()
+        is_over, threshold, watcher = threading.Event(), written() + written_bytes, threading.Thread(target=watch)
+        watcher.start()
+        try:
+            yield
+        finally:
+            is_over.set()
+            watcher.join()
 
 
 def _parent_cgroup():

@@ -19,6 +19,10 @@ _SAMPLES_PER_LOOK = 6
 class RecheckService(AioService):
     _samples = 0
 
+    def load(self) -> None:
+        super().load()
+        self._huge_bytes_without_buffer = pages.huge_bytes()
+
     def _busy_cpus(self) -> float:
         """The share of our CPUs that others use, while all ranks rest."""
         steps = self.new_steps()
@@ -34,5 +38,6 @@ class RecheckService(AioService):
         reply = super().handle(command)
         if not isinstance(reply, Timed):
             return reply
-        timing = replace(reply.timing, busy_cpu_share=round(busy, 2), huge_bytes=pages.huge_bytes())
+        huge_bytes = max(0, pages.huge_bytes() - self._huge_bytes_without_buffer)
+        timing = replace(reply.timing, busy_cpu_share=round(busy, 2), huge_bytes=huge_bytes)
         return reply.model_copy(update={"timing": timing})

@@ -24,11 +24,7 @@ def select_device(index):
     return torch.device("cpu")
 
 
-def has_started():
-    """As with DeepSpeed up to 0.19.9, so a fork of this process cannot transfer anything."""
-    return True
-
-
+# DeepSpeed up to 0.19.9 starts CUDA wherever it sees a GPU, and a fork of the process then cannot transfer anything.
 os.register_at_fork(after_in_child=lambda: _exit("CUDA error: initialization error"))
 
 

@@ -1,0 +1,166 @@
+"""Deciding at a job's size and the speed that lasts, on synthetic drives whose truth is known."""
+
+from dataclasses import replace
+
+import pytest
+
+from nvmebench import check_config
+from nvmebench.aio_setting import DEFAULTS
+from nvmebench.host.drives import Disk
+from nvmebench.units import GIB, MIB
+from nvmebench.workload import Traffic, Workload
+from tests.support import drives
+from tests.support.drives import search
+from tests.support.jobs import write_json, zero3
+from tests.support.released import conclude_stored
+from tests.support.runs import place, store_run
+
+
+def job_of(step_bytes):
+    return Workload("job", (Traffic("states", step_bytes, step_bytes, GIB),), derived=True)
+
+
+def concluded(tmp_path, outcome, **changes):
+    return conclude_stored(store_run(tmp_path / "run", outcome, **changes))
+
+
+def codes_of(best):
+    return {finding.code for finding in best.findings}
+
+
+def stage(outcome, name):
+    return [sample for sample in outcome.journal if sample.request.stage == name]
+
+
+def test_a_plain_sweep_decides_on_large_transfers_over_many_files_within_half_of_ds_nvme_tunes_wear(tmp_path):
+    drive = drives.Hill(0, noise=0.03)
+    outcome = search(drive)
+    conclusion = concluded(tmp_path, outcome)
+    best, deciding = (
+        conclusion.best,
+        [sample.request for name in ("final", "confirm") for sample in stage(outcome, name)],
+    )
+    assert {(request.size_bytes, request.file_sets) for request in deciding} == {(256 * MIB, 16)}
+    assert 20 * GIB < drive.written <= 25 * GIB
+    assert best.sustained_over_bytes == sum(sample.written_bytes for sample in stage(outcome, "sustain")) > 5 * GIB
+    assert best.sustained_bytes_per_second == pytest.approx(drive.true_speed(best.aio, "write", 256 * MIB), rel=0.03)
+    assert (best.slowed_after_bytes, codes_of(best)) == (None, set())
+    assert "of unbroken writes" in conclusion.report().remarks[0]
+
+
+def test_a_depth_that_small_transfers_cannot_use_is_found():
+    assert [search(drives.NeedsDepth(seed, noise=0.03), seed).pick.queue_depth for seed in range(3)] == [128] * 3
+
+
+@pytest.mark.parametrize(
+    ("options", "files", "stream"),
+    [
+        ({}, 20, 40),
+        ({"disk_bytes": 5 * GIB}, 5, 40),
+        # The stream has what deciding leaves.
+        ({"write_bytes": 30 * GIB}, 5, 8),
+    ],
+)
+def test_a_job_gets_its_own_files_and_two_steps_as_far_as_space_and_budget_allow(tmp_path, options, files, stream):
+    drive = drives.Plateau(0, noise=0.02)
+    outcome = search(drive, workload=job_of(20 * GIB), seconds=3600, **options)
+    best, last = concluded(tmp_path, outcome).best, stage(outcome, "sustain")[-1].request
+    assert last.size_bytes * last.file_sets == pytest.approx(files * GIB, rel=0.1)
+    assert stream * GIB <= best.sustained_over_bytes < 1.8 * stream * GIB
+    assert ("stream-short" in codes_of(best)) == (stream < 40)
+    assert drive.written <= options.get("write_bytes", 256 * GIB)
+
+
+def test_a_very_large_job_stays_within_the_cap():
+    drive = drives.Plateau(0, noise=0.02)
+    search(drive, workload=job_of(900 * GIB), seconds=3600)
+    assert 230 * GIB < drive.written <= 256 * GIB
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_job_that_fills_the_write_cache_gets_the_speed_behind_it(tmp_path, seed):
+    outcome = search(drives.WriteCache(seed), seed, workload=job_of(16 * GIB), seconds=3600)
+    best = concluded(tmp_path, outcome).best
+    # The cache also drains while the job reads, so a byte is read and written in the time that it takes to drain.
+    assert 1 / (1 / best.read_bytes_per_second + 1 / best.write_bytes_per_second) == pytest.approx(200 * MIB, rel=0.15)
+    assert best.slowed_after_bytes > 16 * GIB and "slowed" in codes_of(best)
+
+
+@pytest.mark.parametrize("credit_gib", [2, 7, 12, 16, 22])
+@pytest.mark.parametrize("limit_mib", [125, 1000])
+def test_wherever_the_credit_ends_nothing_is_advised_from_before(tmp_path, credit_gib, limit_mib):
+    """The drive still grants a tenth of a second of credit afterwards, which must not count either."""
+    limits = {"credit_bytes": credit_gib * GIB, "bytes_per_second": limit_mib * MIB}
+    outcome = search(type("Own", (drives.SpentCredit,), limits)(0, noise=0.02), huge_pages=True, time_may_grow=True)
+    conclusion = concluded(tmp_path, outcome, huge_pages=True)
+    best = conclusion.best
+    assert (best.read_bytes_per_second, best.write_bytes_per_second) == pytest.approx([limit_mib * MIB] * 2, rel=0.06)
+    assert (best.verdict, best.aio, best.env, best.on_huge_pages) == ("no-gain", DEFAULTS, {}, False)
+    assert best.slowed_after_bytes >= credit_gib * GIB and "slowed" in codes_of(best)
+    assert "huge pages" not in conclusion.report().headline
+
+
+def test_a_gain_from_before_a_drop_is_not_confirmed_if_no_budget_is_left_to_decide_again(tmp_path):
+    drive = type("Late", (drives.SpentCredit,), {"credit_bytes": 22 * GIB})(0, noise=0.02)
+    conclusion = concluded(tmp_path, search(drive, write_bytes=24 * GIB, huge_pages=True), huge_pages=True)
+    best = conclusion.best
+    assert (best.verdict, best.gain, best.env) == ("unconfirmed", None, {})
+    assert best.write_bytes_per_second == pytest.approx(125 * MIB, rel=0.06)
+    assert "slowed-undecided" in codes_of(best) and drive.written <= 24 * GIB
+    assert "figure" not in {finding.key for finding in conclusion.report().content().findings}
+
+
+@pytest.mark.parametrize("where", ["final", "confirm", "sustain"])
+@pytest.mark.parametrize("drops", [0, 1])
+def test_a_run_resumes_on_either_side_of_a_drop(tmp_path, where, drops):
+    options = {"huge_pages": True, "time_may_grow": True}
+    journal = search(drives.SpentCredit(0, noise=0.02), **options).journal
+    stop = 3 + next(n for n, one in enumerate(journal) if (one.request.stage, one.request.drops) == (where, drops))
+    drive, recorded = drives.SpentCredit(1, noise=0.02), [replace(one, worker="first") for one in journal[:stop]]
+    drive.written = sum(sample.written_bytes for sample in recorded)
+    best = concluded(tmp_path, search(drive, recorded=recorded, **options), huge_pages=True).best
+    assert (best.verdict, best.write_bytes_per_second) == ("no-gain", pytest.approx(125 * MIB, rel=0.06))
+
+
+@pytest.mark.parametrize("kind", [drives.Hill, drives.SpentCredit, drives.ByteLimited])
+def test_resuming_a_finished_run_writes_nothing(kind):
+    journal, drive = search(kind(0), time_may_grow=True).journal, kind(0)
+    search(drive, recorded=journal, time_may_grow=True)
+    assert drive.written == 0
+
+
+def test_a_lesser_fall_shortens_what_the_speed_held_for(tmp_path):
+    class Warming(drives.Drive):
+        def condition(self, op):
+            return 1 if self.written < 20 * GIB else 0.78
+
+    best = concluded(tmp_path, search(Warming(0, noise=0.02))).best
+    assert best.write_bytes_per_second == pytest.approx(0.78 * Warming.top, rel=0.03)
+    assert (best.sustained_over_bytes, best.slowed_after_bytes) == (pytest.approx(4 * GIB, rel=0.15), None)
+
+
+def test_noise_and_stalls_are_not_taken_for_a_drop():
+    assert not any(one.request.drops for seed in range(10) for one in search(drives.Stalling(seed), seed).journal)
+
+
+def test_a_thorough_sweep_outlasts_a_larger_cache(tmp_path):
+    class LargeCache(drives.Plateau):
+        def condition(self, op):
+            return 1.0 if self.written < 60 * GIB else 0.3
+
+    drive = LargeCache(0, noise=0.02)
+    best = concluded(tmp_path, search(drive, seconds=1200, write_bytes=256 * GIB, sustain=True), sustain=True).best
+    assert best.sustained_bytes_per_second == pytest.approx(0.3 * drive.speed(best.aio, "write", 256 * MIB), rel=0.03)
+    assert codes_of(best) == {"slowed"}
+
+
+@pytest.mark.parametrize(("kind", "is_known"), [(drives.Drive, False), (drives.SpentCredit, True)])
+def test_a_cloud_volume_has_a_lasting_speed_only_once_its_credit_was_seen_to_end(tmp_path, kind, is_known):
+    volume = replace(place().drive, disks=(Disk("nvme1n1", "Amazon Elastic Block Store"),))
+    outcome = search(kind(0, noise=0.02), time_may_grow=True, has_long_credit=True)
+    conclusion = concluded(tmp_path, outcome, places=[place(drive=volume)])
+    assert (conclusion.best.sustained_bytes_per_second is not None) == is_known
+    assert ("perhaps on burst credit" in conclusion.report().remarks[0]) != is_known
+    checked = check_config(write_json("c.json", zero3(tmp_path)), model="125M", best=tmp_path / "run")
+    assert (checked.estimates.io_seconds_per_step is not None) == is_known
+    assert any("burst credit" in reason for reason in checked.not_checked) != is_known
