@@ -1,6 +1,6 @@
 """The default sweep against default ds_nvme_tune: time, and bytes written as the drive counted them.
 
-Takes about a quarter of an hour and writes about 80 GiB. ds_nvme_tune's pick is printed for benchmarks.step_time.
+Takes about a quarter of an hour and writes about 130 GiB. ds_nvme_tune's pick is printed for benchmarks.step_time.
 """
 
 import os
@@ -25,15 +25,15 @@ def measure(folder: Path, *command: object) -> tuple[float, float, str]:
 def main() -> None:
     with work_folder(__doc__) as folder:
         nvmebench(folder, "doctor")  # Compiles the operator.
-        plain, with_pages = [], []
+        quick, default = [], []
         for turn in range(3):
-            plain.append(measure(folder, *NVMEBENCH, "sweep", ".", "--no-huge-pages"))
-            with_pages.append(measure(folder, *NVMEBENCH, "sweep", "."))
+            quick.append(measure(folder, *NVMEBENCH, "sweep", ".", "--preset", "quick"))
+            default.append(measure(folder, *NVMEBENCH, "sweep", "."))
             if turn == 1:
                 theirs = measure(folder, "ds_nvme_tune", "--nvme_dir", ".")
     print(theirs[2][theirs[2].index("Best performance") :])
     print(f"ds_nvme_tune: {theirs[0]:.0f} s, {theirs[1]:.1f} GiB")
-    for name, runs in (("sweep --no-huge-pages", plain), ("sweep", with_pages)):
+    for name, runs in (("sweep --preset quick", quick), ("sweep", default)):
         seconds, written = (median(run[column] for run in runs) for column in (0, 1))
         each = ", ".join(f"{run[0]:.1f}" for run in runs)
         print(f"{name}: {seconds:.1f} s ({each}), {written:.2f} GiB")

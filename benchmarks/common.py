@@ -46,3 +46,14 @@ def only(setting: Setting) -> list[str]:
     """The flags of a sweep over this one setting."""
     names = ("block-size", "queue-depth", "single-submit", "overlap-events", "parallelism")
     return [f"--{name}={value}" for name, value in zip(names, setting.handle_arguments, strict=True)]
+
+
+def gpu_like_config(path: Path) -> dict[str, Any]:
+    """For tests/support/gpu_like_job.py: the optimizer on the drive, in files of 400 MB, and the parameters in RAM."""
+    offload = {"offload_optimizer": {"device": "nvme", "nvme_path": str(path)}, "offload_param": {"device": "cpu"}}
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "bf16": {"enabled": True},
+        "optimizer": {"type": "Adam", "params": {"lr": 1e-4}},
+        "zero_optimization": {"stage": 3, "sub_group_size": 100_000_000, **offload},
+    }

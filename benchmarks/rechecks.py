@@ -1,13 +1,10 @@
-"""How often `recheck` catches a loss of 30%, and how often it raises a false alarm. Needs root; takes 25 minutes.
-
-Each drive gets two sweeps as references. After five tries against a sweep, the last is the next five's reference.
-"""
+"""What `recheck` says straight after a sweep, and how often it catches a loss of 30%. Needs root; takes 18 minutes."""
 
 import json
 import subprocess
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -18,8 +15,7 @@ from nvmebench.units import GIB, MIB
 from tests.support.throttled import throttled_drive
 
 IOPS, BYTES_PER_SECOND, LEFT = 3000, 125 * MIB, 0.7
-TRIES_EACH = 5
-Tries = dict[tuple[str, str], list[dict[str, Any]]]
+SWEEPS, TRIES_EACH = 20, 4
 
 
 def run(folder: Path, prefix: Sequence[str], *words: object) -> dict[str, Any]:
@@ -30,39 +26,25 @@ def run(folder: Path, prefix: Sequence[str], *words: object) -> dict[str, Any]:
     return {**result, "seconds": time.perf_counter() - start}
 
 
-def try_drive(
-    tries: Tries, folder: Path, prefix: Sequence[str], sweep: Sequence[object], cases: dict[str, Callable[[], None]]
-) -> None:
-    """The first case is the drive as it was swept."""
-    unchanged = next(iter(cases))
-    cases[unchanged]()
-    reference = run(folder, prefix, "sweep", *sweep)["run"]
-    for kind in ("sweep", "recheck"):
-        for _ in range(TRIES_EACH):
-            for name, prepare in cases.items():
-                prepare()
-                tries[name, kind].append(run(folder, prefix, "recheck", reference))
-        reference = tries[unchanged, kind][-1]["run"]
-
-
 def main() -> None:
-    tries: Tries = defaultdict(list)
+    tries = defaultdict(list)
     with work_folder(__doc__) as folder:
-        for flags, pages in (((), "as swept"), (("--no-huge-pages",), "ordinary pages")):
-            try_drive(tries, folder, (), (folder, *flags), {f"The plain disk, {pages}": lambda: None})
-            with throttled_drive(folder, size="2G") as drive:
-                cases = {
-                    "Limited, unchanged": lambda: drive.limit(IOPS, BYTES_PER_SECOND),
-                    "Limited, 30% lower": lambda: drive.limit(LEFT * IOPS, LEFT * BYTES_PER_SECOND),
-                }
-                try_drive(tries, folder, drive.prefix, (drive.path, *flags), cases)
-    print("| Drive | Reference | Verdicts | Ratios | Seconds | GiB written, at most |\n|---|---|---|---|---|---|")
-    for (name, kind), found in sorted(tries.items()):
+        for _ in range(SWEEPS):
+            tries["Plain, unchanged"].append(run(folder, (), "recheck", run(folder, (), "sweep", folder)["run"]))
+            print(tries["Plain, unchanged"][-1]["verdict"], tries["Plain, unchanged"][-1]["gain"], flush=True)
+        with throttled_drive(folder, size="1G", iops=IOPS, bytes_per_second=BYTES_PER_SECOND) as drive:
+            reference = run(folder, drive.prefix, "sweep", drive.path, "--time-budget", "60s")["run"]
+            for _ in range(TRIES_EACH):
+                for name, share in (("Limited, unchanged", 1), ("Limited, 30% lower", LEFT)):
+                    drive.limit(share * IOPS, share * BYTES_PER_SECOND)
+                    tries[name].append(run(folder, drive.prefix, "recheck", reference))
+    print("| Drive | Verdicts | Ratios | Seconds | GiB written, at most |\n|---|---|---|---|---|")
+    for name, found in tries.items():
         verdicts = ", ".join(f"{n} `{verdict}`" for verdict, n in Counter(one["verdict"] for one in found).items())
         ratios, seconds = [one["gain"]["ratio"] for one in found if one["gain"]], [one["seconds"] for one in found]
         written = max(one["written_bytes"] for one in found) / GIB
         print(
-            f"| {name} | {kind} | {verdicts} | {min(ratios):.2f}–{max(ratios):.2f} "
+            f"| {name} | {verdicts} | {min(ratios):.2f}–{max(ratios):.2f} "
             f"| {median(seconds):.0f}, at most {max(seconds):.0f} | {written:.2f} |"
         )
 

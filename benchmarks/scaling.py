@@ -22,7 +22,7 @@ LARGE = [Setting(*values) for values in itertools.product(BLOCKS, DEPTHS, drives
 
 def measure(folder: Path, grid: list[Setting], scale: int) -> tuple[float, ...]:
     def search() -> drives.Outcome:
-        return drives.search(drives.Plateau(1), 1, grid, seconds=180 * scale, write_bytes=10 * GIB * scale)
+        return drives.search(drives.Plateau(1), 1, grid, seconds=180 * scale, write_bytes=24 * GIB * scale)
 
     search()
     start = time.process_time()

@@ -1,67 +1,40 @@
-"""Real ZeRO-Infinity step times, through `nvmebench verify`, and what huge pages cost in memory.
+"""Real steps of a GPU-like job with a sweep's pick, against ds_nvme_tune's at the same swap threshold.
 
-Put what ds_nvme_tune printed into DIRECTORY/ds_nvme_tune.txt first. Takes about ten minutes.
+Put what ds_nvme_tune printed into DIRECTORY/ds_nvme_tune.txt first. The job runs under DeepSpeed alone, and times
+itself. Takes about ten minutes.
 """
 
-import json
-import subprocess
-import time
-from contextlib import suppress
-from pathlib import Path
 from statistics import median
 
-import psutil
-
-from benchmarks.common import NVMEBENCH, nvmebench, work_folder
-from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
-from nvmebench.host.toolchain import child_environment
-from nvmebench.search.stats import Gain
+from benchmarks.common import gpu_like_config, nvmebench, work_folder
+from nvmebench.commands.recommendation import read_recommendation
+from nvmebench.search.stats import paired_gain
 from nvmebench.units import MIB
+from tests.support import gpu_like
+from tests.support.jobs import write_json
 
-
-def write_config(folder: Path, name: str, **more: object) -> None:
-    nvme = {"device": "nvme", "nvme_path": str(folder)}
-    params = {**nvme, "max_in_cpu": 0, "buffer_size": 2048 * 2048, "buffer_count": 8}
-    zero = {"stage": 3, "sub_group_size": 8_000_000, "offload_optimizer": nvme, "offload_param": params}
-    (folder / name).write_text(json.dumps({"bf16": {"enabled": True}, "zero_optimization": zero, **more}))
-
-
-def compare(folder: Path, title: str, *arguments: str) -> None:
-    result = nvmebench(folder, "verify", *arguments)[1]
-    sides = [result[side] for side in ("config", "against")]
-    steps = " against ".join(f"{median(s['step_seconds']):.3f} s ({s['io_share']:.0%} I/O)" for s in sides)
-    print(f"{title}: {result['verdict']}, {Gain(**result['gain'])}; {steps}; losses agree: {result['losses_agree']}")
-
-
-def peak_mib(folder: Path, env: dict[str, str]) -> float:
-    """The largest resident size of any training process."""
-    command = [*NVMEBENCH, "verify", "defaults.json", "--pairs", "2", "--steps", "2"]
-    process = psutil.Popen(
-        command, cwd=folder, env=child_environment(env), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
-    peak = 0
-    while process.poll() is None:
-        with suppress(psutil.Error):
-            peak = max([peak, *(child.memory_info().rss for child in process.children())])
-        time.sleep(0.05)
-    return peak / MIB
+LAYERS, STEPS, PAIRS = 36, 8, 14
+# Both sides keep freed memory. Otherwise page faults are most of a step on the CPU, and of its noise.
+MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
 def main() -> None:
     with work_folder(__doc__) as folder:
-        for name in ("defaults.json", "theirs.json", "ours.json"):
-            write_config(folder, name)
-        write_config(folder, "poor.json", aio={"block_size": 32768, "queue_depth": 1})
-        theirs = nvmebench(folder, "apply", folder.parent / "ds_nvme_tune.txt", "theirs.json", "--force")[1]
-        best = nvmebench(folder, "sweep", ".")[1]
-        ours = nvmebench(folder, "apply", "best.json", "ours.json", "--fresh")[1]
-        print(f"ds_nvme_tune's pick: {theirs['aio']}\nours ({best['verdict']}): {ours['aio']}, {best['env']}")
-        compare(folder, "defaults against 32 KiB × depth 1", "defaults.json", "--against", "poor.json")
-        compare(folder, "defaults against themselves", "defaults.json", "--against", "defaults.json")
-        compare(folder, "ds_nvme_tune's pick against defaults", "theirs.json", "--against", "defaults.json")
-        compare(folder, "ours against defaults", "ours.json", "--against", "defaults.json", "--best", "best.json")
-        plain, huge = peak_mib(folder, {}), peak_mib(folder, {HUGE_PAGES_VARIABLE: HUGE_PAGES_VALUE})
-        print(f"peak resident memory: {plain:.0f} MiB on ordinary pages, {huge:.0f} MiB on huge pages")
+        theirs = read_recommendation(folder.parent / "ds_nvme_tune.txt").setting
+        blocks = theirs.block_size if theirs.block_size > MIB else "128K,512K,1M"
+        aio = {"block_size": theirs.swap_threshold_bytes}
+        baseline = write_json(folder / "baseline.json", {**gpu_like_config(folder), "aio": aio})
+        best = nvmebench(folder, "sweep", ".", "--block-size", blocks, "--config", baseline, "--workload", "stream")[1]
+        print(f"ds_nvme_tune's pick: {theirs.key}\nOurs ({best['verdict']}): {best['key']}, {best['env']}", flush=True)
+        sides = {"theirs": (theirs.as_dict(), {}), "ours": (best["aio"], best["env"])}
+        seconds: dict[str, list[float]] = {name: [] for name in sides}
+        for number in range(PAIRS):
+            for name in sorted(sides, reverse=bool(number % 2)):
+                config, env = {**gpu_like_config(folder), "aio": sides[name][0]}, {**MALLOC, **sides[name][1]}
+                seconds[name].append(gpu_like.launch(folder, config, LAYERS, "--steps", STEPS, env=env)["seconds"])
+            print(*(f"{name} {times[-1]:.3f} s" for name, times in seconds.items()), flush=True)
+    gain = paired_gain(list(zip(seconds["theirs"], seconds["ours"], strict=True)))
+    print(f"Ours steps {gain} as fast: {median(seconds['ours']):.2f} s against {median(seconds['theirs']):.2f} s.")
 
 
 if __name__ == "__main__":

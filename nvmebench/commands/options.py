@@ -166,7 +166,7 @@ class Definition(Options):
     workload: Annotated[str | None, _choice("[default: the config's, else stream]", *WORKLOAD_NAMES)] = None
     time_budget: Annotated[float | None, BudgetedOptions.flags()["time_budget"]] = None
     write_budget: Annotated[
-        int | None, size_flag("Hard limit on bytes written. [default: 10G, more on fast drives]", role="stored")
+        int | None, size_flag("Hard limit on bytes written. [default: 24G, more for a large job]", role="stored")
     ] = None
     sustain: Annotated[bool | None, Flag(parse_switch, None)] = None
 

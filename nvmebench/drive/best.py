@@ -98,7 +98,7 @@ class Best(Result):
     # The stream's write speed, or its read speed if it wrote nothing, and the bytes over which its speeds held.
     sustained_bytes_per_second: float | None = None
     sustained_over_bytes: int | None = None
-    # What the run had written when the drive last slowed down for good.
+    # What the run had written, or read if its workload writes nothing, when the drive last slowed down for good.
     slowed_after_bytes: int | None = None
 
     @property

@@ -224,7 +224,11 @@ def conclude_aio(run: Run[A]) -> Conclusion[A, Best]:
         *(lasting.findings if decision.confirmation or has_slowed else ()),
         *(_missing_comparisons(plan, lacks_pages, paths) if confirmation else []),
         *_size_notes(plan, samples, decision.ranking.candidates, best.chosen.key),
-        *(confirmation_findings(samples, confirmation, limit) if confirmation else []),
+        *(
+            confirmation_findings(confirmation.samples if has_slowed else samples, confirmation, limit)
+            if confirmation
+            else []
+        ),
         *(unprobed_findings(samples, plan.workload.weights) if confirmation and not (limit or has_slowed) else []),
         *([UNLIKE_A_JOB] if mode and not plan.is_like_a_job else []),
     )

@@ -23,6 +23,8 @@ _OPENING_SAMPLES = 5
 
 @dataclass(frozen=True)
 class Drop:
+    # The setting whose samples showed it.
+    key: str
     first_slow: Sample
     bytes_per_second_before: float
     bytes_per_second_after: float
@@ -55,7 +57,7 @@ def _fall_in(series: Sequence[Sample], ratio: float, seconds: float) -> Drop | N
         return None
     before, after = median(speeds[:cut]), median(speeds[cut:])
     has_fallen = after <= ratio * before and median(speeds[-_MIN_SAMPLES:]) <= math.sqrt(ratio) * before
-    return Drop(series[cut], before, after) if has_fallen else None
+    return Drop(series[-1].request.key, series[cut], before, after) if has_fallen else None
 
 
 def _series(samples: Sequence[Sample], key: str, op: str) -> list[Sample]:

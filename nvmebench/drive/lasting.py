@@ -55,9 +55,9 @@ def _drop_followed(samples: Sequence[Sample], drops: int) -> Drop | None:
     return next(filter(None, (find_drop(before, key) for key in keys)), None)
 
 
-def _about_drop(drop: Drop, written_bytes: int, now: float | None, *, is_undecided: bool) -> Finding:
+def _about_drop(drop: Drop, after: str, now: float | None, *, is_undecided: bool) -> Finding:
     seen = (
-        f"After {format_size(written_bytes)} of writes, the drive's {drop.op}s slowed from "
+        f"After {after}, the drive's {drop.op}s slowed from "
         f"{format_speed(drop.bytes_per_second_before)} to {format_speed(drop.bytes_per_second_after)}"
     )
     if now and now >= _RECOVERED_SHARE * drop.bytes_per_second_before:
@@ -118,8 +118,10 @@ def read_lasting(run: Run[A], key: str) -> Lasting:
     findings, slowed_after = list(_about_length(plan, held, over_bytes)), None
     volume, seconds = cloud_volume(run.places), sum(sample.spent_seconds for sample in held)
     if drop:
-        slowed_after = sum(sample.written_bytes for sample in run.samples[: run.samples.index(drop.first_slow)])
-        findings.insert(0, _about_drop(drop, slowed_after, speed_of.get(drop.op), is_undecided=bool(latest)))
+        before, op = run.samples[: run.samples.index(drop.first_slow)], plan.workload.streamed_op
+        slowed_after = sum(sample.written_bytes if op == "write" else sample.moved_bytes for sample in before)
+        after = f"{format_size(slowed_after)} of {op}s"
+        findings.insert(0, _about_drop(drop, after, speed_of.get(drop.op), is_undecided=bool(latest)))
     has_spent_credit = any(finding.code.startswith("slowed") for finding in findings)
     if volume and not has_spent_credit and seconds < sustained.CREDIT_SECONDS:
         speed = None

@@ -10,7 +10,7 @@ from statistics import median
 
 from nvmebench.drive.best import DriveLimit
 from nvmebench.drive.drive_limit import MAX_READ_PASSES, steady_speeds
-from nvmebench.drive.drops import EARLY_STAGES, Drop
+from nvmebench.drive.drops import EARLY_STAGES, Drop, drops_in
 from nvmebench.drive.job_scale import JOB_TRIALS, SCREENING_SHARE
 from nvmebench.drive.messages import BATCH_SECONDS
 from nvmebench.drive.plan import REDUCED_TRIALS, Limits, TransferCosts
@@ -89,6 +89,16 @@ def first_size(limits: Limits, ranks: int, share: float) -> int:
     return limits.io_bytes or round_transfer_size(room)
 
 
+def as_recorded(size: SampleSize, samples: Sequence[Sample]) -> SampleSize:
+    """The size at which a resumed run has begun to decide since the last drop, or else `size`."""
+    drops = drops_in(samples)
+    decided = [one for one in samples if one.request.stage not in EARLY_STAGES and one.request.drops == drops]
+    if decided and decided[0].request.stream:
+        size = replace(size, repeats={**size.repeats, "read": MAX_READ_PASSES})
+    # Later stages may repeat their passes more often.
+    return size.unless_recorded([one for one in decided if one.request.stage == decided[0].request.stage])
+
+
 @dataclass(frozen=True)
 class _Lasting:
     """What the budgets allow of a job's working set, on each rank, and of its stream."""
@@ -158,8 +168,7 @@ class Calibration:
         self._trials = max(_FULL_TRIALS, limits.least_visits)
         search, confirmation = self._sample_sizes(wanted)
         search = search.unless_recorded(session.taken(*SEARCH_STAGES))
-        decided = [sample for sample in session.samples if sample.request.stage not in EARLY_STAGES]
-        confirmation = confirmation.unless_recorded(decided[:1])
+        confirmation = as_recorded(confirmation, session.samples)
         return lasting.added_to(Sizing(search, confirmation, speed, self._references[0]), self._costs)
 
     def _measure(self) -> None:
@@ -299,7 +308,7 @@ def size_streams(
     choices = [(_TRIALS, 0), *((_MIN_TRIALS, number) for number in range(1, len(sizes)))]
     size = next((sizes[number] for needed, number in choices if trials[number] >= needed), sizes[-1])
     size = size.unless_recorded(session.taken(*SEARCH_STAGES))
-    sizing = Sizing(size, size.unless_recorded(session.taken("confirm")), speeds.get("read", fastest), reference)
+    sizing = Sizing(size, as_recorded(size, session.samples), speeds.get("read", fastest), reference)
     return lasting.added_to(sizing, costs)
 
 
@@ -320,7 +329,7 @@ def size_after(drop: Drop, session: Session, costs: TransferCosts, size: SampleS
     if pass_seconds < _CREDIT_PROOF_SECONDS:
         streams = stream_size(_STREAMS[-1], size.size_bytes, costs, DriveLimit(), {drop.op: speed})
         streams = replace(size, repeats=streams.repeats, stream=streams.stream)
-        probe = round_requests(session, streams, session.samples[-1].request.key, CREDIT_STAGE, 0)
+        probe = round_requests(session, streams, drop.key, CREDIT_STAGE, 0)
         unpaused = session.take(next(request for request in probe if request.op == drop.op))
         # Half of what credit would explain.
         if not unpaused.error and unpaused.bytes_per_second < speed * pass_seconds / (pass_seconds + BATCH_SECONDS / 2):

@@ -1,27 +1,24 @@
-"""The stages of a sweep in order, from calibration to the stream at the end, and how they share the budgets."""
+"""The stages of a sweep in order, from the screening to the stream at the end, and how they share the budgets."""
 
-import math
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from nvmebench.aio_setting import Setting
 from nvmebench.drive import finals, gds, huge_pages, sustained
 from nvmebench.drive.candidates import (
     KEEPS_LAYOUT,
     KEEPS_THRESHOLD,
-    by_promise,
     candidates_of,
     groups_of,
     one_of_each_block_size,
 )
 from nvmebench.drive.conclusion import ALTERNATIVE_STAGE
-from nvmebench.drive.drive_limit import LimitProbes, describe_limit, read_limit
 from nvmebench.drive.drops import EARLY_STAGES, Drop, after_drops, drops_in
 from nvmebench.drive.job_scale import COMMON_WRITTEN_BYTES, JOB_TRIALS
-from nvmebench.drive.plan import DEFAULT_SECONDS, MAX_WRITE_BUDGET, AioPlan, Limits, Strategy, TransferCosts
-from nvmebench.drive.sizing import Calibration, Sizing, first_size, size_after, size_streams
-from nvmebench.search.budget import NOTHING, TYPICAL, Budget, BudgetSpent, spent_on
+from nvmebench.drive.plan import DEFAULT_SECONDS, MAX_WRITE_BUDGET, TransferCosts
+from nvmebench.drive.preparation import DECIDING_STAGES, SUSTAINED_SHARE, SearchSpec, prepare
+from nvmebench.drive.sizing import CREDIT_STAGE, Sizing, size_after
+from nvmebench.search.budget import NOTHING, TYPICAL, Budget, BudgetSpent
 from nvmebench.search.candidates import Candidate, CandidateSet
 from nvmebench.search.comparison import read_comparison
 from nvmebench.search.confirm import (
@@ -41,115 +38,6 @@ from nvmebench.search.samples import SEARCH_STAGES, SampleSize
 from nvmebench.search.session import Session, TooManyFailures
 from nvmebench.search.stats import EARLY_LOOKS
 from nvmebench.units import format_size, format_speed
-
-# Shares of the budgets: kept for a steady stream; left to libaio when GDS is tried too; the most for choosing pages.
-SUSTAINED_SHARE, _SHARE_BESIDE_GDS, _MAX_PAGES_SHARE = 0.5, 0.6, 0.25
-# If so many settings fail to calibrate, the baseline does it.
-_MAX_REFERENCES = 2
-# A baseline that is this many times slower than the reference will not be chosen, so it does not choose the memory.
-_POOR_BASELINE_RATIO = 1.5
-# Their numbers tell them from calibration's other samples. A tight budget does without them.
-_REHEARSAL_ROUNDS, _MIN_TRIALS_TO_REHEARSE = range(100, 103), 60
-_DECIDING_STAGES = (finals.STAGE, "gds", "confirm")
-
-
-@dataclass(frozen=True)
-class SearchSpec:
-    # On libaio.
-    settings: Sequence[Setting]
-    baseline: Setting
-    limits: Limits
-    strategy: Strategy = "race"
-    # Each has its twin in `settings`.
-    gds_settings: Sequence[Setting] = ()
-    huge_pages: bool = False
-    # The stream goes on until its speed is steady.
-    sustain: bool = False
-    # The write budget is our own choice, and may grow to what a limited drive needs.
-    budget_may_grow: bool = False
-    # The user has set no time budget.
-    time_may_grow: bool = False
-    has_long_credit: bool = False
-
-
-def prepare(session: Session, costs: TransferCosts, spec: SearchSpec) -> Sizing:
-    baseline, limits = spec.baseline.on_libaio, spec.limits
-    # They differ in more than the block size, which is seldom why a setting fails.
-    unlike: dict[Setting, Setting] = {}
-    for setting in by_promise([*spec.settings, baseline]):
-        unlike.setdefault(replace(setting, block_size=baseline.block_size), setting)
-    references = [*list(unlike.values())[:_MAX_REFERENCES], baseline]
-    share = (1 - SUSTAINED_SHARE if spec.sustain else 1) * (_SHARE_BESIDE_GDS if spec.gds_settings else 1)
-    # A resumed run keeps what it had decided.
-    has_calibrated = any(not sample.request.stream or sample.request.stage != "calibrate" for sample in session.samples)
-    session.begin("Calibrating", 0)
-    if not has_calibrated:
-        size_bytes = first_size(limits, costs.ranks, share)
-        smallest_block = min(setting.block_size for setting in (*spec.settings, baseline))
-        while not LimitProbes(session, costs, references[0]).run(smallest_block, size_bytes) and len(references) > 1:
-            del references[0]
-    keys = [setting.key for setting in references]
-    limit = read_limit(session.samples, costs.workload, costs.ranks)
-    if limit:
-        session.observer.say(describe_limit(limit))
-        limits = replace(limits, write_budget_bytes=None) if spec.budget_may_grow else limits
-        sizing = size_streams(session, costs, limits, limit, reference=keys[0], share=share)
-    else:
-        sizing = Calibration(session, costs, limits, baseline=baseline.key, references=keys, share=share).run()
-    # Huge pages make requests larger and cheaper, which is no help against a limit on bytes.
-    if spec.huge_pages and not (limit and limit.read_bytes_per_second):
-        sizing = _with_best_pages(session, sizing, baseline.key)
-    return sizing if limit else replace(sizing, time_correction=_rehearse(session, sizing))
-
-
-def _rehearse(session: Session, sizing: Sizing) -> float:
-    """Time a few trials as the search will take them. The first also makes the files and the buffer."""
-    size, key = sizing.search, sizing.reference
-    keep = session.costs.of_trial(size).scaled(_MIN_TRIALS_TO_REHEARSE)
-    if not session.taken(*SEARCH_STAGES, *_DECIDING_STAGES):
-        for number in _REHEARSAL_ROUNDS:
-            if all(sample.request.round != number for sample in session.taken("calibrate")):
-                session.trial([size.request("calibrate", key, op, number) for op in session.weights], keep)
-    timed = [sample for sample in session.taken("calibrate") if sample.request.round in _REHEARSAL_ROUNDS[1:]]
-    expected = sum(session.costs.of_request(replace(sample.request, key=TYPICAL)).seconds for sample in timed)
-    return spent_on(timed).seconds / expected if expected and all(not sample.error for sample in timed) else 1.0
-
-
-def _with_best_pages(session: Session, sizing: Sizing, baseline: str) -> Sizing:
-    if not session.taken(*SEARCH_STAGES, *_DECIDING_STAGES):
-        begun = session.taken(huge_pages.STAGE)
-        own, other = (huge_pages.pair_seconds(session, sizing.search, key) for key in (baseline, sizing.reference))
-        is_poor = own > _POOR_BASELINE_RATIO * other or sizing.search.stream
-        key = begun[0].request.key if begun else sizing.reference if is_poor else baseline
-        seconds = _MAX_PAGES_SHARE * session.left_after("calibrate").seconds - sum(one.spent_seconds for one in begun)
-        with suppress(TooManyFailures):
-            huge_pages.try_huge_pages(session, sizing.search, key, seconds)
-    trial = huge_pages.deciding_trial(session.samples)
-    if not trial or not huge_pages.gains_from_pages(trial):
-        return sizing
-
-    def on_huge_pages(size: SampleSize, *stages: str) -> SampleSize:
-        # A faster stream takes more passes to last as long.
-        repeats = {op: math.ceil(count * trial.gain.ratio) for op, count in size.repeats.items()}
-        size = replace(size, huge_pages=True, repeats=repeats if size.stream else size.repeats)
-        return size.unless_recorded(session.taken(*stages)[:1])
-
-    return replace(
-        sizing,
-        search=on_huge_pages(sizing.search, *SEARCH_STAGES),
-        confirmation=on_huge_pages(sizing.confirmation, *_DECIDING_STAGES),
-        bytes_per_second=trial.speeds("challenger")["read"],
-    )
-
-
-def search_spec(plan: AioPlan, settings: Sequence[Setting]) -> SearchSpec:
-    on_libaio = [setting for setting in settings if not setting.use_gds]
-    runnable = set(on_libaio)
-    on_gds = [setting for setting in settings if setting.use_gds and setting.on_libaio in runnable]
-    baseline = Setting.from_key(plan.baseline)
-    spec = SearchSpec(on_libaio, baseline, plan.limits, plan.strategy, on_gds, plan.huge_pages, plan.sustain)
-    return replace(spec, time_may_grow=not plan.time_budget_seconds)
-
 
 # The search is cut short so as to stay within this many times what was announced.
 _FORECAST_MARGIN = 1.5
@@ -203,12 +91,16 @@ class _Stages:
         self._announce()
         if not session.taken("confirm"):
             reserve = self._search_reserve()
-            if not session.taken(*_DECIDING_STAGES, "paths"):
+            if not session.taken(*DECIDING_STAGES, "paths"):
                 self._search(reserve)
         if any(sample.request.stage not in EARLY_STAGES for sample in session.samples):
             self._fit_resumed_run()
         while (drop := self._decide_and_sustain()) and self._size.drops < _MAX_DROPS and self._begin_again(drop):
             pass
+        last = session.samples[-1].request
+        if last.stage in (sustained.STAGE, CREDIT_STAGE):
+            with suppress(BudgetSpent, TooManyFailures):
+                session.trial(sustained.read_back_requests(session, self._costs, self._size, last.key), NOTHING)
 
     def _fit_resumed_run(self) -> None:
         """The files have to be written again, and fewer of them if the budget is short by now."""
@@ -288,7 +180,7 @@ class _Stages:
         if not self._make_room(trial.scaled(2 * MIN_PAIRS + sustained.MIN_ROUNDS) + self._cost_of_gds(size)):
             return False
         session.observer.say(
-            f"After {format_size(session.spent.written_bytes)} of writes, {drop.op}s have slowed from "
+            f"The drive's {drop.op}s have slowed from "
             f"{format_speed(drop.bytes_per_second_before)} to {format_speed(drop.bytes_per_second_after)}. "
             f"Deciding again at that speed. Limits: {session.budget}."
         )
@@ -322,13 +214,17 @@ class _Stages:
         pair = costs.of_trial(self._size) + costs.of_trial(self._size, self._baseline)
         cost += pair.scaled(EARLY_LOOKS[0] if size.stream else EARLY_LOOKS[1] if self._has_finals else RESERVED_PAIRS)
         cost = Budget(cost.seconds * sizing.time_correction, cost.written_bytes) + self._cost_of_gds(self._size)
-        cost += sizing.for_files + self._for_stream
-        trial = costs.of_trial(self._size)
-        if spec.limits.job and trial.written_bytes:  # The stream takes what the rest leaves unwritten.
-            unwritten = COMMON_WRITTEN_BYTES * spec.limits.drives - cost.written_bytes
-            seconds = session.left_after("calibrate", huge_pages.STAGE).seconds - cost.seconds
-            cost += trial.scaled(max(0, trial.times_in(Budget(seconds, unwritten))))
-        return cost
+        spare, trial = session.left_after("calibrate", huge_pages.STAGE), costs.of_trial(self._size)
+        cost = (
+            cost.scaled(min(1, max(0, cost.times_in(spare - sizing.for_files - self._for_stream)))) + sizing.for_files
+        )
+        if spec.sustain or not (spec.limits.job and trial.written_bytes):
+            return cost + self._for_stream
+        # The stream takes what the rest leaves unwritten, as far as the time lasts.
+        stream_bytes = max(
+            self._for_stream.written_bytes, COMMON_WRITTEN_BYTES * spec.limits.drives - cost.written_bytes
+        )
+        return cost + trial.scaled(max(0, trial.times_in(Budget(spare.seconds - cost.seconds, stream_bytes))))
 
     def _announce(self) -> None:
         sizing, session, size = self._sizing, self._session, self._size
@@ -347,7 +243,7 @@ class _Stages:
         )
 
     def _for_files(self) -> Budget:
-        return NOTHING if self._session.taken(*_DECIDING_STAGES) else self._sizing.for_files
+        return NOTHING if self._session.taken(*DECIDING_STAGES) else self._sizing.for_files
 
     def _for_verdict(self, pairs: int) -> Budget:
         """What the comparisons need: under GDS all of it, and otherwise so many pairs."""

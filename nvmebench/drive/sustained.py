@@ -68,14 +68,15 @@ def _rounds(samples: Sequence[Sample]) -> int:
 def lasting_samples(samples: Sequence[Sample], key: str) -> list[Sample]:
     """Those that the lasting speeds come from: the longest part of the stream since the speed last fell.
 
-    If the run ended too soon after a drop for that, they are all of this setting's samples since the drop.
+    If the run ended too soon after a fall for that, they are all of this setting's samples since.
     """
     recent = since_last_fall(samples, key)
     longest = max(_unbroken_parts(recent, key), key=len, default=[])
     if _rounds(longest) >= _FEWEST_ROUNDS:
         return longest
     own = (s for s in recent if s.request.key == key and s.request.stage not in (*EARLY_STAGES, READ_BACK_STAGE))
-    return [sample for sample in own if not sample.error] if find_drop(samples, key) else []
+    has_fallen = find_drop(samples, key) or (longest and len(recent) < len(samples))
+    return [sample for sample in own if not sample.error] if has_fallen else []
 
 
 def round_requests(session: Session, size: SampleSize, key: str, stage: str, number: int) -> list[Request]:
@@ -105,6 +106,20 @@ class Length:
     steady_seconds: float | None
 
 
+def _with_few_rounds(session: Session, costs: TransferCosts, size: SampleSize, wanted_bytes: float) -> SampleSize:
+    """Both directions get the same number of passes, and so the job's proportions."""
+    if size.stream:
+        return size
+    op = costs.workload.streamed_op
+    one_pass = replace(size, repeats={})
+    affordable = session.costs.of_trial(one_pass).times_in(session.left)
+    passes = min(affordable, wanted_bytes / costs.work(one_pass.request(STAGE, "", op))) / _MAX_ROUNDS
+    passes = max(size.repeats.get(op, 1), passes)
+    # A round must leave the files of the round before for its reads to check.
+    passes = min(passes, size.file_sets // 2) if size.file_sets > 1 else passes
+    return replace(size, repeats=dict.fromkeys(session.weights, int(passes)))
+
+
 def sustain(
     session: Session,
     costs: TransferCosts,
@@ -114,16 +129,9 @@ def sustain(
     make_room: Callable[[Budget], object],
 ) -> Drop | None:
     """Until the stream has its length, a budget ends, or the speed drops. `make_room` raises a default budget."""
-    op = costs.workload.streamed_op
-    more_bytes = length.run_bytes - session.spent.written_bytes if op == "write" else 0
+    more_bytes = length.run_bytes - session.spent.written_bytes if "write" in session.weights else 0
     wanted = max(length.stream_bytes, more_bytes)
-    if not size.stream:
-        most = session.left.written_bytes if length.steady_seconds and op == "write" else wanted
-        pass_bytes = costs.workload.pass_bytes(op, size.size_bytes) * costs.ranks
-        passes = max(
-            size.repeats.get(op, 1), int(min(most, session.left.written_bytes or most) / _MAX_ROUNDS / pass_bytes)
-        )
-        size = replace(size, repeats=dict.fromkeys(session.weights, passes))
+    size = _with_few_rounds(session, costs, size, math.inf if length.steady_seconds else wanted)
     size = size.unless_recorded(session.taken(STAGE))
     read_back = read_back_requests(session, costs, size, key)
     number = first = max((sample.request.round + 1 for sample in session.taken(STAGE)), default=0)
@@ -131,7 +139,8 @@ def sustain(
         taken = next(reversed(_unbroken_parts(session.samples, key)), [])
         requests, each = round_requests(session, size, key, STAGE, number), session.costs.of_trial(size, key)
         is_short = streamed_bytes(taken) < length.stream_bytes
-        is_owed = _rounds(taken) < MIN_ROUNDS or may_be_dropping(session.samples, key)
+        recent = _unbroken_parts(since_last_fall(session.samples, key), key)
+        is_owed = _rounds(recent[-1] if recent else []) < MIN_ROUNDS or may_be_dropping(session.samples, key)
         is_unsettled = length.steady_seconds and not is_steady(taken, length.steady_seconds)
         has_room = each.written_bytes and session.spent.written_bytes + each.written_bytes <= length.run_bytes
         keep = sum(map(session.costs.of_request, read_back), NOTHING) + Budget(_SPARE_ROUNDS * each.seconds, 0)
@@ -146,7 +155,4 @@ def sustain(
         session.take_all(requests)
         number += 1
     session.end()
-    drop = find_drop(session.samples, key)
-    if number > first and not drop:
-        session.trial(read_back, NOTHING)
-    return drop
+    return find_drop(session.samples, key)

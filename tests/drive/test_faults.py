@@ -263,7 +263,7 @@ options = nvmebench.SweepOptions(block_size="256K", queue_depth=4, parallelism=2
                                  overlap_events=True, io_size="4M", write_budget="100M", directories="drive",
                                  allow_busy=True)
 run = nvmebench.run_sweep(options).conclusion.run
-print([sample.error for sample in run.samples if sample.error], run.samples[-1].request.pairs >= 5)"""
+print([sample.error for sample in run.samples if sample.error], run.conclude().best.pairs >= 5)"""
     done = cli.python("-c", code)
     assert done.stdout == "[] True\n", done.stderr
 

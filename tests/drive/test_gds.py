@@ -17,6 +17,7 @@ from tests.support.jobs import write_json, zero3
 
 RUN = Path("run")
 SMALL = ["--block-size", "96K,1M,2M", "--queue-depth", "8", "--parallelism", "1", "--io-size", "4M", *GENTLE]
+SMALL += ["--write-budget", "500M"]
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import pytest
 
 from nvmebench import check_config
 from nvmebench.aio_setting import DEFAULTS
+from nvmebench.drive.preparation import search_spec
 from nvmebench.host.drives import Disk
 from nvmebench.units import GIB, MIB
 from nvmebench.workload import Traffic, Workload
@@ -112,14 +113,42 @@ def test_a_gain_from_before_a_drop_is_not_confirmed_if_no_budget_is_left_to_deci
 
 @pytest.mark.parametrize("where", ["final", "confirm", "sustain"])
 @pytest.mark.parametrize("drops", [0, 1])
-def test_a_run_resumes_on_either_side_of_a_drop(tmp_path, where, drops):
+@pytest.mark.parametrize(("limit", "taken"), [(125 * MIB, 3), (600 * MIB, 1)])
+def test_a_run_resumes_on_either_side_of_a_drop(tmp_path, where, drops, limit, taken):
     options = {"huge_pages": True, "time_may_grow": True}
-    journal = search(drives.SpentCredit(0, noise=0.02), **options).journal
-    stop = 3 + next(n for n, one in enumerate(journal) if (one.request.stage, one.request.drops) == (where, drops))
-    drive, recorded = drives.SpentCredit(1, noise=0.02), [replace(one, worker="first") for one in journal[:stop]]
+    kind = type("Own", (drives.SpentCredit,), {"bytes_per_second": limit})
+    journal = search(kind(0, noise=0.02), **options).journal
+    stop = taken + next(n for n, one in enumerate(journal) if (one.request.stage, one.request.drops) == (where, drops))
+    drive, recorded = kind(1, noise=0.02), [replace(one, worker="first") for one in journal[:stop]]
     drive.written = sum(sample.written_bytes for sample in recorded)
     best = concluded(tmp_path, search(drive, recorded=recorded, **options), huge_pages=True).best
-    assert (best.verdict, best.write_bytes_per_second) == ("no-gain", pytest.approx(125 * MIB, rel=0.06))
+    assert best.verdict == "no-gain"
+    assert (best.read_bytes_per_second, best.write_bytes_per_second) == pytest.approx((limit, limit), rel=0.06)
+
+
+def test_a_limit_that_falls_is_followed_and_the_run_resumes_after_that(tmp_path):
+    class Falling(drives.ByteLimited):
+        def limit(self, setting, size):
+            return (1000 if self.written < 16 * GIB else 250) * MIB
+
+    journal = search(Falling(0, noise=0.02), time_may_grow=True).journal
+    stop = 2 + next(number for number, sample in enumerate(journal) if sample.request.drops)
+    drive = Falling(1, noise=0.02)
+    drive.written = sum(sample.written_bytes for sample in journal[:stop])
+    best = concluded(tmp_path, search(drive, recorded=journal[:stop], time_may_grow=True)).best
+    assert (best.verdict, best.drive_limit) == ("no-gain", None)
+    assert (best.read_bytes_per_second, best.write_bytes_per_second) == pytest.approx([250 * MIB] * 2, rel=0.03)
+
+
+def test_a_budget_given_on_resuming_replaces_a_default_that_could_grow(tmp_path):
+    plan = concluded(tmp_path, search(drives.Drive(0)), write_budget_bytes=30 * GIB).run.plan
+    assert search_spec(plan, [DEFAULTS]).limits.write_budget(1, needed_bytes=99 * GIB) == 30 * GIB
+
+
+def test_a_long_stream_overwrites_no_files_that_are_still_to_be_checked():
+    outcome = search(drives.Drive(0, noise=0.2), seconds=5400, write_bytes=2048 * GIB, sustain=True)
+    assert {2 * one.request.repeats <= one.request.file_sets for one in stage(outcome, "sustain")} == {True}
+    assert outcome.journal[-1].request.stage == "read-back"
 
 
 @pytest.mark.parametrize("kind", [drives.Hill, drives.SpentCredit, drives.ByteLimited])

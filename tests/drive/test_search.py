@@ -21,7 +21,7 @@ def stage(outcome, name):
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", [*drives.SHAPED, drives.NeedsDepth])
 def test_the_pick_is_usually_within_five_percent_of_the_true_best(kind):
-    assert sum(search(kind(seed), seed, time_may_grow=True).shortfall <= 0.05 for seed in range(8)) >= 6
+    assert sum(search(kind(seed), seed, time_may_grow=True).shortfall <= 0.05 for seed in range(16)) >= 12
 
 
 def test_a_true_gain_is_confirmed_and_luck_is_not():

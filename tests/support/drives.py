@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.drive.job_scale import job_scale
 from nvmebench.drive.plan import Limits, TransferCosts
-from nvmebench.drive.stages import SearchSpec, search_settings
+from nvmebench.drive.preparation import SearchSpec
+from nvmebench.drive.stages import search_settings
 from nvmebench.measurements import Series
 from nvmebench.observer import SILENT
 from nvmebench.search.budget import Budget

@@ -96,7 +96,8 @@ def _keep_unmeasured(
             seen = f"The run found no gain, and did not measure this config's {own} as slower, so that is kept."
             notes.append(Finding("note", "aio", seen, how_to_settle, code="own-values-kept"))
         return {**own_aio, THREADS: own.intra_op_parallelism}, notes
-    if best.verdict == "improved" and best.baseline and best.baseline.aio not in (None, own) and not share:
+    may_be_faster = not share or share >= WORTHWHILE_RATIO
+    if best.verdict == "improved" and best.baseline and best.baseline.aio not in (None, own) and may_be_faster:
         seen = f"The gain was measured against {best.baseline.aio}, not against this config's {own}."
         notes.append(Finding("note", "aio", seen, how_to_settle, code="other-baseline"))
     return values, notes

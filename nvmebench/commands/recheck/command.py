@@ -14,6 +14,7 @@ from nvmebench.commands.recheck.plan import RecheckPlan, RecheckResult, Referenc
 from nvmebench.commands.recheck.speeds import MIN_ROUNDS, STAGE, by_drive, drive_speeds, whole_rounds
 from nvmebench.commands.sweep.command import SWEEP
 from nvmebench.commands.tune.command import TUNE
+from nvmebench.drive import sustained
 from nvmebench.drive.best import LASTING_UNKNOWN
 from nvmebench.drive.drive_limit import (
     PROBE_BYTES,
@@ -24,6 +25,7 @@ from nvmebench.drive.drive_limit import (
     unprobed_findings,
 )
 from nvmebench.drive.drops import after_drops, drops_in
+from nvmebench.drive.job_scale import TENSOR_BYTES
 from nvmebench.drive.plan import DEFAULT_SECONDS, AioPlan, Limits, TransferCosts
 from nvmebench.drive.planning import free_disk_bytes, padding_bytes, require_room
 from nvmebench.drive.sampler import aio_sampler, claim_drives
@@ -185,6 +187,8 @@ def read_reference(path: Path) -> tuple[Reference, AioPlan, str]:
     samples = _samples_of_chosen(conclusion)
     first, obstacle = samples[0].request, run.places[0].huge_pages_obstacle
     repeats = {sample.request.op: sample.request.repeats for sample in samples}
+    if first.stage == sustained.STAGE and not first.stream:  # A long stream has many passes in a sample.
+        repeats = {op: max(1, min(passes, TENSOR_BYTES // first.size_bytes)) for op, passes in repeats.items()}
     is_recheck = kind == RECHECK.name
     places = run.places
     lacked_pages = is_recheck and any(missing_huge_pages(plan, samples, place) for place in places)
@@ -248,13 +252,16 @@ def _require_disk(plan: RecheckPlan, places: Sequence[RankInfo]) -> None:
 def _describe(plan: RecheckPlan) -> str:
     reference = plan.reference
     rounds = first_rounds(streams=bool(reference.stream))
-    files = format_size(plan.ranks * reference.file_sets * plan.workload.footprint_bytes(reference.size_bytes))
+    files = plan.ranks * reference.file_sets * plan.workload.footprint_bytes(reference.size_bytes)
+    each = plan.ranks * reference.repeats.get("write", 0) * plan.workload.pass_bytes("write", reference.size_bytes)
+    written = files + rounds * each + ((reference.slowed_after_bytes or 0) if each else 0)
     pages = "huge" if reference.on_huge_pages else "ordinary"
     return (
         f"Against   {reference.run}, of {reference.created[:10]}\n"
         f"Setting   {Setting.from_key(plan.baseline)}, on {pages} pages\n"
         f"Workload  {plan.workload.describe()}, in passes of {format_size(reference.size_bytes)}\n"
-        f"Measures  {rounds} rounds over {files} of files, and as many again if those leave it open"
+        f"Measures  {rounds} rounds over {format_size(files)} of files, and as many again if those leave it open\n"
+        f"Writes    about {format_size(written)} for the first rounds"
     )
 
 

@@ -13,8 +13,9 @@ from nvmebench.drive.gds import gds_grid
 from nvmebench.drive.lasting import cloud_volume
 from nvmebench.drive.plan import AioPlan, TransferCosts
 from nvmebench.drive.planning import make_plan
+from nvmebench.drive.preparation import search_spec
 from nvmebench.drive.sampler import aio_sampler, claim_drives
-from nvmebench.drive.stages import search_settings, search_spec
+from nvmebench.drive.stages import search_settings
 from nvmebench.drive.workers.context import Needs, RunContext
 from nvmebench.errors import InputError
 from nvmebench.host.gpu import job_gpus

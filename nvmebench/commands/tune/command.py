@@ -14,8 +14,9 @@ from nvmebench.drive.conclusion import aio_candidates, conclude_aio
 from nvmebench.drive.gds import gds_grid
 from nvmebench.drive.plan import AioPlan, Limits, TransferCosts
 from nvmebench.drive.planning import make_plan
+from nvmebench.drive.preparation import search_spec
 from nvmebench.drive.sampler import aio_sampler, claim_drives
-from nvmebench.drive.stages import search_settings, search_spec
+from nvmebench.drive.stages import search_settings
 from nvmebench.drive.workers.context import Needs, RunContext
 from nvmebench.errors import InputError
 from nvmebench.findings import Finding
