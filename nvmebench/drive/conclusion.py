@@ -83,7 +83,8 @@ def _alternatives(
     gains = {comparison.keys["challenger"]: comparison.gain for comparison in confirmed.values()}
 
     def choice_of(group: str) -> str:
-        if group in kept_by(ranked):
+        # Nothing may have been measured with the values of a choice for GDS on libaio.
+        if group in kept_by(ranked) and (ranked == chosen or ranked in ranking.rows):
             return ranked
         return confirmed[group].keys["challenger"] if group in confirmed else ranking.best_in(group, baseline)
 

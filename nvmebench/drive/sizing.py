@@ -245,7 +245,11 @@ class Calibration:
             if small >= SMALL_PASS_BYTES and large >= _MIN_SIZE_RATIO * small:
                 screening = self._sample_size(small, self._trials, SCREENING_SHARE, _MIN_SAMPLE_SECONDS)
                 return screening, self._sample_size(large, JOB_TRIALS, 1 - SCREENING_SHARE, self._seconds)
-            size_bytes = max(size_bytes, round_transfer_size(min(job.pass_bytes, self._fitting(REDUCED_TRIALS))))
+            fitting, real = (
+                self._fitting(REDUCED_TRIALS),
+                min(job.pass_bytes, self._workload.real_size_bytes or math.inf),
+            )
+            size_bytes = max(size_bytes, int(real) if real <= fitting else round_transfer_size(fitting))
         size = self._sample_size(size_bytes, self._trials, 1, self._seconds)
         return size, size
 

@@ -30,6 +30,7 @@ from nvmebench.search.confirm import (
     confirm,
     confirmation_reserve,
     pair_allowance,
+    resume_allowance,
 )
 from nvmebench.search.grid import ROUNDS, grid
 from nvmebench.search.race import Race, screening_samples, trials_for
@@ -48,6 +49,8 @@ _MAX_STREAM_PAIRS = 10
 # A drive that keeps slowing down is followed so far.
 _MAX_DROPS = 2
 _KEPT_STREAM_SHARE = 0.5
+# A round of the stream reads no write back by itself, and so takes this share of a trial's time.
+_STREAM_TIME_SHARE = 0.7
 
 
 def search_settings(session: Session, costs: TransferCosts, spec: SearchSpec) -> None:
@@ -135,7 +138,9 @@ class _Stages:
 
     def _confirm(self) -> None:
         """An open verdict may take from the stream: its pairs keep the drive just as busy."""
-        reserve = self._for_stream.scaled(_KEPT_STREAM_SHARE) + self._unannounced + self._for_files()
+        # What is kept for a resume goes to the stream if there is none.
+        kept = self._for_stream.scaled(_KEPT_STREAM_SHARE) - resume_allowance(self._session, self._size)
+        reserve = kept.at_least(NOTHING) + self._unannounced + self._for_files()
         confirm(self._session, self._spec.baseline.key, self._choose_challenger, self._pairing_for, reserve)
 
     def _stream_length(self) -> sustained.Length | None:
@@ -220,6 +225,8 @@ class _Stages:
         )
         if spec.sustain or not (spec.limits.job and trial.written_bytes):
             return cost + self._for_stream
+        if not self._size.stream:
+            trial = replace(trial, seconds=trial.seconds * _STREAM_TIME_SHARE)
         # The stream takes what the rest leaves unwritten, as far as the time lasts.
         stream_bytes = max(
             self._for_stream.written_bytes, COMMON_WRITTEN_BYTES * spec.limits.drives - cost.written_bytes
@@ -310,7 +317,8 @@ class _Stages:
         if self._spec.baseline.use_gds or Setting.from_key(challenger).use_gds:
             return gds.process_pairing(self._size)
         is_long = self._size.stream or self._size.drops
-        return Pairing(self._size, sequential=True, max_pairs=_MAX_STREAM_PAIRS if is_long else MAX_PAIRS)
+        most, patient = _MAX_STREAM_PAIRS if is_long else MAX_PAIRS, EARLY_LOOKS[1] if self._has_finals else MAX_PAIRS
+        return Pairing(self._size, sequential=True, max_pairs=most, patient_pairs=patient)
 
     def _confirm_alternatives(self, chosen: Setting) -> None:
         """`apply` writes one of these where the chosen setting would spoil a resume, but only if it is confirmed."""

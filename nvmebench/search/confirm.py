@@ -8,7 +8,7 @@ from nvmebench.search.budget import NOTHING, TYPICAL, Budget, BudgetSpent
 from nvmebench.search.comparison import compared_keys, read_comparison, whole_pairs
 from nvmebench.search.samples import SIDES, Request, SampleSize, Side, disqualified_keys
 from nvmebench.search.session import Session, TooManyFailures
-from nvmebench.search.stats import EARLY_CONFIDENCE, is_decided_and_precise, next_look
+from nvmebench.search.stats import EARLY_CONFIDENCE, NOTABLE_RATIO, is_decided_and_precise, next_look
 
 # The budgets set aside room for the second number; what the search leaves over may raise it to the third.
 MIN_PAIRS, RESERVED_PAIRS, MAX_PAIRS = 5, 16, 24
@@ -43,6 +43,8 @@ class Pairing:
     fresh_processes: bool = False
     # It stops before `max_pairs` once more pairs cannot change the verdict.
     sequential: bool = False
+    # From this many pairs on, it only goes on for a gain of 10% that is not yet confirmed.
+    patient_pairs: int = MAX_PAIRS
     label: str = "Confirming"
 
 
@@ -157,7 +159,10 @@ def compare(session: Session, pairing: Pairing, baseline: str, challenger: str, 
 
     def is_over() -> bool:
         outcome = read_comparison(session.samples, stage, session.weights)
-        return bool(outcome and is_decided_and_precise(outcome.gain))
+        if not outcome:
+            return False
+        is_promising = outcome.gain.ratio >= NOTABLE_RATIO and not outcome.gain.improved
+        return is_decided_and_precise(outcome.gain) or (outcome.pairs >= pairing.patient_pairs and not is_promising)
 
     def pairs_to_spare() -> float:
         """Beyond what an interruption in the next pair would need."""

@@ -115,8 +115,8 @@ cases = {"job": (job, True), "released": (job, False), "write": (generic_workloa
 for name, (workload, job_paths) in cases.items():
     options = AioOptions(workload=workload, pool_slots=1000, gds=True, job_paths=job_paths)
     bounce, direct = make_engine(options, 0, DEFAULTS), make_engine(options, 0, gds)
-    bounce.create_files(1 << 20, DEFAULTS)
-    direct.adopt_files(1 << 20, bounce.seals)
+    bounce.create_files(1 << 20, 1, DEFAULTS)
+    direct.adopt_files(1 << 20, 1, bounce.seals)
     cuda.moved.clear()
     found[name] = {}
     for engine, setting in ((direct, gds), (bounce, DEFAULTS)):

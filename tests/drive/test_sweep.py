@@ -179,7 +179,8 @@ def test_fio_runs_the_reports_job_with_the_chosen_setting(drive):
     )
     flags = ("--config", config, "--workload", "stream", *TINY, "--block-size", "256K")
     best = cli.run_json("sweep", drive, *flags, "--out", "run")
-    Path("job.fio").write_text(html.unescape(re.search(r"; 256 KiB[^<]*", Path("run/report.html").read_text())[0]))
+    block = re.search(r"job for fio</summary>(.*?)</details>", Path("run/report.html").read_text(), re.DOTALL)[1]
+    Path("job.fio").write_text(html.unescape(re.sub(r"<[^>]*>", "", block)))
     printed = subprocess.run(["fio", "--output-format=json", "../job.fio"], cwd=drive, capture_output=True, check=True)
     writing, reading = json.loads(printed.stdout)["jobs"]
     for done in (writing["write"], reading["read"]):

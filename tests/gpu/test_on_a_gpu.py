@@ -95,6 +95,7 @@ def test_gds_sweep(run, drive, env, on_gpu):
         pytest.skip("cuFile needs /run/udev, which a container has only if it is mounted there")
     job = ("--config", write_json("c.json", zero3(drive)), "--model", write_model("model.safetensors"))
     grid = ("--block-size", "1M", "--queue-depth", 8, "--parallelism", 2, "--io-size", "32M", "--ranks", 1)
+    grid += ("--write-budget", "4G")
     best, samples = run("sweep", drive, "--engine", "gds", *job, *grid, *cli.GENTLE, env=env)
     assert best["gds"]["like_a_job"] and "paths" in {sample["request"]["stage"] for sample in samples}
     assert best["gds"]["mode"] == "direct" or not best["aio"]["use_gds"]

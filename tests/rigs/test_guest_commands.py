@@ -44,6 +44,6 @@ def test_doctor_and_check_agree_about_a_drive(guest):
 
 def test_burst_credit_does_not_count_towards_a_limited_drives_speed(guest):
     """QEMU lets a tenth of a second's bytes through at once, which is more than one transfer."""
-    best, _ = sweep(guest, "limited", "--io-size", "8M")
+    best, _ = sweep(guest, "limited", "--io-size", "8M", "--write-budget", "2G")
     speeds = [best["read_bytes_per_second"], best["write_bytes_per_second"]]
     assert speeds == pytest.approx([LIMITED_BYTES_PER_SECOND] * 2, rel=0.1)
