@@ -17,7 +17,8 @@ from tests.support.gpu_like import SCRIPT
 from tests.support.jobs import write_json
 from tests.support.throttled import throttled_drive
 
-LAYERS, STEPS = 48, 3
+# The job has written 16 GiB by its second timed step, so the median step comes after that.
+LAYERS, STEPS = 48, 7
 
 
 def profiled(folder: Path, config: dict[str, Any], env: dict[str, str], prefix: Sequence[str] = ()) -> dict[str, Any]:

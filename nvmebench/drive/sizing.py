@@ -249,7 +249,9 @@ class Calibration:
                 self._fitting(REDUCED_TRIALS),
                 min(job.pass_bytes, self._workload.real_size_bytes or math.inf),
             )
-            size_bytes = max(size_bytes, int(real) if real <= fitting else round_transfer_size(fitting))
+            size_bytes = max(
+                size_bytes, int(real) if real <= self._fitting(JOB_TRIALS) else round_transfer_size(fitting)
+            )
         size = self._sample_size(size_bytes, self._trials, 1, self._seconds)
         return size, size
 

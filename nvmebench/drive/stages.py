@@ -208,14 +208,19 @@ class _Stages:
     def _cost_of_finals(self) -> Budget:
         return self._session.costs.of_trial(self._size).scaled(finals.WRITES if self._has_finals else 0)
 
+    def _cost_of_screening(self) -> Budget:
+        session, size = self._session, self._sizing.search
+        cost = session.costs.of_trial(size).scaled(self._trials)
+        if self._spec.strategy == "race" and "read" in session.weights:
+            read = session.costs.of_request(size.request("screen", TYPICAL, "read"))
+            cost += read.scaled(screening_samples(len(self._entrants)))
+        return cost
+
     def _expected_cost(self) -> Budget:
         """Of all that follows calibration."""
         session, sizing, spec = self._session, self._sizing, self._spec
         costs, size = session.costs, sizing.search
-        cost = costs.of_trial(size).scaled(self._trials) + self._cost_of_finals()
-        if spec.strategy == "race" and "read" in session.weights:
-            screening = costs.of_request(size.request("screen", TYPICAL, "read"))
-            cost += screening.scaled(screening_samples(len(self._entrants)))
+        cost = self._cost_of_screening() + self._cost_of_finals()
         pair = costs.of_trial(self._size) + costs.of_trial(self._size, self._baseline)
         cost += pair.scaled(EARLY_LOOKS[0] if size.stream else EARLY_LOOKS[1] if self._has_finals else RESERVED_PAIRS)
         cost = Budget(cost.seconds * sizing.time_correction, cost.written_bytes) + self._cost_of_gds(self._size)
@@ -275,7 +280,9 @@ class _Stages:
         if self._spec.strategy == "grid":  # Every setting was asked for, so only the budgets may cut it short.
             grid(session, size, self._candidates, reserve)
             return
-        cut_off = reserve + self._unannounced
+        # The reserve is generous, and may exceed the forecast by itself. The screening gets its own part all the same.
+        own = self._cost_of_screening().scaled(_FORECAST_MARGIN)
+        cut_off = (reserve + self._unannounced).at_most(session.left_after("calibrate", huge_pages.STAGE) - own)
         Race(
             session,
             size,

@@ -49,6 +49,14 @@ def test_a_plain_sweep_decides_on_large_transfers_over_many_files_within_half_of
     assert "of unbroken writes" in conclusion.report().remarks[0]
 
 
+def test_the_intervals_of_the_lasting_speeds_hold_the_truth_most_of_the_time(tmp_path):
+    outcomes = (search(drives.Drive(seed), seed, settings=[DEFAULTS]) for seed in range(30))
+    bests = [concluded(tmp_path / str(number), outcome).best for number, outcome in enumerate(outcomes)]
+    intervals = [interval for best in bests for interval in (best.read_interval, best.write_interval)]
+    assert sum(low <= drives.Drive.top <= high for low, high in intervals) >= 0.88 * len(intervals)
+    assert max(high / low for low, high in intervals) < 1.25
+
+
 def test_a_depth_that_small_transfers_cannot_use_is_found():
     assert [search(drives.NeedsDepth(seed, noise=0.03), seed).pick.queue_depth for seed in range(3)] == [128] * 3
 
@@ -70,6 +78,20 @@ def test_a_job_gets_its_own_files_and_two_steps_as_far_as_space_and_budget_allow
     assert stream * GIB <= best.sustained_over_bytes < 1.8 * stream * GIB
     assert ("stream-short" in codes_of(best)) == (stream < 40)
     assert drive.written <= options.get("write_bytes", 256 * GIB)
+
+
+@pytest.mark.parametrize("step_gib", [1, 3, 20, 200])
+@pytest.mark.parametrize("top_gib", [1, 7])
+def test_no_job_is_so_large_that_its_settings_go_unscreened(step_gib, top_gib):
+    drive = type("Own", (drives.Hill,), {"top": top_gib * GIB})(0, noise=0.02)
+    step_bytes = step_gib * GIB
+    parts = (
+        Traffic("states", 3 * step_bytes, 3 * step_bytes, 384 * MIB, 3),
+        Traffic("gradients", step_bytes, step_bytes, 16 * MIB, 24),
+    )
+    outcome = search(drive, workload=Workload("job", parts, derived=True), seconds=3600)
+    assert len({sample.request.key for sample in stage(outcome, "screen")}) > 50
+    assert len(stage(outcome, "race")) >= 8 and len(stage(outcome, "final")) >= 20
 
 
 def test_a_very_large_job_stays_within_the_cap():

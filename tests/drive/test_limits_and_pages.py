@@ -149,7 +149,7 @@ def test_a_confirmation_that_cannot_be_taken_as_it_stands_is_flagged(tmp_path, f
 
 
 def test_the_intervals_of_the_speeds_hold_the_truth_most_of_the_time():
-    comparisons = [search(drives.Drive(seed), seed, settings=[DEFAULTS]).comparison for seed in range(30)]
+    comparisons = [search(drives.Drive(seed), seed, settings=[DEFAULTS], job=None).comparison for seed in range(30)]
     intervals = [interval for one in comparisons for interval in one.intervals("baseline").values()]
     assert 0.88 <= sum(low <= drives.Drive.top <= high for low, high in intervals) / len(intervals) < 1
     assert max(high / low for low, high in intervals) < 1.5
