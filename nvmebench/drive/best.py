@@ -88,7 +88,7 @@ class Best(Result):
     alternatives: tuple[Alternative, ...] = ()
     # Settings that the search measured as clearly slower than the chosen one.
     slower: tuple[str, ...] = ()
-    # By key, for the settings that the screening measured: the estimated speed over the chosen one's.
+    # By key, for the settings that were measured: the estimated speed over the chosen one's.
     speed_ratios: dict[str, float] = field(default_factory=dict)
     env: dict[str, str] = field(default_factory=dict)
     # Read time on ordinary pages over that on huge pages. The second is known only if the baseline was tried on both.

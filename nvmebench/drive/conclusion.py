@@ -1,8 +1,10 @@
 """Reading a run that timed reads and writes: its speeds, its runners-up, and the doubts about them."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from math import exp
+from statistics import median
 from typing import Any
 
 from nvmebench.aio_setting import DEFAULTS, Setting
@@ -111,6 +113,17 @@ def _speed_ratios(plan: TransferPlan, ranking: Ranking, chosen: str) -> dict[str
         if reference and ranking.speeds(one.key)
         for key in (one.key, *one.equivalents)
     }
+
+
+def _speed_ratios_after_drop(plan: TransferPlan, samples: Sequence[Sample], chosen: str) -> dict[str, float]:
+    """The screening is from before the drop, so only the settings that were measured again have one."""
+    weights, costs = plan.workload.weights, defaultdict(list)
+    for sample in in_stages(samples, finals.STAGE, "confirm"):
+        if not sample.error:
+            costs[sample.request.key, sample.request.op].append(sample.cost)
+    keys = [key for key in dict.fromkeys(key for key, _ in costs) if all((key, op) in costs for op in weights)]
+    totals = {key: sum(weight * median(costs[key, op]) for op, weight in weights.items()) for key in keys}
+    return {key: round(totals[chosen] / total, _RATIO_DIGITS) for key, total in totals.items() if chosen in totals}
 
 
 def _slower(plan: TransferPlan, ranking: Ranking, chosen: str) -> tuple[str, ...]:
@@ -233,14 +246,16 @@ def conclude_aio(run: Run[A]) -> Conclusion[A, Best]:
         *(unprobed_findings(samples, plan.workload.weights) if confirmation and not (limit or has_slowed) else []),
         *([UNLIKE_A_JOB] if mode and not plan.is_like_a_job else []),
     )
+    ratios = _speed_ratios(plan, decision.ranking, best.chosen.key)
     if has_slowed:  # What the screening and the trial of pages showed is from before that.
         deciding = pages = baseline_pages = None
+        ratios = {} if lasting.is_undecided else _speed_ratios_after_drop(plan, samples, best.chosen.key)
     deciding_samples = in_stages(samples, "confirm") or in_stages(samples, *SEARCH_STAGES)
     best = replace(
         best,
         **(lasting.speed_fields if plan.limits.job else {}),
         slower=() if has_slowed else best.slower,
-        speed_ratios={} if has_slowed else _speed_ratios(plan, decision.ranking, best.chosen.key),
+        speed_ratios=ratios,
         env={HUGE_PAGES_VARIABLE: HUGE_PAGES_VALUE} if huge_pages.gains_from_pages(deciding) else {},
         drive_limit=limit,
         on_huge_pages=any(sample.request.huge_pages for sample in deciding_samples),

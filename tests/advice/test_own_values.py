@@ -22,7 +22,7 @@ class SlowSmallBlocks(drives.Drive):
 
 @cache
 def swept(kind):
-    return drives.search(kind(0, noise=0.02))
+    return drives.search(kind(0, noise=0.02), time_may_grow=True)
 
 
 def applied(tmp_path, kind, aio):
@@ -51,6 +51,11 @@ def test_values_between_equally_fast_ones_are_kept_without_another_sweep(tmp_pat
 def test_values_below_all_that_were_measured_are_replaced_without_a_figure(tmp_path):
     result = applied(tmp_path, drives.Drive, {"block_size": 4 * KIB, "queue_depth": 1})
     assert (result.aio, "which the run did not measure" in result.gain) == (DEFAULTS, True)
+
+
+def test_a_drive_that_slowed_down_needs_no_second_sweep_either(tmp_path):
+    result = applied(tmp_path, drives.SpentCredit, GUIDE)
+    assert (result.aio.intra_op_parallelism, asks_for_a_sweep(result)) == (1, False)
 
 
 def test_the_last_line_is_the_next_command(tmp_path):

@@ -165,6 +165,18 @@ def test_large_transfers_get_their_first_rounds_whatever_that_writes(workload):
     assert len({sample.request.round for sample in samples}) == 12
 
 
+def test_the_first_reads_of_new_files_do_not_count():
+    class SlowAtFirst(drives.Drive):
+        reads = 0
+
+        def pass_seconds(self, request, speed):
+            self.reads += request.op == "read" and request.file_sets > 1
+            return super().pass_seconds(request, speed) * (2 if 0 < self.reads <= 2 * request.file_sets else 1)
+
+    samples = measured(SlowAtFirst(0, noise=0.01), "stream", 4 * MIB).taken("recheck")
+    assert min(sample.bytes_per_second for sample in samples) > 0.9 * SlowAtFirst.top
+
+
 def test_a_drive_that_begins_to_fail_gets_no_verdict_from_the_survivors():
     class Failing(drives.Drive):
         def sample(self, request, *arguments):

@@ -54,6 +54,8 @@ _SMALL_ROUNDS_BYTES = 2 * GIB
 # A drive that slowed down for the reference gets this many times the bytes that it took then to do so again.
 _LEAD_IN_STAGE, _LEAD_IN_RATIO = "lead-in", 1.5
 _MAX_TRIALS_EACH = 3
+# How often each file is read before the rounds.
+_FIRST_READS = 3
 # With more, the verdict would be on the survivors alone.
 _FORGIVEN_FAILURES = 1
 _NEW_STREAM = Stream(0.65, 0.15)
@@ -93,6 +95,14 @@ def _take(session: Session, requests: Sequence[Request]) -> list[Sample]:
     return taken
 
 
+def _use_new_files(session: Session, size: SampleSize, plan: RecheckPlan) -> None:
+    """The first reads of new files can be slower, and a sweep's stream comes long after those."""
+    if size.file_sets > 1 and not size.stream and "read" in session.weights:
+        session.begin("Writing the files", 0)
+        every_file = replace(size, repeats={"read": _FIRST_READS * size.file_sets})
+        _take(session, round_requests(session, every_file, plan.baseline, _LEAD_IN_STAGE, 0)[-1:])
+
+
 def _lead_in(session: Session, size: SampleSize, plan: RecheckPlan) -> None:
     """Fill the write cache or spend the credit, until the drive is as slow as it was for the reference."""
     reference, number = plan.reference, 0
@@ -117,6 +127,7 @@ def take_rounds(session: Session, costs: TransferCosts, plan: RecheckPlan, is_op
     size = _sample_size(session, costs, plan)
     # The probes are sized by the budget. What follows has a fixed length.
     session.budget = UNLIMITED
+    _use_new_files(session, size, plan)
     _lead_in(session, size, plan)
     first, trial_bytes = first_rounds(streams=bool(size.stream)), session.costs.of_trial(size).written_bytes
     fitting = _SMALL_ROUNDS_BYTES * plan.limits.drives // (2 * first * trial_bytes) if trial_bytes else _MAX_TRIALS_EACH
