@@ -86,7 +86,7 @@ def _alternatives(
 
     def choice_of(group: str) -> str:
         # Nothing may have been measured with the values of a choice for GDS on libaio.
-        if group in kept_by(ranked) and (ranked == chosen or ranked in ranking.rows):
+        if group in kept_by(ranked) and ranked in (screened_as if ranked == chosen else ranking.rows):
             return ranked
         return confirmed[group].keys["challenger"] if group in confirmed else ranking.best_in(group, baseline)
 

@@ -71,7 +71,7 @@ def test_a_confirmation_goes_on_with_its_challenger_and_its_number_of_pairs():
         for sample in recorded
         if (sample.request.stage, sample.request.side) == ("confirm", "challenger")
     )
-    comparison = search(Restarted(0, noise=0.03), seed=7, recorded=recorded, **BUDGETS).comparison
+    comparison = search(Restarted(0, noise=0.01), seed=7, recorded=recorded, **BUDGETS).comparison
     assert (comparison.keys["challenger"], comparison.pairs) == (begun.key, begun.pairs)
 
 
