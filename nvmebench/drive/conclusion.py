@@ -12,7 +12,7 @@ from nvmebench.drive import finals, huge_pages, sustained
 from nvmebench.drive.best import UNLIKE_A_JOB, Alternative, Best, GdsOutcome, Measured
 from nvmebench.drive.candidates import candidates_of, groups_of, indistinct_depths
 from nvmebench.drive.drive_limit import read_limit, unprobed_findings
-from nvmebench.drive.drops import after_drops, drops_in
+from nvmebench.drive.drops import drops_in, since_last_drop
 from nvmebench.drive.gds_mode import mode_of_run
 from nvmebench.drive.lasting import read_lasting
 from nvmebench.drive.plan import A, AioPlan, T, TransferPlan
@@ -150,7 +150,7 @@ def conclude_transfers(run: Run[T], candidates: Sequence[Candidate], samples: Se
         workload={**asdict(plan.workload), "size_bytes": size_bytes, "device": plan.device},
         baseline=baseline,
         challenger=challenger,
-        alternatives=_alternatives(plan, decision.ranking, chosen.key, after_drops(run.samples, drops_in(run.samples))),
+        alternatives=_alternatives(plan, decision.ranking, chosen.key, since_last_drop(run.samples)),
         slower=_slower(plan, decision.ranking, chosen.key),
     )
     return decision.with_best(best)
@@ -216,8 +216,7 @@ def _size_notes(
 
 def conclude_aio(run: Run[A]) -> Conclusion[A, Best]:
     """For `sweep`, `tune` and `import`, whose candidates are `aio` settings."""
-    plan, drops = run.plan, drops_in(run.samples)
-    samples = after_drops(run.samples, drops)
+    plan, samples = run.plan, since_last_drop(run.samples)
     decision = conclude_transfers(run, aio_candidates(plan, samples), _deciding_samples(plan, samples))
     lasting = read_lasting(run, decision.best.chosen.key)
     if lasting.is_undecided and decision.best.verdict == "improved":  # That gain was not one at the lasting speed.

@@ -44,6 +44,11 @@ def after_drops(samples: Sequence[Sample], drops: int) -> list[Sample]:
     return [s for s in samples if s.request.drops == drops or s.request.stage in EARLY_STAGES or s.wrong_data]
 
 
+def since_last_drop(samples: Sequence[Sample]) -> list[Sample]:
+    """The samples that still count."""
+    return after_drops(samples, drops_in(samples))
+
+
 def _fall_in(series: Sequence[Sample], ratio: float, seconds: float) -> Drop | None:
     """At the cut that explains the most of how the speeds vary, if they have not recovered since."""
     speeds, count = [sample.bytes_per_second for sample in series], len(series)

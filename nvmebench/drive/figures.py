@@ -15,7 +15,7 @@ from matplotlib.patches import Rectangle
 from nvmebench.aio_setting import Setting
 from nvmebench.drive import huge_pages, sustained
 from nvmebench.drive.best import Best
-from nvmebench.drive.drops import EARLY_STAGES, after_drops, drops_in
+from nvmebench.drive.drops import EARLY_STAGES, since_last_drop
 from nvmebench.drive.plan import AioPlan
 from nvmebench.knobs import AXES
 from nvmebench.report.figures import (
@@ -210,7 +210,7 @@ def lasting_section(run: Run[AioPlan], best: Best, samples: pd.DataFrame) -> Sec
         panel, axes = new_panel("sustained", "Speed as the bytes add up", moved, SPEED)
         for op, found in shown.groupby("op"):
             axes.plot(totals[found["sample"]], found.value, linewidth=0.8, markersize=3, label=op, **OP_STYLES[op])
-        held = sustained.lasting_samples(after_drops(run.samples, drops_in(run.samples)), best.chosen.key)
+        held = sustained.lasting_samples(since_last_drop(run.samples), best.chosen.key)
         ends = (totals[run.samples.index(sample)] for sample in (held[0], held[-1]))
         axes.axvspan(*ends, color=GREY, alpha=0.15, linewidth=0, label="reported")
         from_zero(axes)

@@ -14,7 +14,7 @@ from nvmebench.aio_setting import Setting
 from nvmebench.drive import huge_pages
 from nvmebench.drive.best import Best
 from nvmebench.drive.drive_limit import describe_limit
-from nvmebench.drive.drops import after_drops, drops_in
+from nvmebench.drive.drops import since_last_drop
 from nvmebench.drive.figures import (
     SPEED,
     factors_section,
@@ -304,7 +304,7 @@ def _drive_speeds(run: Run[AioPlan], best: Best) -> list[DriveSpeed]:
 
 def _latest(run: Run[AioPlan]) -> list[int]:
     """The numbers of the samples that still count after the drive's last drop."""
-    counting = set(map(id, after_drops(run.samples, drops_in(run.samples))))
+    counting = set(map(id, since_last_drop(run.samples)))
     return [number for number, sample in enumerate(run.samples) if id(sample) in counting]
 
 

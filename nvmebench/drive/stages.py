@@ -13,7 +13,7 @@ from nvmebench.drive.candidates import (
     one_of_each_block_size,
 )
 from nvmebench.drive.conclusion import ALTERNATIVE_STAGE
-from nvmebench.drive.drops import EARLY_STAGES, Drop, after_drops, drops_in
+from nvmebench.drive.drops import EARLY_STAGES, Drop, after_drops, since_last_drop
 from nvmebench.drive.job_scale import COMMON_WRITTEN_BYTES, JOB_TRIALS
 from nvmebench.drive.plan import DEFAULT_SECONDS, MAX_WRITE_BUDGET, TransferCosts
 from nvmebench.drive.preparation import DECIDING_STAGES, SUSTAINED_SHARE, SearchSpec, prepare
@@ -55,7 +55,7 @@ _STREAM_TIME_SHARE = 0.7
 
 def search_settings(session: Session, costs: TransferCosts, spec: SearchSpec) -> None:
     """Calibrate, screen, decide at the job's size, and see whether that lasts: each as far as the session lacks it."""
-    session.samples = after_drops(session.samples, drops_in(session.samples))
+    session.samples = since_last_drop(session.samples)
     _Stages(session, costs, spec, prepare(session, costs, spec)).run()
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.arguments import StrPath
 from nvmebench.change import Change
-from nvmebench.commands.apply.gain import estimated_share, is_below_the_grid
+from nvmebench.commands.apply.gain import estimated_share
 from nvmebench.commands.best import JobBest
 from nvmebench.commands.recommendation import Recommendation
 from nvmebench.config.document import AT_RUN_TIME
@@ -89,7 +89,8 @@ def _keep_unmeasured(
     if not best or own == replace(DEFAULTS, **values) or own.on_libaio.key in best.slower:
         return values, notes
     share = estimated_share(best, own)
-    if is_below_the_grid(best, own) or (share and share * WORTHWHILE_RATIO <= 1):
+    is_below_the_grid = best.speed_ratios and share is None
+    if is_below_the_grid or (share and share * WORTHWHILE_RATIO <= 1):
         return values, notes
     if best.verdict == "no-gain" and set(own_aio) - {"use_gds"}:
         if not share:

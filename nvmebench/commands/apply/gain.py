@@ -19,13 +19,11 @@ def _is_within(setting: Setting, other: Setting) -> bool:
     return all(getattr(setting, name) <= getattr(other, name) for name in _SIZES)
 
 
-def is_below_the_grid(best: Best, own: Setting) -> bool:
-    """Every measured setting has larger blocks, deeper queues or more threads, so none vouches for this one."""
-    return bool(best.speed_ratios) and not any(_is_within(Setting.from_key(key), own) for key in best.speed_ratios)
-
-
 def estimated_share(best: Best, own: Setting) -> float | None:
-    """The speed of `own` over the chosen setting's, by its nearest measured neighbours on either side."""
+    """The speed of `own` over the chosen setting's, by its nearest measured neighbours on either side.
+
+    None if every measured setting has larger blocks, deeper queues or more threads, since none then vouches for it.
+    """
     own, ratios = own.on_libaio, {Setting.from_key(key): ratio for key, ratio in best.speed_ratios.items()}
     sides = ([one for one in ratios if _is_within(one, own)], [one for one in ratios if _is_within(own, one)])
     if not sides[0]:
