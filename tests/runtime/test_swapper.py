@@ -133,7 +133,7 @@ def _node_bytes(process):
 def test_the_limit_is_for_all_ranks_and_their_launcher_and_data_loaders_together(tmp_path, drive):
     def run(limit):
         process = gpu_like.start(
-            tmp_path, config(drive), LAYERS, "--after", 0, loader(150), prefix=under_run(limit), ranks=2
+            tmp_path, config(drive), LAYERS, "--after", 0, loader(150), prefix=under_run(limit), ranks=2, env=STEADY
         )
         highest = 0
         while process.poll() is None:
