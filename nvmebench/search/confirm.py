@@ -8,7 +8,7 @@ from nvmebench.search.budget import NOTHING, TYPICAL, Budget, BudgetSpent
 from nvmebench.search.comparison import compared_keys, read_comparison, whole_pairs
 from nvmebench.search.samples import SIDES, Request, SampleSize, Side, disqualified_keys
 from nvmebench.search.session import Session, TooManyFailures
-from nvmebench.search.stats import EARLY_CONFIDENCE, NOTABLE_RATIO, is_decided_and_precise, next_look
+from nvmebench.search.stats import EARLY_CONFIDENCE, WORTHWHILE_RATIO, is_decided_and_precise, next_look
 
 # The budgets set aside room for the second number; what the search leaves over may raise it to the third.
 MIN_PAIRS, RESERVED_PAIRS, MAX_PAIRS = 5, 16, 24
@@ -43,7 +43,7 @@ class Pairing:
     fresh_processes: bool = False
     # It stops before `max_pairs` once more pairs cannot change the verdict.
     sequential: bool = False
-    # From this many pairs on, it only goes on for a gain of 10% that is not yet confirmed.
+    # From this many pairs on, it only goes on for a worthwhile gain that is not yet confirmed.
     patient_pairs: int = MAX_PAIRS
     label: str = "Confirming"
 
@@ -161,7 +161,7 @@ def compare(session: Session, pairing: Pairing, baseline: str, challenger: str, 
         outcome = read_comparison(session.samples, stage, session.weights)
         if not outcome:
             return False
-        is_promising = outcome.gain.ratio >= NOTABLE_RATIO and not outcome.gain.improved
+        is_promising = outcome.gain.ratio >= WORTHWHILE_RATIO and not outcome.gain.improved
         return is_decided_and_precise(outcome.gain) or (outcome.pairs >= pairing.patient_pairs and not is_promising)
 
     def pairs_to_spare() -> float:
