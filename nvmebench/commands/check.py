@@ -152,10 +152,7 @@ def _not_checked(job: Job, best: Best | None, *, on_gpu: bool) -> list[str]:
         ("the model's real shapes: a typical decoder's were assumed", model and not model.exact),
         (f"{script}: `nvmebench profile` measures the real job", model and not model.observed),
         (f"I/O time and wear: give {', and '.join(missing)}", job.swapping and missing),
-        (
-            "I/O time and wear: the speeds of --best may be burst credit",
-            job.swapping and best and best.may_be_on_credit,
-        ),
+        ("I/O time and wear: the speeds of --best may not last", job.swapping and best and best.may_be_a_burst),
         (f"values that the launcher fills in: {', '.join(automatic)}", automatic),
         (f"values that are filled in later: {', '.join(unknown)}{assumed}", unknown),
         ("the keys under zero_optimization: DeepSpeed is not installed here", not accepted_keys(ZERO)),

@@ -131,7 +131,7 @@ class EstimateSummary:
 
 
 def _io_seconds(estimate: Estimate, best: Best | None) -> float | None:
-    if not (best and best.read_bytes_per_second and best.write_bytes_per_second) or best.may_be_on_credit:
+    if not (best and best.read_bytes_per_second and best.write_bytes_per_second) or best.may_be_a_burst:
         return None
     if not estimate.traffic:
         return 0.0 if estimate.states_in_ram_bytes else None

@@ -42,7 +42,8 @@ class GdsOutcome:
     like_a_job: bool = False
 
 
-LASTING_UNKNOWN = "lasting-speed-unknown"
+# The codes of findings: a volume may have run on burst credit throughout, and the budgets paid for no stream.
+LASTING_UNKNOWN, NOT_SUSTAINED = "lasting-speed-unknown", "not-sustained"
 UNLIKE_A_JOB = Finding(
     "warning",
     "GDS",
@@ -102,8 +103,9 @@ class Best(Result):
     slowed_after_bytes: int | None = None
 
     @property
-    def may_be_on_credit(self) -> bool:
-        return any(finding.code == LASTING_UNKNOWN for finding in self.findings)
+    def may_be_a_burst(self) -> bool:
+        """A job cannot count on these speeds."""
+        return any(finding.code in (LASTING_UNKNOWN, NOT_SUSTAINED) for finding in self.findings)
 
     @property
     def chosen(self) -> Measured:

@@ -14,7 +14,7 @@ from nvmebench.drive.candidates import candidates_of, groups_of, indistinct_dept
 from nvmebench.drive.drive_limit import read_limit, unprobed_findings
 from nvmebench.drive.drops import drops_in, since_last_drop
 from nvmebench.drive.gds_mode import mode_of_run
-from nvmebench.drive.lasting import read_lasting
+from nvmebench.drive.lasting import Lasting, read_lasting
 from nvmebench.drive.plan import A, AioPlan, T, TransferPlan
 from nvmebench.drive.quality import confirmation_findings, counter_findings, lagging_ranks, noise_and_drift
 from nvmebench.drive.sizing import CREDIT_STAGE
@@ -33,6 +33,13 @@ from nvmebench.units import format_size
 ALTERNATIVE_STAGE = "keeping-"
 _RUNNERS_UP = 5
 _RATIO_DIGITS = 4
+_GDS_NOT_COMPARED = Finding(
+    "warning",
+    "GDS",
+    "GDS was not compared with the bounce path: its settings failed, or were too slow through libaio.",
+    "Run `nvmebench doctor`, or try other settings.",
+    code="gds-not-compared",
+)
 
 
 def _aio_of(plan: TransferPlan, key: str) -> Setting | None:
@@ -177,15 +184,6 @@ def _deciding_samples(plan: AioPlan, samples: Sequence[Sample]) -> list[Sample]:
     return kept + [replace(s, request=replace(s.request, key=k, stage="")) for s, k in zip(wrong, keys, strict=True)]
 
 
-def _missing_comparisons(plan: AioPlan, lacks_pages: bool, paths: Comparison | None) -> Iterator[Finding]:
-    if plan.huge_pages and lacks_pages:
-        seen = "Huge pages were not tried to the end: time ran out, or the trial failed."
-        yield Finding("note", "huge pages", seen, code="huge-pages-untried")
-    if plan.engine == "gds" and not paths:
-        seen = "GDS was not compared with the bounce path: its settings failed, or were too slow through libaio."
-        yield Finding("warning", "GDS", seen, "Run `nvmebench doctor`, or try other settings.", code="gds-not-compared")
-
-
 def _size_notes(
     plan: AioPlan, samples: Sequence[Sample], candidates: Sequence[Candidate], chosen: str
 ) -> Iterator[Finding]:
@@ -214,52 +212,67 @@ def _size_notes(
         )
 
 
+def _with_early_stages(run: Run[A], decision: Conclusion[A, Best], lasting: Lasting) -> Best:
+    """Add what the probes for a limit, the trial of pages and the screening showed."""
+    plan, samples, best, confirmation = run.plan, run.samples, decision.best, decision.confirmation
+    pages, baseline_pages = (huge_pages.read_pages(samples, key) for key in (best.chosen.key, plan.baseline))
+    limit = read_limit(samples, plan.workload, plan.ranks)
+    # The oldest stored runs searched on ordinary pages, and tried huge ones afterwards.
+    deciding = huge_pages.deciding_trial(samples) or pages
+    of_screening = [] if plan.ranks_logs else noise_and_drift(decision.ranking)
+    findings = [finding for finding in of_screening if finding.code == "noise" or not lasting.speeds]
+    if confirmation:
+        findings += lasting.findings
+        if plan.huge_pages and not (deciding or (limit and limit.read_bytes_per_second)):
+            seen = "Huge pages were not tried to the end: time ran out, or the trial failed."
+            findings.append(Finding("note", "huge pages", seen, code="huge-pages-untried"))
+        findings += confirmation_findings(samples, confirmation, limit)
+        findings += [] if limit else unprobed_findings(samples, plan.workload.weights)
+    return replace(
+        best,
+        speed_ratios=_speed_ratios(plan, decision.ranking, best.chosen.key),
+        env={HUGE_PAGES_VARIABLE: HUGE_PAGES_VALUE} if huge_pages.gains_from_pages(deciding) else {},
+        drive_limit=limit,
+        env_gain=trial.gain if (trial := pages or deciding) else None,
+        env_gain_baseline=baseline_pages.gain if baseline_pages else None,
+        findings=(*best.findings, *findings),
+    )
+
+
+def _after_drop(run: Run[A], decision: Conclusion[A, Best], lasting: Lasting) -> Best:
+    """Nothing from before the drop counts: not the early stages, nor a verdict that was not reached again."""
+    best, confirmation = decision.best, decision.confirmation
+    best = replace(best, slower=(), findings=(*best.findings, *lasting.findings))
+    if lasting.is_undecided or not confirmation:
+        return replace(best, verdict="unconfirmed", gain=None)
+    return replace(
+        best,
+        speed_ratios=_speed_ratios_after_drop(run.plan, since_last_drop(run.samples), best.chosen.key),
+        findings=(*best.findings, *confirmation_findings(confirmation.samples, confirmation, None)),
+    )
+
+
 def conclude_aio(run: Run[A]) -> Conclusion[A, Best]:
     """For `sweep`, `tune` and `import`, whose candidates are `aio` settings."""
     plan, samples = run.plan, since_last_drop(run.samples)
     decision = conclude_transfers(run, aio_candidates(plan, samples), _deciding_samples(plan, samples))
     lasting = read_lasting(run, decision.best.chosen.key)
-    if lasting.is_undecided and decision.best.verdict == "improved":  # That gain was not one at the lasting speed.
-        decision = replace(decision, best=replace(decision.best, verdict="unconfirmed", gain=None), confirmation=None)
-    best, has_slowed = decision.best, lasting.slowed_after_bytes is not None
-    pages, baseline_pages = (huge_pages.read_pages(samples, key) for key in (best.chosen.key, plan.baseline))
+    best = (_with_early_stages if lasting.slowed_after_bytes is None else _after_drop)(run, decision, lasting)
+    if lasting.is_undecided:
+        decision = replace(decision, confirmation=None)
     paths, mode = read_comparison(samples, "paths", plan.workload.weights), mode_of_run(samples)
-    limit = None if has_slowed else read_limit(samples, plan.workload, plan.ranks)
-    confirmation = None if lasting.is_undecided else decision.confirmation
-    # The oldest stored runs searched on ordinary pages, and tried huge ones afterwards.
-    deciding = huge_pages.deciding_trial(samples) or pages
-    lacks_pages = not (deciding or has_slowed or (limit and limit.read_bytes_per_second))
-    of_screening = [] if plan.ranks_logs else noise_and_drift(decision.ranking)
     findings = (
         *best.findings,
-        *(finding for finding in of_screening if finding.code == "noise" or not lasting.speeds),
         *counter_findings([s for s in samples if not s.error], run.places, plan.workload),
-        *(lasting.findings if decision.confirmation or has_slowed else ()),
-        *(_missing_comparisons(plan, lacks_pages, paths) if confirmation else []),
+        *([_GDS_NOT_COMPARED] if plan.engine == "gds" and decision.confirmation and not paths else []),
         *_size_notes(plan, samples, decision.ranking.candidates, best.chosen.key),
-        *(
-            confirmation_findings(confirmation.samples if has_slowed else samples, confirmation, limit)
-            if confirmation
-            else []
-        ),
-        *(unprobed_findings(samples, plan.workload.weights) if confirmation and not (limit or has_slowed) else []),
         *([UNLIKE_A_JOB] if mode and not plan.is_like_a_job else []),
     )
-    ratios = _speed_ratios(plan, decision.ranking, best.chosen.key)
-    if has_slowed:  # What the screening and the trial of pages showed is from before that.
-        deciding = pages = baseline_pages = None
-        ratios = {} if lasting.is_undecided else _speed_ratios_after_drop(plan, samples, best.chosen.key)
     deciding_samples = in_stages(samples, "confirm") or in_stages(samples, *SEARCH_STAGES)
     best = replace(
         best,
         **(lasting.speed_fields if plan.limits.job else {}),
-        slower=() if has_slowed else best.slower,
-        speed_ratios=ratios,
-        env={HUGE_PAGES_VARIABLE: HUGE_PAGES_VALUE} if huge_pages.gains_from_pages(deciding) else {},
-        drive_limit=limit,
         on_huge_pages=any(sample.request.huge_pages for sample in deciding_samples),
-        env_gain=trial.gain if (trial := pages or deciding) else None,
-        env_gain_baseline=baseline_pages.gain if baseline_pages else None,
         gds=GdsOutcome(*mode, paths.gain if paths else None, plan.is_like_a_job) if mode else None,
         sustained_bytes_per_second=lasting.bytes_per_second,
         sustained_over_bytes=lasting.over_bytes,

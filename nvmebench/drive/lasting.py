@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from nvmebench.drive import sustained
-from nvmebench.drive.best import LASTING_UNKNOWN
+from nvmebench.drive.best import LASTING_UNKNOWN, NOT_SUSTAINED
 from nvmebench.drive.drops import Drop, after_drops, drops_in, find_drop
 from nvmebench.drive.plan import A, AioPlan
 from nvmebench.findings import Finding
@@ -75,7 +75,7 @@ def _about_length(plan: AioPlan, held: Sequence[Sample], over_bytes: int) -> Ite
     job, moved = plan.limits.job, format_size(over_bytes)
     if job and not held:
         seen = "The budgets left no room for a stream, so these are the speeds of short bursts, which may not last."
-        yield Finding("warning", "sustained", seen, "Raise the budgets to find out.", code="not-sustained")
+        yield Finding("warning", "sustained", seen, "Raise the budgets to find out.", code=NOT_SUSTAINED)
     elif job and job.is_known and over_bytes < _NEARLY * job.stream_bytes * plan.ranks:
         seen = (
             f"The speeds are known to hold for {moved}, and the job moves "

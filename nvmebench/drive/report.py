@@ -227,7 +227,7 @@ def _lasting_remarks(plan: AioPlan, best: Best) -> list[str]:
     speeds["write"] = (best.write_bytes_per_second, best.write_interval)
     shown = " and ".join(f"{op}s at {format_speed(*figures)}" for op, figures in speeds.items() if figures[0])
     mixed = ", with reads between them" if len(plan.workload.weights) > 1 else ""
-    if best.may_be_on_credit:
+    if best.may_be_a_burst:
         return [f"It {shown}, perhaps on burst credit. That held over {over}{mixed}."]
     return [f"It {shown}. That held over {over}{mixed}."]
 

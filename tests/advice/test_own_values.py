@@ -53,6 +53,20 @@ def test_values_below_all_that_were_measured_are_replaced_without_a_figure(tmp_p
     assert (result.aio, "which the run did not measure" in result.gain) == (DEFAULTS, True)
 
 
+@pytest.mark.parametrize("kind", [drives.ByteLimited, drives.SpentCredit])
+def test_a_shallow_queue_with_many_threads_is_judged_where_few_depths_were_measured(tmp_path, kind):
+    result = applied(tmp_path, kind, {"block_size": MIB, "queue_depth": 4, "intra_op_parallelism": 8})
+    assert (result.aio, asks_for_a_sweep(result)) == (Setting(MIB, 4, 8), False)
+
+
+def test_values_that_no_measured_setting_lies_above_or_below_are_kept(tmp_path):
+    grid = [DEFAULTS, Setting(MIB, 32)]
+    run = store_run(tmp_path / "run", drives.search(drives.Drive(0, noise=0.02), settings=grid), grid)
+    config = write_json("c.json", zero3("/mnt/nvme", aio={"block_size": 256 * KIB, "queue_depth": 512}))
+    result = apply_settings(run, config, deepspeed_version="0.20.4")
+    assert (result.aio, asks_for_a_sweep(result)) == (Setting(256 * KIB, 512), True)
+
+
 def test_a_drive_that_slowed_down_needs_no_second_sweep_either(tmp_path):
     result = applied(tmp_path, drives.SpentCredit, GUIDE)
     assert (result.aio.intra_op_parallelism, asks_for_a_sweep(result)) == (1, False)

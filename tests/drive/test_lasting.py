@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from nvmebench import check_config
-from nvmebench.aio_setting import DEFAULTS
+from nvmebench import apply_settings, check_config
+from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.drive.preparation import search_spec
 from nvmebench.host.drives import Disk
-from nvmebench.units import GIB, MIB
+from nvmebench.units import GIB, KIB, MIB
 from nvmebench.workload import Traffic, Workload
 from tests.support import drives
 from tests.support.drives import search
@@ -123,14 +123,26 @@ def test_wherever_the_credit_ends_nothing_is_advised_from_before(tmp_path, credi
     assert "huge pages" not in conclusion.report().headline
 
 
-def test_a_gain_from_before_a_drop_is_not_confirmed_if_no_budget_is_left_to_decide_again(tmp_path):
-    drive = type("Late", (drives.SpentCredit,), {"credit_bytes": 22 * GIB})(0, noise=0.02)
+@pytest.mark.parametrize("before", [{}, {"speed": drives.Drive.speed}], ids=["a gain", "no gain"])
+def test_a_verdict_from_before_a_drop_is_not_confirmed_if_no_budget_is_left_to_decide_again(tmp_path, before):
+    drive = type("Late", (drives.SpentCredit,), {"credit_bytes": 22 * GIB, **before})(0, noise=0.02)
     conclusion = concluded(tmp_path, search(drive, write_bytes=24 * GIB, huge_pages=True), huge_pages=True)
     best = conclusion.best
     assert (best.verdict, best.gain, best.env) == ("unconfirmed", None, {})
     assert best.write_bytes_per_second == pytest.approx(125 * MIB, rel=0.06)
     assert "slowed-undecided" in codes_of(best) and drive.written <= 24 * GIB
     assert "figure" not in {finding.key for finding in conclusion.report().content().findings}
+    config = write_json("c.json", zero3(tmp_path, aio={"block_size": 256 * KIB, "queue_depth": 32}))
+    assert apply_settings(tmp_path / "run", config).aio == Setting(256 * KIB, 32)
+
+
+def test_the_speeds_of_bursts_give_no_time_for_a_step(tmp_path):
+    outcome = search(drives.Drive(0))
+    outcome.journal[:] = [one for one in outcome.journal if one.request.stage not in ("sustain", "read-back")]
+    assert "not-sustained" in codes_of(concluded(tmp_path, outcome).best)
+    checked = check_config(write_json("c.json", zero3(tmp_path)), model="125M", best=tmp_path / "run")
+    assert checked.estimates.io_seconds_per_step is None
+    assert any("may not last" in reason for reason in checked.not_checked)
 
 
 @pytest.mark.parametrize("where", ["final", "confirm", "sustain"])
@@ -214,4 +226,4 @@ def test_a_cloud_volume_has_a_lasting_speed_only_once_its_credit_was_seen_to_end
     assert ("perhaps on burst credit" in conclusion.report().remarks[0]) != is_known
     checked = check_config(write_json("c.json", zero3(tmp_path)), model="125M", best=tmp_path / "run")
     assert (checked.estimates.io_seconds_per_step is not None) == is_known
-    assert any("burst credit" in reason for reason in checked.not_checked) != is_known
+    assert any("may not last" in reason for reason in checked.not_checked) != is_known

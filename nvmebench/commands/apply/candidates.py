@@ -8,7 +8,7 @@ from typing import Any
 from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.arguments import StrPath
 from nvmebench.change import Change
-from nvmebench.commands.apply.gain import estimated_share
+from nvmebench.commands.apply.gain import estimated_share, is_below_the_grid
 from nvmebench.commands.best import JobBest
 from nvmebench.commands.recommendation import Recommendation
 from nvmebench.config.document import AT_RUN_TIME
@@ -89,10 +89,11 @@ def _keep_unmeasured(
     if not best or own == replace(DEFAULTS, **values) or own.on_libaio.key in best.slower:
         return values, notes
     share = estimated_share(best, own)
-    is_below_the_grid = best.speed_ratios and share is None
-    if is_below_the_grid or (share and share * WORTHWHILE_RATIO <= 1):
+    if is_below_the_grid(best, own) or (share and share * WORTHWHILE_RATIO <= 1):
         return values, notes
-    if best.verdict == "no-gain" and set(own_aio) - {"use_gds"}:
+    # After a drop, a run may end without a verdict and without any speeds to compare.
+    is_undecided = best.verdict == "unconfirmed" and best.slowed_after_bytes is not None
+    if (best.verdict == "no-gain" or is_undecided) and set(own_aio) - {"use_gds"}:
         if not share:
             seen = f"The run found no gain, and did not measure this config's {own} as slower, so that is kept."
             notes.append(Finding("note", "aio", seen, how_to_settle, code="own-values-kept"))

@@ -1,5 +1,6 @@
 """What a result gains a config: how its own `aio` values compare with those measured, and that in one sentence."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from statistics import geometric_mean
 
@@ -12,24 +13,37 @@ from nvmebench.zero.checkpoints import checkpoint_findings
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job
 
-_SIZES = ("block_size", "queue_depth", "intra_op_parallelism")
-
 
 def _is_within(setting: Setting, other: Setting) -> bool:
-    return all(getattr(setting, name) <= getattr(other, name) for name in _SIZES)
+    """It has no larger blocks, no more threads, and no more bytes in flight."""
+    own, others = (
+        (one.block_size, one.intra_op_parallelism, one.block_size * one.queue_depth * one.intra_op_parallelism)
+        for one in (setting, other)
+    )
+    return all(map(operator.le, own, others))
+
+
+def _neighbours(best: Best, own: Setting) -> tuple[list[Setting], list[Setting]]:
+    """The measured settings that lie below `own`, and those above it."""
+    measured = list(map(Setting.from_key, best.speed_ratios))
+    return [one for one in measured if _is_within(one, own)], [one for one in measured if _is_within(own, one)]
+
+
+def is_below_the_grid(best: Best, own: Setting) -> bool:
+    below, above = _neighbours(best, own)
+    return bool(above and not below)
 
 
 def estimated_share(best: Best, own: Setting) -> float | None:
     """The speed of `own` over the chosen setting's, by its nearest measured neighbours on either side.
 
-    None if every measured setting has larger blocks, deeper queues or more threads, since none then vouches for it.
+    None without a neighbour below it, since then none vouches for it.
     """
-    own, ratios = own.on_libaio, {Setting.from_key(key): ratio for key, ratio in best.speed_ratios.items()}
-    sides = ([one for one in ratios if _is_within(one, own)], [one for one in ratios if _is_within(own, one)])
-    if not sides[0]:
+    own, (below, above) = own.on_libaio, _neighbours(best, own)
+    if not below:
         return None
-    nearest = (min(side, key=lambda one: (octaves_between(one, own), one)) for side in sides if side)
-    return geometric_mean(ratios[one] for one in nearest)
+    nearest = (min(side, key=lambda one: (octaves_between(one, own), one)) for side in (below, above) if side)
+    return geometric_mean(best.speed_ratios[one.key] for one in nearest)
 
 
 def _of_aio(best: Best, before: Setting, after: Setting) -> str:

@@ -4,7 +4,7 @@ import difflib
 import json
 import os
 import socket
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -174,21 +174,20 @@ def _set_paths(editor: DictEditor, job: Job, asked: Path | None, best: Best | No
     return list(dict.fromkeys(findings))
 
 
-def _findings_afterwards(job: Job, editor: DictEditor, best: Best | None) -> Iterator[Finding]:
+def _findings_afterwards(job: Job, found: Sequence[Finding], best: Best | None) -> Iterator[Finding]:
     if job.aio.use_gds and job.swaps(PARAM):
         if best and best.gds and not best.gds.like_a_job:
             yield UNLIKE_A_JOB
         seen = f"With use_gds, the parameter buffers take {format_size(job.param_pool_bytes)} of each GPU's memory."
         fix = "Lower buffer_size or buffer_count if that is too much."
         yield Finding("note", "aio.use_gds", seen, fix, code="gds-gpu-memory")
-    for finding in job_findings(job, text=editor):
+    for finding in found:
         if isinstance(best, JobBest) and finding.code == "no-nvme-offload":
             continue  # `optimize` measured the job to be best without it.
         yield replace(finding, fix=f"{finding.fix} `nvmebench check --fix` does that.") if finding.repair else finding
 
 
-def _faulty_aio_keys(job: Job, editor: DictEditor) -> set[str]:
-    found = job_findings(job, text=editor)
+def _faulty_aio_keys(found: Sequence[Finding]) -> set[str]:
     return {finding.key for finding in found if finding.key.startswith("aio.") and finding.severity != "note"}
 
 
@@ -200,7 +199,7 @@ def write_result(
     gate, offload = _gate(before, best, options), _offload_changes(options.offload)
     if objection and not options.force:
         raise NvmebenchError(f"BEST recommends nothing, so the config is unchanged. {objection}")
-    offloaded, faults = job.changed(offload), _faulty_aio_keys(job, editor)
+    offloaded, faults = job.changed(offload), _faulty_aio_keys(job_findings(job, text=editor))
 
     def risk_of(change: Change) -> str | None:
         return _risk(gate, offloaded.changed(change.changes), options)
@@ -229,6 +228,6 @@ def write_result(
     after = replace(before, config=editor.data)
     findings += _pass_gate(gate, after, force=options.force)
     make_changes(editor, gate.mark_changes(after))
-    repaired = sorted(faults - _faulty_aio_keys(after, editor))
-    gain = describe_gain(best, gate, after, list(change.env), repaired)
-    return Applied(after, change, gate, [*findings, *_findings_afterwards(after, editor, best)], gain)
+    left = job_findings(after, text=editor)
+    gain = describe_gain(best, gate, after, list(change.env), sorted(faults - _faulty_aio_keys(left)))
+    return Applied(after, change, gate, [*findings, *_findings_afterwards(after, left, best)], gain)

@@ -24,7 +24,7 @@ from nvmebench.drive.drive_limit import (
     steady_speeds,
     unprobed_findings,
 )
-from nvmebench.drive.drops import after_drops, drops_in
+from nvmebench.drive.drops import since_last_drop
 from nvmebench.drive.job_scale import TENSOR_BYTES
 from nvmebench.drive.plan import DEFAULT_SECONDS, AioPlan, Limits, TransferCosts
 from nvmebench.drive.planning import free_disk_bytes, padding_bytes, require_room
@@ -177,7 +177,7 @@ def _samples_of_chosen(conclusion: Conclusion[Any, Any]) -> Sequence[Sample]:
     if confirmation is None:
         fix = run.plan.resume_advice(run.folder) or "Sweep again."
         raise InputError(f"{run.folder} is unconfirmed, so its leader's speed is probably too high. {fix}")
-    lasting = lasting_samples(after_drops(run.samples, drops_in(run.samples)), conclusion.best.key)
+    lasting = lasting_samples(since_last_drop(run.samples), conclusion.best.key)
     if whole_rounds(lasting, ops):
         return lasting
     return confirmation.of_side("challenger" if conclusion.best.verdict == "improved" else "baseline")
