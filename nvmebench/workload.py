@@ -24,6 +24,8 @@ class Traffic:
     blocking: bool = False
     # As many bytes again are read on a second handle while these are written.
     overlapped: bool = False
+    # The size of all its files together, where a step does not write each of them once.
+    files_bytes: int | None = None
 
     @property
     def least_files(self) -> int:

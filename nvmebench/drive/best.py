@@ -42,8 +42,9 @@ class GdsOutcome:
     like_a_job: bool = False
 
 
-# The codes of findings: a volume may have run on burst credit throughout, and the budgets paid for no stream.
-LASTING_UNKNOWN, NOT_SUSTAINED = "lasting-speed-unknown", "not-sustained"
+# The codes of findings: a volume may have run on burst credit throughout, the run has no stream, and its stream was
+# slower than the speeds that it reports.
+LASTING_UNKNOWN, NOT_SUSTAINED, SUSTAINED_SLOWER = "lasting-speed-unknown", "not-sustained", "sustained-slower"
 UNLIKE_A_JOB = Finding(
     "warning",
     "GDS",
@@ -105,7 +106,7 @@ class Best(Result):
     @property
     def may_be_a_burst(self) -> bool:
         """A job cannot count on these speeds."""
-        return any(finding.code in (LASTING_UNKNOWN, NOT_SUSTAINED) for finding in self.findings)
+        return any(finding.code in (LASTING_UNKNOWN, NOT_SUSTAINED, SUSTAINED_SLOWER) for finding in self.findings)
 
     @property
     def chosen(self) -> Measured:

@@ -12,7 +12,7 @@ from nvmebench.drive import finals, huge_pages, sustained
 from nvmebench.drive.best import UNLIKE_A_JOB, Alternative, Best, GdsOutcome, Measured
 from nvmebench.drive.candidates import candidates_of, groups_of, indistinct_depths
 from nvmebench.drive.drive_limit import read_limit, unprobed_findings
-from nvmebench.drive.drops import drops_in, since_last_drop
+from nvmebench.drive.drops import READ_BACK_STAGE, drops_in, since_last_drop
 from nvmebench.drive.gds_mode import mode_of_run
 from nvmebench.drive.lasting import Lasting, read_lasting
 from nvmebench.drive.plan import A, AioPlan, T, TransferPlan
@@ -33,6 +33,8 @@ from nvmebench.units import format_size
 ALTERNATIVE_STAGE = "keeping-"
 _RUNNERS_UP = 5
 _RATIO_DIGITS = 4
+# After a drop a setting may have one sample in each direction, so only a loss beyond their noise counts.
+_CLEARLY_SLOWER_SHARE = 0.75
 _GDS_NOT_COMPARED = Finding(
     "warning",
     "GDS",
@@ -175,7 +177,7 @@ def aio_candidates(plan: AioPlan, samples: Sequence[Sample]) -> list[Candidate]:
 
 def _deciding_samples(plan: AioPlan, samples: Sequence[Sample]) -> list[Sample]:
     """A crash after the verdict leaves it standing. Wrong data also counts against the same values under GDS."""
-    after_verdict = (huge_pages.STAGE, sustained.STAGE, sustained.READ_BACK_STAGE, CREDIT_STAGE, ALTERNATIVE_STAGE)
+    after_verdict = (huge_pages.STAGE, sustained.STAGE, READ_BACK_STAGE, CREDIT_STAGE, ALTERNATIVE_STAGE)
     kept = [one for one in samples if one.wrong_data or not one.request.stage.startswith(after_verdict)]
     if plan.engine != "gds":
         return kept
@@ -221,8 +223,8 @@ def _with_early_stages(run: Run[A], decision: Conclusion[A, Best], lasting: Last
     deciding = huge_pages.deciding_trial(samples) or pages
     of_screening = [] if plan.ranks_logs else noise_and_drift(decision.ranking)
     findings = [finding for finding in of_screening if finding.code == "noise" or not lasting.speeds]
+    findings += lasting.findings
     if confirmation:
-        findings += lasting.findings
         if plan.huge_pages and not (deciding or (limit and limit.read_bytes_per_second)):
             seen = "Huge pages were not tried to the end: time ran out, or the trial failed."
             findings.append(Finding("note", "huge pages", seen, code="huge-pages-untried"))
@@ -245,9 +247,11 @@ def _after_drop(run: Run[A], decision: Conclusion[A, Best], lasting: Lasting) ->
     best = replace(best, slower=(), findings=(*best.findings, *lasting.findings))
     if lasting.is_undecided or not confirmation:
         return replace(best, verdict="unconfirmed", gain=None)
+    ratios = _speed_ratios_after_drop(run.plan, since_last_drop(run.samples), best.chosen.key)
     return replace(
         best,
-        speed_ratios=_speed_ratios_after_drop(run.plan, since_last_drop(run.samples), best.chosen.key),
+        slower=tuple(key for key, ratio in ratios.items() if ratio <= _CLEARLY_SLOWER_SHARE),
+        speed_ratios=ratios,
         findings=(*best.findings, *confirmation_findings(confirmation.samples, confirmation, None)),
     )
 

@@ -12,6 +12,8 @@ from nvmebench.workload import OPS
 
 # These come before the job's size, and a drop does not repeat them.
 EARLY_STAGES = ("calibrate", huge_pages.STAGE, *SEARCH_STAGES)
+# It checks the stream's last writes, and has no writes between its reads.
+READ_BACK_STAGE = "read-back"
 # A drop leaves this share of the speed at most, for so many seconds of samples at least.
 _DROP_RATIO, _DROP_SECONDS = 0.7, 2.0
 # A lesser fall changes no decision, but the speed has not held across it.
@@ -28,6 +30,8 @@ class Drop:
     first_slow: Sample
     bytes_per_second_before: float
     bytes_per_second_after: float
+    # Only the screening's small transfers were faster, and a cache may have answered those.
+    is_since_screening: bool
 
     @property
     def op(self) -> str:
@@ -62,14 +66,17 @@ def _fall_in(series: Sequence[Sample], ratio: float, seconds: float) -> Drop | N
         return None
     before, after = median(speeds[:cut]), median(speeds[cut:])
     has_fallen = after <= ratio * before and median(speeds[-_MIN_SAMPLES:]) <= math.sqrt(ratio) * before
-    return Drop(series[-1].request.key, series[cut], before, after) if has_fallen else None
+    is_since_screening = series[cut - 1].request.stage in EARLY_STAGES
+    return Drop(series[-1].request.key, series[cut], before, after, is_since_screening) if has_fallen else None
 
 
 def _series(samples: Sequence[Sample], key: str, op: str) -> list[Sample]:
     """One setting's samples at the job's size. The run's first come before them, since a drop may be older still."""
     good = [sample for sample in samples if sample.request.op == op and not sample.error]
     opening = [] if drops_in(samples) else in_stages(good, *SEARCH_STAGES)[:_OPENING_SAMPLES]
-    return opening + [s for s in good if s.request.key == key and s.request.stage not in EARLY_STAGES]
+    return opening + [
+        s for s in good if s.request.key == key and s.request.stage not in (*EARLY_STAGES, READ_BACK_STAGE)
+    ]
 
 
 def find_drop(samples: Sequence[Sample], key: str) -> Drop | None:

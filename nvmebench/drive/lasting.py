@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from nvmebench.drive import sustained
-from nvmebench.drive.best import LASTING_UNKNOWN, NOT_SUSTAINED
+from nvmebench.drive.best import LASTING_UNKNOWN, NOT_SUSTAINED, SUSTAINED_SLOWER
 from nvmebench.drive.drops import Drop, after_drops, drops_in, find_drop
 from nvmebench.drive.plan import A, AioPlan
 from nvmebench.findings import Finding
@@ -56,14 +56,15 @@ def _drop_followed(samples: Sequence[Sample], drops: int) -> Drop | None:
 
 
 def _about_drop(drop: Drop, after: str, now: float | None, *, is_undecided: bool) -> Finding:
-    seen = (
-        f"After {after}, the drive's {drop.op}s slowed from "
-        f"{format_speed(drop.bytes_per_second_before)} to {format_speed(drop.bytes_per_second_after)}"
-    )
+    speeds = f"from {format_speed(drop.bytes_per_second_before)} to {format_speed(drop.bytes_per_second_after)}"
+    seen = f"After {after}, the drive's {drop.op}s slowed {speeds}"
     if now and now >= _RECOVERED_SHARE * drop.bytes_per_second_before:
         fix = "The speeds are those from after that. Sweep again when nothing else uses the drive."
         return Finding("warning", "slowdown", f"{seen}, and then recovered.", fix, code="unsteady-drive")
-    seen += ", as when a write cache is full or burst credit is spent."
+    if drop.is_since_screening:
+        seen += ": a cache answered for the screening's small files, or a write cache or burst credit had run out."
+    else:
+        seen += ", as when a write cache is full or burst credit is spent."
     if is_undecided:
         fix = "The speeds are those from after that, but the settings were not compared again. Raise the budgets."
         return Finding("warning", "slowdown", seen, fix, code="slowed-undecided")
@@ -74,8 +75,10 @@ def _about_drop(drop: Drop, after: str, now: float | None, *, is_undecided: bool
 def _about_length(plan: AioPlan, held: Sequence[Sample], over_bytes: int) -> Iterator[Finding]:
     job, moved = plan.limits.job, format_size(over_bytes)
     if job and not held:
-        seen = "The budgets left no room for a stream, so these are the speeds of short bursts, which may not last."
-        yield Finding("warning", "sustained", seen, "Raise the budgets to find out.", code=NOT_SUSTAINED)
+        seen = "The run ended before its stream, so these are the speeds of short bursts, which may not last."
+        yield Finding(
+            "warning", "sustained", seen, "Resume it, with larger budgets if they ended it.", code=NOT_SUSTAINED
+        )
     elif job and job.is_known and over_bytes < _NEARLY * job.stream_bytes * plan.ranks:
         seen = (
             f"The speeds are known to hold for {moved}, and the job moves "
@@ -92,11 +95,11 @@ def _about_length(plan: AioPlan, held: Sequence[Sample], over_bytes: int) -> Ite
 def _on_credit(volume: str, seconds: float) -> Finding:
     seen = (
         f"The speed that lasts is not known. A volume of this kind ({volume}) can run on burst credit for half an "
-        f"hour, and it had not slowed down after {format_duration(seconds)}."
+        f"hour, and its credit was not seen to end in {format_duration(seconds)}."
     )
     fix = (
         "Go by the baseline throughput of the volume and of the instance, or measure it with "
-        "`--preset thorough --time-budget 90m --write-budget 2T`."
+        "`sweep --preset thorough --time-budget 90m --write-budget 2T`."
     )
     return Finding("warning", "burst credit", seen, fix, code=LASTING_UNKNOWN)
 
@@ -104,8 +107,9 @@ def _on_credit(volume: str, seconds: float) -> Finding:
 def read_lasting(run: Run[A], key: str) -> Lasting:
     """`key` is the chosen setting."""
     plan, drops = run.plan, drops_in(run.samples)
+    volume, measured_seconds = cloud_volume(run.places), sum(sample.spent_seconds for sample in run.samples)
     if not (plan.limits.job or plan.sustain):
-        return Lasting({}, None, None, None, False, ())
+        return Lasting({}, None, None, None, False, (_on_credit(volume, measured_seconds),) if volume else ())
     samples = after_drops(run.samples, drops)
     held, latest = sustained.lasting_samples(samples, key), find_drop(samples, key)
     drop = latest or (_drop_followed(run.samples, drops - 1) if drops else None)
@@ -116,14 +120,18 @@ def read_lasting(run: Run[A], key: str) -> Lasting:
     speed_of = {op: speed for op, (speed, _) in speeds.items()}
     over_bytes, speed = sustained.streamed_bytes(held), speed_of.get(plan.workload.streamed_op)
     findings, slowed_after = list(_about_length(plan, held, over_bytes)), None
-    volume, seconds = cloud_volume(run.places), sum(sample.spent_seconds for sample in held)
-    if drop:
+    if drop and not (plan.limits.job or drops):  # Such a run's speeds and verdict are those of its confirmation.
+        seen = f"Over {format_size(over_bytes)} the speed settled at {format_speed(speed)}, well below that of bursts."
+        fix = "Expect the sustained speed in training."
+        findings.insert(0, Finding("warning", "sustained", seen, fix, code=SUSTAINED_SLOWER))
+    elif drop:
         before, op = run.samples[: run.samples.index(drop.first_slow)], plan.workload.streamed_op
         slowed_after = sum(sample.written_bytes if op == "write" else sample.moved_bytes for sample in before)
         after = f"{format_size(slowed_after)} of {op}s"
         findings.insert(0, _about_drop(drop, after, speed_of.get(drop.op), is_undecided=bool(latest)))
-    has_spent_credit = any(finding.code.startswith("slowed") for finding in findings)
-    if volume and not has_spent_credit and seconds < sustained.CREDIT_SECONDS:
+    has_spent_credit = drop and not drop.is_since_screening and findings[0].code != "unsteady-drive"
+    if volume and not has_spent_credit and sum(sample.spent_seconds for sample in held) < sustained.CREDIT_SECONDS:
         speed = None
-        findings.insert(0, _on_credit(volume, sum(sample.spent_seconds for sample in run.samples)))
-    return Lasting(speeds, speed, over_bytes or None, slowed_after, bool(latest), tuple(findings))
+        findings.insert(0, _on_credit(volume, measured_seconds))
+    is_undecided = bool(latest) and slowed_after is not None
+    return Lasting(speeds, speed, over_bytes or None, slowed_after, is_undecided, tuple(findings))

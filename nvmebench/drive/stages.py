@@ -14,7 +14,7 @@ from nvmebench.drive.candidates import (
 )
 from nvmebench.drive.conclusion import ALTERNATIVE_STAGE
 from nvmebench.drive.drops import EARLY_STAGES, Drop, after_drops, since_last_drop
-from nvmebench.drive.job_scale import COMMON_WRITTEN_BYTES, JOB_TRIALS
+from nvmebench.drive.job_scale import JOB_TRIALS, common_written_bytes
 from nvmebench.drive.plan import DEFAULT_SECONDS, MAX_WRITE_BUDGET, TransferCosts
 from nvmebench.drive.preparation import DECIDING_STAGES, SUSTAINED_SHARE, SearchSpec, prepare
 from nvmebench.drive.sizing import CREDIT_STAGE, Sizing, size_after
@@ -74,12 +74,14 @@ class _Stages:
             self._trials = _TRIALS_EACH_IF_LIMITED * len(self._entrants)
         # Of all that follows the screening.
         self._size = sizing.confirmation
+        self._run_bytes = common_written_bytes(costs.workload) * spec.limits.drives
         spare = session.left_after("calibrate", huge_pages.STAGE)
         self._for_stream = sizing.for_stream.at_least(spare.scaled(SUSTAINED_SHARE) if spec.sustain else NOTHING)
         self._forecast = self._expected_cost().at_most(spare)
         self._unannounced = (spare - self._forecast.scaled(_FORECAST_MARGIN)).at_least(NOTHING)
         self._spare = spare - self._for_stream - sizing.for_files
         self._for_comparisons = NOTHING
+        self._may_be_on_credit = spec.has_long_credit
 
     def _candidates_at(self, size: SampleSize, *stages: str) -> list[Candidate]:
         return candidates_of(
@@ -147,11 +149,11 @@ class _Stages:
         spec, job, drops = self._spec, self._spec.limits.job, self._size.drops
         if not (job or spec.sustain):
             return None
-        steady_seconds = sustained.CREDIT_SECONDS if spec.has_long_credit and not drops else sustained.CACHE_SECONDS
+        steady_seconds = sustained.CREDIT_SECONDS if self._may_be_on_credit else sustained.CACHE_SECONDS
         return sustained.Length(
             stream_bytes=job.stream_bytes * self._costs.ranks if job and (job.is_known or not drops) else 0,
             is_promised=bool(job and job.is_known),
-            run_bytes=COMMON_WRITTEN_BYTES * spec.limits.drives,
+            run_bytes=self._run_bytes,
             steady_seconds=steady_seconds if spec.sustain else None,
         )
 
@@ -190,6 +192,7 @@ class _Stages:
             f"Deciding again at that speed. Limits: {session.budget}."
         )
         session.samples = after_drops(session.samples, size.drops)
+        self._may_be_on_credit &= drop.is_since_screening
         self._size, self._for_stream, self._unannounced = size, trial.scaled(sustained.MIN_ROUNDS), NOTHING
         return True
 
@@ -233,9 +236,7 @@ class _Stages:
         if not self._size.stream:
             trial = replace(trial, seconds=trial.seconds * _STREAM_TIME_SHARE)
         # The stream takes what the rest leaves unwritten, as far as the time lasts.
-        stream_bytes = max(
-            self._for_stream.written_bytes, COMMON_WRITTEN_BYTES * spec.limits.drives - cost.written_bytes
-        )
+        stream_bytes = max(self._for_stream.written_bytes, self._run_bytes - cost.written_bytes)
         return cost + trial.scaled(max(0, trial.times_in(Budget(spare.seconds - cost.seconds, stream_bytes))))
 
     def _announce(self) -> None:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from nvmebench.aio_setting import Setting
-from nvmebench.drive.drops import EARLY_STAGES, Drop, find_drop, may_be_dropping, since_last_fall
+from nvmebench.drive.drops import EARLY_STAGES, READ_BACK_STAGE, Drop, find_drop, may_be_dropping, since_last_fall
 from nvmebench.drive.plan import TransferCosts
 from nvmebench.search.budget import NOTHING, Budget
 from nvmebench.search.samples import Request, Sample, SampleSize, in_stages
 from nvmebench.search.session import Session
 
-STAGE, READ_BACK_STAGE = "sustain", "read-back"
+STAGE = "sustain"
 # A round is one sample of each direction. The fewest give a speed; a stream tries for the second number, and its
 # samples grow so that it needs no more than the third.
 _FEWEST_ROUNDS, MIN_ROUNDS, _MAX_ROUNDS = 3, 6, 200

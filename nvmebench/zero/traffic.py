@@ -27,7 +27,8 @@ def step_traffic(layout: Layout, states_in_ram_bytes: int = 0) -> tuple[Traffic,
         reads = sum(params[name] * count for name, count in Fetching(layout).steady_state.reads.items())
         written = sum(layout.written_params.values())
         per_wait = max(1, min(job.param_buffers, len(params)))
-        traffic.append(Traffic("parameters", reads, written, _typical(params.values()), per_wait))
+        sizes = params.values()
+        traffic.append(Traffic("parameters", reads, written, _typical(sizes), per_wait, files_bytes=sum(sizes)))
     if layout.pieces and (moved := layout.pieces.total_bytes - states_in_ram_bytes):
         traffic.append(Traffic("states", 0, moved, layout.pieces.elements * FP32_BYTES, job.states, overlapped=True))
     if layout.state_files:

@@ -48,6 +48,14 @@ def test_values_between_equally_fast_ones_are_kept_without_another_sweep(tmp_pat
     assert "the sweep found nothing clearly faster" in result.gain
 
 
+def test_noise_in_the_screening_replaces_no_values(tmp_path):
+    run = store_run(tmp_path / "run", drives.search(drives.Drive(0, noise=0.2)))
+    config = tmp_path / "c.json"
+    for own in drives.GRID[::16]:
+        write_json(config, zero3("/mnt/nvme", aio=own.as_dict()))
+        assert apply_settings(run, config, deepspeed_version="0.20.4", fresh=True).aio == own
+
+
 def test_values_below_all_that_were_measured_are_replaced_without_a_figure(tmp_path):
     result = applied(tmp_path, drives.Drive, {"block_size": 4 * KIB, "queue_depth": 1})
     assert (result.aio, "which the run did not measure" in result.gain) == (DEFAULTS, True)

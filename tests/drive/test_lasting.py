@@ -7,14 +7,13 @@ import pytest
 from nvmebench import apply_settings, check_config
 from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.drive.preparation import search_spec
-from nvmebench.host.drives import Disk
 from nvmebench.units import GIB, KIB, MIB
 from nvmebench.workload import Traffic, Workload
-from tests.support import drives
+from tests.support import cli, drives
 from tests.support.drives import search
 from tests.support.jobs import write_json, zero3
 from tests.support.released import conclude_stored
-from tests.support.runs import place, store_run
+from tests.support.runs import cloud_place, store_run
 
 
 def job_of(step_bytes):
@@ -219,11 +218,71 @@ def test_a_thorough_sweep_outlasts_a_larger_cache(tmp_path):
 
 @pytest.mark.parametrize(("kind", "is_known"), [(drives.Drive, False), (drives.SpentCredit, True)])
 def test_a_cloud_volume_has_a_lasting_speed_only_once_its_credit_was_seen_to_end(tmp_path, kind, is_known):
-    volume = replace(place().drive, disks=(Disk("nvme1n1", "Amazon Elastic Block Store"),))
     outcome = search(kind(0, noise=0.02), time_may_grow=True, has_long_credit=True)
-    conclusion = concluded(tmp_path, outcome, places=[place(drive=volume)])
+    conclusion = concluded(tmp_path, outcome, places=[cloud_place()])
     assert (conclusion.best.sustained_bytes_per_second is not None) == is_known
     assert ("perhaps on burst credit" in conclusion.report().remarks[0]) != is_known
     checked = check_config(write_json("c.json", zero3(tmp_path)), model="125M", best=tmp_path / "run")
     assert (checked.estimates.io_seconds_per_step is not None) == is_known
     assert any("may not last" in reason for reason in checked.not_checked) != is_known
+
+
+def test_a_cache_that_only_answers_for_small_files_is_not_taken_for_spent_credit(tmp_path):
+    class HostCache(drives.Drive):
+        def speed(self, setting, op, size):
+            return self.top * (2 if size <= 64 * MIB else 0.5)
+
+    outcome = search(HostCache(0, noise=0.02), time_may_grow=True, has_long_credit=True)
+    best = concluded(tmp_path, outcome, places=[cloud_place()]).best
+    assert best.read_bytes_per_second == pytest.approx(HostCache.top / 2, rel=0.05)
+    assert (best.sustained_bytes_per_second, best.may_be_a_burst) == (None, True)
+    assert any("a cache answered" in finding.seen for finding in best.findings)
+
+
+def test_a_run_without_a_stream_has_no_lasting_speed_for_a_cloud_volume_either(tmp_path):
+    assert concluded(tmp_path, search(drives.Drive(0), job=None), places=[cloud_place()]).best.may_be_a_burst
+
+
+def test_a_job_that_hardly_writes_does_not_read_terabytes_to_fill_a_write_cache(tmp_path):
+    lora = Traffic("parameters", 4 * GIB, 20 * MIB, 16 * MIB, 5, files_bytes=2 * GIB)
+    workload = Workload("job", (lora,), derived=True)
+
+    class WritesLittle(drives.Plateau):
+        def sample(self, request, *limits):
+            sample = super().sample(request, *limits)
+            unwritten = sample.moved_bytes - request.repeats * workload.pass_bytes("write", request.size_bytes)
+            return replace(sample, written_bytes=sample.written_bytes - unwritten) if request.op == "write" else sample
+
+    stream = stage(search(WritesLittle(0, noise=0.02), workload=workload, seconds=3600), "sustain")
+    assert 2 * GIB < sum(sample.moved_bytes for sample in stream if sample.request.op == "read") < 10 * GIB
+
+
+def test_parameters_that_are_read_twice_in_a_step_count_once_among_the_files(tmp_path):
+    config = write_json("c.json", zero3(tmp_path, {"device": "nvme", "nvme_path": str(tmp_path), "max_in_cpu": 0}))
+    said = cli.run(
+        "sweep", tmp_path, "--config", config, "--model", "1B", "--lora", 8, "--ranks", 1, "--dry-run"
+    ).stdout
+    # A billion parameters of two bytes, and a little for the adapters' states.
+    assert 1.7 < float(said.partition("swaps to ")[2].partition(" GiB of files")[0]) < 2.1
+
+
+def test_a_slow_read_back_is_no_part_of_the_stream(tmp_path):
+    outcome = search(drives.Drive(0, noise=0.02))
+    over_bytes = concluded(tmp_path / "even", outcome).best.sustained_over_bytes
+    for number in (-1, -2, -4):
+        assert outcome.journal[number].request.op == "read"
+        outcome.journal[number] = replace(outcome.journal[number], seconds=1.3 * outcome.journal[number].seconds)
+    assert concluded(tmp_path, outcome).best.sustained_over_bytes == over_bytes
+
+
+def test_a_released_thorough_run_whose_cache_filled_keeps_its_verdict(tmp_path):
+    """Its plan has no job, and it never decided again."""
+
+    class Filling(drives.TwentyPercent):
+        def condition(self, op):
+            return 1.0 if self.written < 30 * GIB else 0.3
+
+    outcome = search(Filling(0, noise=0.02), job=None, sustain=True, seconds=1200, write_bytes=256 * GIB)
+    outcome.journal[:] = [one for one in outcome.journal if not one.request.drops and one.request.stage != "credit"]
+    best = concluded(tmp_path, outcome, sustain=True).best
+    assert (best.verdict, best.may_be_a_burst, "sustained-slower" in codes_of(best)) == ("improved", True, True)

@@ -24,7 +24,7 @@ from nvmebench.search.session import Session
 from nvmebench.units import GIB, MIB
 from tests.support import cli, drives
 from tests.support.released import conclude_stored, copy_run, edit_json
-from tests.support.runs import HEALTH, place, store_recheck, store_run
+from tests.support.runs import HEALTH, cloud_place, place, store_recheck, store_run
 
 
 def sweep_at(bytes_per_second, path="/mnt/nvme", folder="sweep", places=None, gain=1, **spec):
@@ -111,6 +111,14 @@ def test_a_loss_with_another_cause_is_inconclusive(options, reason):
 def test_a_loss_too_large_for_its_excuse_is_slower(options):
     best, _ = rechecked(sweep_at(2 * GIB, gain=2, huge_pages=True, io_bytes=32 * MIB), 1 / 8, **options)
     assert (best.verdict, best.reason) == ("slower", None)
+
+
+def test_a_cloud_volume_that_may_have_spent_its_credit_since_is_not_called_slower():
+    places = [cloud_place()]
+    run = sweep_at(GIB, places=places)
+    spent, unchanged = (rechecked(run, share, folder=str(share), places=places)[0] for share in (1 / 8, 1))
+    assert (spent.verdict, "burst credit" in spent.reason, unchanged.verdict) == ("inconclusive", True, "same")
+    assert spent.may_be_a_burst and unchanged.may_be_a_burst
 
 
 def test_better_memory_than_a_released_runs_is_not_taken_for_a_faster_drive():
@@ -211,7 +219,7 @@ def test_a_released_run_says_what_it_leaves_uncertain():
     now = place(drive=replace(place().drive, disks=(Disk("nvme0n1", firmware="A1"),)), health=(HEALTH,))
     best, _ = rechecked(copy_run("sweep"), 1, places=[now])
     said = " ".join(map(str, best.findings))
-    assert "measured in one process" in said and "did not store the firmware or the health log" in said
+    assert "has no stream" in said and "did not store the firmware or the health log" in said
 
 
 @pytest.mark.parametrize(

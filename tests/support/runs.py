@@ -32,6 +32,10 @@ def place(rank=0, host="node", path="/mnt/nvme", **changes):
     return replace(RankInfo(rank, host, path, drive, 64 * GIB, None, 65536, None, 16), **changes)
 
 
+def cloud_place():
+    return place(drive=replace(place().drive, disks=(Disk("nvme1n1", "Amazon Elastic Block Store"),)))
+
+
 def store_run(folder, outcome, grid=GRID, places=None, samples=None, **changes):
     session = outcome.session
     places = places or [place(rank) for rank in range(session.model.ranks)]

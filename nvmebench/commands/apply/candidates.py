@@ -8,7 +8,7 @@ from typing import Any
 from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.arguments import StrPath
 from nvmebench.change import Change
-from nvmebench.commands.apply.gain import estimated_share, is_below_the_grid
+from nvmebench.commands.apply.gain import estimated_share, is_below_the_grid, is_slower
 from nvmebench.commands.best import JobBest
 from nvmebench.commands.recommendation import Recommendation
 from nvmebench.config.document import AT_RUN_TIME
@@ -86,11 +86,9 @@ def _keep_unmeasured(
             )
             notes.append(Finding("note", "aio.block_size", seen, code="gds-block-size-kept"))
             values["block_size"] = own.block_size
-    if not best or own == replace(DEFAULTS, **values) or own.on_libaio.key in best.slower:
+    if not best or own == replace(DEFAULTS, **values) or is_slower(best, own) or is_below_the_grid(best, own):
         return values, notes
     share = estimated_share(best, own)
-    if is_below_the_grid(best, own) or (share and share * WORTHWHILE_RATIO <= 1):
-        return values, notes
     # After a drop, a run may end without a verdict and without any speeds to compare.
     is_undecided = best.verdict == "unconfirmed" and best.slowed_after_bytes is not None
     if (best.verdict == "no-gain" or is_undecided) and set(own_aio) - {"use_gds"}:

@@ -23,10 +23,12 @@ def _is_within(setting: Setting, other: Setting) -> bool:
     return all(map(operator.le, own, others))
 
 
-def _neighbours(best: Best, own: Setting) -> tuple[list[Setting], list[Setting]]:
-    """The measured settings that lie below `own`, and those above it."""
-    measured = list(map(Setting.from_key, best.speed_ratios))
-    return [one for one in measured if _is_within(one, own)], [one for one in measured if _is_within(own, one)]
+def _neighbours(best: Best, own: Setting) -> tuple[Setting | None, Setting | None]:
+    """The nearest measured setting that lies below `own`, and the nearest above it."""
+    own = own.on_libaio
+    nearest = sorted(map(Setting.from_key, best.speed_ratios), key=lambda one: (octaves_between(one, own), one))
+    below = next((one for one in nearest if _is_within(one, own)), None)
+    return below, next((one for one in nearest if _is_within(own, one)), None)
 
 
 def is_below_the_grid(best: Best, own: Setting) -> bool:
@@ -35,22 +37,23 @@ def is_below_the_grid(best: Best, own: Setting) -> bool:
 
 
 def estimated_share(best: Best, own: Setting) -> float | None:
-    """The speed of `own` over the chosen setting's, by its nearest measured neighbours on either side.
+    """The speed of `own` over the chosen setting's. Only a neighbour below it can vouch for it."""
+    below, above = _neighbours(best, own)
+    return geometric_mean(best.speed_ratios[one.key] for one in (below, above) if one) if below else None
 
-    None without a neighbour below it, since then none vouches for it.
-    """
-    own, (below, above) = own.on_libaio, _neighbours(best, own)
-    if not below:
-        return None
-    nearest = (min(side, key=lambda one: (octaves_between(one, own), one)) for side in (below, above) if side)
-    return geometric_mean(best.speed_ratios[one.key] for one in nearest)
+
+def is_slower(best: Best, own: Setting) -> bool:
+    """An estimate alone may be noise, so a neighbour must also have been clearly slower than the chosen setting."""
+    share = estimated_share(best, own)
+    has_slow_neighbour = any(one and one.key in best.slower for one in _neighbours(best, own))
+    return own.on_libaio.key in best.slower or bool(share and share * WORTHWHILE_RATIO <= 1 and has_slow_neighbour)
 
 
 def _of_aio(best: Best, before: Setting, after: Setting) -> str:
     if before == after:
-        share = 1.0 if before == best.aio else estimated_share(best, before)
-        is_level = share is not None and share * WORTHWHILE_RATIO > 1 and best.verdict != "unconfirmed"
-        return f"keeps {before}" + (", since the sweep found nothing clearly faster" if is_level else "")
+        is_level = best.verdict == "no-gain" and estimated_share(best, before) and not is_slower(best, before)
+        is_fastest = is_level or (before == best.aio and best.verdict != "unconfirmed")
+        return f"keeps {before}" + (", since the sweep found nothing clearly faster" if is_fastest else "")
     gains = [
         (best.aio, best.gain if best.verdict == "improved" else None),
         *((a.aio, a.gain) for a in best.alternatives),
@@ -59,9 +62,10 @@ def _of_aio(best: Best, before: Setting, after: Setting) -> str:
     if confirmed and best.baseline and best.baseline.aio == before:
         return f"swaps {confirmed} as fast with {after}"
     old, new = estimated_share(best, before), estimated_share(best, after)
-    if old and new:
+    if old and new and is_slower(best, before):
         return f"swaps an estimated {new / old:.2f}× as fast with {after} as with {before}"
-    return f"has {after} in place of {before}, which the run did not measure"
+    unknown = "did not find clearly slower" if old else "did not measure"
+    return f"has {after} in place of {before}, which the run {unknown}"
 
 
 def _gains(best: Best | None, before: Job, after: Job, env: Sequence[str], repairs_checkpoints: bool) -> Iterator[str]:

@@ -154,8 +154,8 @@ def conclude(run: Run[OptimizePlan]) -> Conclusion[OptimizePlan, OptimizeResult]
     best = OptimizeResult(
         **{**vars(decision.best), "verdict": verdict, "key": key, "findings": findings},
         aio=candidate.job.aio,
-        read_bytes_per_second=plan.drive.read_bytes_per_second,
-        write_bytes_per_second=plan.drive.write_bytes_per_second,
+        read_bytes_per_second=None if plan.drive.may_be_a_burst else plan.drive.read_bytes_per_second,
+        write_bytes_per_second=None if plan.drive.may_be_a_burst else plan.drive.write_bytes_per_second,
         workload=plan.drive.workload,
         changes=tuning.changes,
         env=tuning.env,

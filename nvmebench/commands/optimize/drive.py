@@ -32,6 +32,7 @@ def speeds_in(recommended: Recommendation, own: Setting) -> DriveSpeeds:
         read_bytes_per_second=best.read_bytes_per_second if best else None,
         write_bytes_per_second=best.write_bytes_per_second if best else None,
         workload=best.workload if best else {},
+        may_be_a_burst=bool(best and best.may_be_a_burst),
     )
 
 

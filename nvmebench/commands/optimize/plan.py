@@ -32,6 +32,8 @@ class DriveSpeeds:
     write_bytes_per_second: float | None = None
     # What those were measured with, as best.json has it.
     workload: dict[str, Any] = field(default_factory=dict)
+    # Such speeds still guide the search, but the result does not pass them on.
+    may_be_a_burst: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,7 @@ from nvmebench.commands.recheck.speeds import (
     typical_speed,
     whole_rounds,
 )
-from nvmebench.drive.best import GdsOutcome
+from nvmebench.drive.best import LASTING_UNKNOWN, GdsOutcome
 from nvmebench.drive.drive_limit import read_limit
 from nvmebench.drive.gds_mode import mode_of_run
 from nvmebench.drive.quality import counter_findings, drive_counter_findings, foreign_share
@@ -82,6 +82,13 @@ def doubts_of_loss(
         yield Finding("warning", "burst credit", seen, _NEXT, code=ON_CREDIT)
 
 
+def _excuses_from_reference(plan: RecheckPlan) -> list[Finding]:
+    """A cloud volume that has spent its credit is far slower than it was on it, and yet healthy."""
+    seen = "The reference may have run on a cloud volume's burst credit, which can be spent by now."
+    on_credit = (warning for warning in plan.reference.warnings if warning.code == LASTING_UNKNOWN)
+    return [Finding("warning", "burst credit", seen, warning.fix, code=ON_CREDIT) for warning in on_credit]
+
+
 def _excused_slowdown(doubt: Finding, foreign_share: float) -> float:
     """How many times as slow this can make a good drive seem. Other traffic also takes its own bytes' time."""
     if doubt.code in BUSY_CODES:
@@ -92,9 +99,13 @@ def _excused_slowdown(doubt: Finding, foreign_share: float) -> float:
 def reference_findings(plan: RecheckPlan, places: Sequence[RankInfo], *, has_limit: bool) -> Iterator[Finding]:
     reference = plan.reference
     for warning in reference.warnings:
-        yield Finding("warning", "reference", f"The reference had a warning: {warning.seen}", code="reference-warned")
+        if warning.code == LASTING_UNKNOWN:  # That is as true of today's speeds.
+            yield warning
+        else:
+            seen = f"The reference had a warning: {warning.seen}"
+            yield Finding("warning", "reference", seen, code="reference-warned")
     if reference.rounds < MIN_ROUNDS:
-        seen = "The reference was measured in one process, so the interval also allows for that one's luck."
+        seen = "The reference has no stream, so the interval also allows for the luck of its one measurement."
         yield Finding("note", "reference", seen, _NEXT, code="reference-one-process")
     if reference.on_huge_pages and not reference.got_huge_pages:
         seen = "The reference may or may not have got huge pages, and they can change a speed."
@@ -151,6 +162,7 @@ class Judgement:
             too_few = f"Only {self.rounds} of the {MIN_ROUNDS} rounds that it takes were measured."
             return "inconclusive", self._plan.skipped_because or too_few
         verdict = judge(ratios, self._tolerance)
+        doubts = [*doubts, *(_excuses_from_reference(self._plan) if verdict == "slower" else ())]
         reference, excused = self._plan.reference, max((_excused_slowdown(one, foreign) for one in doubts), default=1)
         if any(ratio.high * excused < 1 - self._tolerance for ratio in ratios.values()):
             return "slower", None

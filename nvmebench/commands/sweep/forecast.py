@@ -9,7 +9,7 @@ from nvmebench.config.launchers.found import LauncherOptions
 from nvmebench.config.launchers.locate import open_config
 from nvmebench.drive.candidates import candidates_of
 from nvmebench.drive.gds import COMPARISONS, PROCESS_PAIRS
-from nvmebench.drive.job_scale import COMMON_WRITTEN_BYTES, JOB_TRIALS
+from nvmebench.drive.job_scale import JOB_TRIALS, common_written_bytes
 from nvmebench.drive.plan import FAST_BYTES_PER_SECOND, MAX_WRITE_BUDGET, AioPlan, JobScale
 from nvmebench.drive.sizing import SMALL_PASS_BYTES, round_transfer_size
 from nvmebench.drive.workers.context import RunContext
@@ -19,6 +19,7 @@ from nvmebench.search.confirm import RESERVED_PAIRS
 from nvmebench.search.grid import ROUNDS
 from nvmebench.search.race import screening_samples, trials_for
 from nvmebench.units import GIB, counted, format_duration, format_size
+from nvmebench.workload import OPS
 from nvmebench.zero.checks import job_findings
 from nvmebench.zero.estimate import Machine
 from nvmebench.zero.job import Job
@@ -57,10 +58,14 @@ def forecast(plan: AioPlan) -> Forecast:
     ) * plan.ranks
     read = (trials + screened) * workload.pass_bytes("read", each_bytes) * plan.ranks
     if job := limits.job:
-        written += (JOB_TRIALS * workload.pass_bytes("write", limits.io_bytes or job.pass_bytes)) * plan.ranks
+        deciding = {op: JOB_TRIALS * workload.pass_bytes(op, limits.io_bytes or job.pass_bytes) for op in OPS}
+        written += deciding["write"] * plan.ranks
+        read += max(0, deciding["read"] - deciding["write"]) * plan.ranks
         written += job.working_set_bytes * plan.ranks
         if "write" in workload.weights:
-            written = max(written + job.stream_bytes * plan.ranks, COMMON_WRITTEN_BYTES * limits.drives)
+            stream = max(job.stream_bytes * plan.ranks, common_written_bytes(workload) * limits.drives - written)
+            written += stream
+            read += int(stream * max(0, workload.weights.get("read", 0) / workload.weights["write"] - 1))
         else:
             read += job.stream_bytes * plan.ranks
     written = budget if plan.sustain and "write" in workload.weights else min(budget, written)
