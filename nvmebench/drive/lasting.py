@@ -108,8 +108,9 @@ def read_lasting(run: Run[A], key: str) -> Lasting:
     """`key` is the chosen setting."""
     plan, drops = run.plan, drops_in(run.samples)
     volume, measured_seconds = cloud_volume(run.places), sum(sample.spent_seconds for sample in run.samples)
-    if not (plan.limits.job or plan.sustain):
-        return Lasting({}, None, None, None, False, (_on_credit(volume, measured_seconds),) if volume else ())
+    if not (run.samples and (plan.limits.job or plan.sustain)):
+        on_credit = (_on_credit(volume, measured_seconds),) if volume and run.samples else ()
+        return Lasting({}, None, None, None, False, on_credit)
     samples = after_drops(run.samples, drops)
     held, latest = sustained.lasting_samples(samples, key), find_drop(samples, key)
     drop = latest or (_drop_followed(run.samples, drops - 1) if drops else None)

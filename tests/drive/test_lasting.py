@@ -239,6 +239,10 @@ def test_a_cache_that_only_answers_for_small_files_is_not_taken_for_spent_credit
     assert any("a cache answered" in finding.seen for finding in best.findings)
 
 
+def test_a_run_that_is_about_to_start_is_not_warned_of_what_it_has_not_measured(tmp_path):
+    assert codes_of(concluded(tmp_path, search(drives.Drive(0)), places=[cloud_place()], samples=[]).best) == set()
+
+
 def test_a_run_without_a_stream_has_no_lasting_speed_for_a_cloud_volume_either(tmp_path):
     assert concluded(tmp_path, search(drives.Drive(0), job=None), places=[cloud_place()]).best.may_be_a_burst
 
