@@ -1,6 +1,7 @@
-"""Reported speeds and gains over the true ones, on throttled loop devices. Needs root; takes about six minutes.
+"""Reported speeds and gains over the true ones, on throttled loop devices. Needs root; takes about 13 minutes.
 
 The truth is the same setting's `aio_handle` calls, back to back for four seconds, on the same kind of pages.
+Its tensor has the size of a job's: one of a few MiB would lie only partly on huge pages, and need more requests.
 """
 
 import json
@@ -28,6 +29,7 @@ for call in (handle.sync_pwrite, handle.sync_pread):
 os.unlink(sys.argv[1])
 os._exit(0)
 """
+TENSOR_BYTES = 256 * MIB
 CLOUD, REQUESTS = (3000, 125 * MIB), (500, None)
 CASES = [
     (CLOUD, []),
@@ -41,7 +43,7 @@ CASES = [
 
 
 def true_speeds(drive: Any, best: dict[str, Any], key: str) -> dict[str, float]:
-    words = (*drive.prefix, sys.executable, "-c", STREAM, drive.path / "truth", key, best["workload"]["size_bytes"])
+    words = (*drive.prefix, sys.executable, "-c", STREAM, drive.path / "truth", key, TENSOR_BYTES)
     printed = timed(*words, env=best["env"])[1].split()[-2:]
     return dict(zip(("write", "read"), map(float, printed), strict=True))
 
