@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.common import NVMEBENCH, timed, work_folder
+from nvmebench.drive.job_scale import TENSOR_BYTES
 from nvmebench.units import KIB, MIB
 from tests.support.jobs import write_json, zero3
 from tests.support.throttled import throttled_drive
@@ -29,7 +30,6 @@ for call in (handle.sync_pwrite, handle.sync_pread):
 os.unlink(sys.argv[1])
 os._exit(0)
 """
-TENSOR_BYTES = 256 * MIB
 CLOUD, REQUESTS = (3000, 125 * MIB), (500, None)
 CASES = [
     (CLOUD, []),

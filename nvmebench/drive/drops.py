@@ -14,6 +14,7 @@ from nvmebench.workload import OPS
 EARLY_STAGES = ("calibrate", huge_pages.STAGE, *SEARCH_STAGES)
 # It checks the stream's last writes, and has no writes between its reads.
 READ_BACK_STAGE = "read-back"
+_UNLIKE_A_JOB = (*EARLY_STAGES, READ_BACK_STAGE)
 # A drop leaves this share of the speed at most, for so many seconds of samples at least.
 _DROP_RATIO, _DROP_SECONDS = 0.7, 2.0
 # A lesser fall changes no decision, but the speed has not held across it.
@@ -70,13 +71,16 @@ def _fall_in(series: Sequence[Sample], ratio: float, seconds: float) -> Drop | N
     return Drop(series[-1].request.key, series[cut], before, after, is_since_screening) if has_fallen else None
 
 
+def at_job_size(samples: Sequence[Sample], key: str) -> list[Sample]:
+    """One setting's good samples that show what a job would get."""
+    return [s for s in samples if s.request.key == key and s.request.stage not in _UNLIKE_A_JOB and not s.error]
+
+
 def _series(samples: Sequence[Sample], key: str, op: str) -> list[Sample]:
     """One setting's samples at the job's size. The run's first come before them, since a drop may be older still."""
     good = [sample for sample in samples if sample.request.op == op and not sample.error]
     opening = [] if drops_in(samples) else in_stages(good, *SEARCH_STAGES)[:_OPENING_SAMPLES]
-    return opening + [
-        s for s in good if s.request.key == key and s.request.stage not in (*EARLY_STAGES, READ_BACK_STAGE)
-    ]
+    return opening + at_job_size(good, key)
 
 
 def find_drop(samples: Sequence[Sample], key: str) -> Drop | None:

@@ -1,7 +1,7 @@
 """What a run says of the speed that lasts: the stream's speeds, the bytes that they held for, and any drop before."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
@@ -26,13 +26,13 @@ _RECOVERED_SHARE = 0.85
 @dataclass(frozen=True)
 class Lasting:
     # By op, with a 95% interval. Empty without a stream.
-    speeds: dict[str, tuple[float, Interval | None]]
-    bytes_per_second: float | None
-    over_bytes: int | None
-    slowed_after_bytes: int | None
+    speeds: dict[str, tuple[float, Interval | None]] = field(default_factory=dict)
+    bytes_per_second: float | None = None
+    over_bytes: int | None = None
+    slowed_after_bytes: int | None = None
     # The drive slowed down after the verdict, and the run did not decide again.
-    is_undecided: bool
-    findings: tuple[Finding, ...]
+    is_undecided: bool = False
+    findings: tuple[Finding, ...] = ()
 
     @property
     def speed_fields(self) -> dict[str, Any]:
@@ -108,9 +108,10 @@ def read_lasting(run: Run[A], key: str) -> Lasting:
     """`key` is the chosen setting."""
     plan, drops = run.plan, drops_in(run.samples)
     volume, measured_seconds = cloud_volume(run.places), sum(sample.spent_seconds for sample in run.samples)
-    if not (run.samples and (plan.limits.job or plan.sustain)):
-        on_credit = (_on_credit(volume, measured_seconds),) if volume and run.samples else ()
-        return Lasting({}, None, None, None, False, on_credit)
+    if not run.samples:
+        return Lasting()
+    if not (plan.limits.job or plan.sustain):
+        return Lasting(findings=(_on_credit(volume, measured_seconds),) if volume else ())
     samples = after_drops(run.samples, drops)
     held, latest = sustained.lasting_samples(samples, key), find_drop(samples, key)
     drop = latest or (_drop_followed(run.samples, drops - 1) if drops else None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from nvmebench.aio_setting import Setting
-from nvmebench.drive.drops import EARLY_STAGES, READ_BACK_STAGE, Drop, find_drop, may_be_dropping, since_last_fall
+from nvmebench.drive.drops import READ_BACK_STAGE, Drop, at_job_size, find_drop, may_be_dropping, since_last_fall
 from nvmebench.drive.plan import TransferCosts
 from nvmebench.search.budget import NOTHING, Budget
 from nvmebench.search.samples import Request, Sample, SampleSize, in_stages
@@ -74,9 +74,8 @@ def lasting_samples(samples: Sequence[Sample], key: str) -> list[Sample]:
     longest = max(_unbroken_parts(recent, key), key=len, default=[])
     if _rounds(longest) >= _FEWEST_ROUNDS:
         return longest
-    own = (s for s in recent if s.request.key == key and s.request.stage not in (*EARLY_STAGES, READ_BACK_STAGE))
     has_fallen = find_drop(samples, key) or (longest and len(recent) < len(samples))
-    return [sample for sample in own if not sample.error] if has_fallen else []
+    return at_job_size(recent, key) if has_fallen else []
 
 
 def round_requests(session: Session, size: SampleSize, key: str, stage: str, number: int) -> list[Request]:
