@@ -12,12 +12,11 @@ from nvmebench.drive import finals, huge_pages, sustained
 from nvmebench.drive.best import UNLIKE_A_JOB, Alternative, Best, GdsOutcome, Measured
 from nvmebench.drive.candidates import candidates_of, groups_of, indistinct_depths
 from nvmebench.drive.drive_limit import read_limit, unprobed_findings
-from nvmebench.drive.drops import READ_BACK_STAGE, drops_in, since_last_drop
+from nvmebench.drive.drops import CREDIT_STAGE, READ_BACK_STAGE, drops_in, since_last_drop
 from nvmebench.drive.gds_mode import mode_of_run
 from nvmebench.drive.lasting import Lasting, read_lasting
 from nvmebench.drive.plan import A, AioPlan, T, TransferPlan
 from nvmebench.drive.quality import confirmation_findings, counter_findings, lagging_ranks, noise_and_drift
-from nvmebench.drive.sizing import CREDIT_STAGE
 from nvmebench.findings import Finding
 from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
 from nvmebench.runs.best import Result

@@ -14,7 +14,9 @@ from nvmebench.workload import OPS
 EARLY_STAGES = ("calibrate", huge_pages.STAGE, *SEARCH_STAGES)
 # It checks the stream's last writes, and has no writes between its reads.
 READ_BACK_STAGE = "read-back"
-_UNLIKE_A_JOB = (*EARLY_STAGES, READ_BACK_STAGE)
+# After a drop, it shows whether the drive now has a limit.
+CREDIT_STAGE = "credit"
+_UNLIKE_A_JOB = (*EARLY_STAGES, READ_BACK_STAGE, CREDIT_STAGE)
 # A drop leaves this share of the speed at most, for so many seconds of samples at least.
 _DROP_RATIO, _DROP_SECONDS = 0.7, 2.0
 # A lesser fall changes no decision, but the speed has not held across it.
@@ -26,13 +28,17 @@ _OPENING_SAMPLES = 5
 
 @dataclass(frozen=True)
 class Drop:
-    # The setting whose samples showed it.
+    # The setting whose samples showed it. Other settings' samples, and writing the files, may lie between the two.
     key: str
+    last_fast: Sample
     first_slow: Sample
     bytes_per_second_before: float
     bytes_per_second_after: float
-    # Only the screening's small transfers were faster, and a cache may have answered those.
-    is_since_screening: bool
+
+    @property
+    def is_since_screening(self) -> bool:
+        """Only the screening's small transfers were faster, and a cache may have answered those."""
+        return self.last_fast.request.stage in EARLY_STAGES
 
     @property
     def op(self) -> str:
@@ -67,8 +73,7 @@ def _fall_in(series: Sequence[Sample], ratio: float, seconds: float) -> Drop | N
         return None
     before, after = median(speeds[:cut]), median(speeds[cut:])
     has_fallen = after <= ratio * before and median(speeds[-_MIN_SAMPLES:]) <= math.sqrt(ratio) * before
-    is_since_screening = series[cut - 1].request.stage in EARLY_STAGES
-    return Drop(series[-1].request.key, series[cut], before, after, is_since_screening) if has_fallen else None
+    return Drop(series[-1].request.key, series[cut - 1], series[cut], before, after) if has_fallen else None
 
 
 def at_job_size(samples: Sequence[Sample], key: str) -> list[Sample]:

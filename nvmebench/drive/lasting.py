@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from statistics import median
 from typing import Any
 
@@ -53,6 +54,12 @@ def _drop_followed(samples: Sequence[Sample], drops: int) -> Drop | None:
     before = after_drops(samples, drops)
     keys = dict.fromkeys(sample.request.key for sample in reversed(in_stages(before, "confirm", sustained.STAGE)))
     return next(filter(None, (find_drop(before, key) for key in keys)), None)
+
+
+def _bytes_around(drop: Drop, samples: Sequence[Sample], op: str) -> tuple[int, int]:
+    """What the run had written, or read, when the drive was last seen to be fast, and when it was first seen slow."""
+    totals = [0, *accumulate(sample.written_bytes if op == "write" else sample.moved_bytes for sample in samples)]
+    return totals[samples.index(drop.last_fast)], totals[samples.index(drop.first_slow) + 1]
 
 
 def _about_drop(drop: Drop, after: str, now: float | None, *, is_undecided: bool) -> Finding:
@@ -127,9 +134,9 @@ def read_lasting(run: Run[A], key: str) -> Lasting:
         fix = "Expect the sustained speed in training."
         findings.insert(0, Finding("warning", "sustained", seen, fix, code=SUSTAINED_SLOWER))
     elif drop:
-        before, op = run.samples[: run.samples.index(drop.first_slow)], plan.workload.streamed_op
-        slowed_after = sum(sample.written_bytes if op == "write" else sample.moved_bytes for sample in before)
-        after = f"{format_size(slowed_after)} of {op}s"
+        op = plan.workload.streamed_op
+        still_fast, slowed_after = _bytes_around(drop, run.samples, op)
+        after = f"between {format_size(still_fast)} and {format_size(slowed_after)} of {op}s"
         findings.insert(0, _about_drop(drop, after, speed_of.get(drop.op), is_undecided=bool(latest)))
     has_spent_credit = drop and not drop.is_since_screening and findings[0].code != "unsteady-drive"
     if volume and not has_spent_credit and sum(sample.spent_seconds for sample in held) < sustained.CREDIT_SECONDS:

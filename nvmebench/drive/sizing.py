@@ -10,7 +10,7 @@ from statistics import median
 
 from nvmebench.drive.best import DriveLimit
 from nvmebench.drive.drive_limit import MAX_READ_PASSES, steady_speeds
-from nvmebench.drive.drops import EARLY_STAGES, Drop, drops_in
+from nvmebench.drive.drops import CREDIT_STAGE, EARLY_STAGES, Drop, drops_in
 from nvmebench.drive.job_scale import JOB_TRIALS, SCREENING_SHARE
 from nvmebench.drive.messages import BATCH_SECONDS
 from nvmebench.drive.plan import REDUCED_TRIALS, Limits, TransferCosts
@@ -320,24 +320,30 @@ def size_streams(
 
 # In a pass that lasts this long, the credit that a limit grants between two samples hardly counts.
 _CREDIT_PROOF_SECONDS = 18 * BATCH_SECONDS
-CREDIT_STAGE = "credit"
+# One pass, after a rest in which a limit grants its credit.
+_RESTED = Stream(0.0, rest_seconds=BATCH_SECONDS)
 
 
 def size_after(drop: Drop, session: Session, costs: TransferCosts, size: SampleSize) -> SampleSize:
-    """The drive may now be under a limit, which shows if it is slower without pauses. Then samples become streams.
+    """The drive may now be under a limit, which shows if it is faster after a rest. Then samples become streams.
 
     It also holds transfers back so far that huge pages no longer help.
     """
     after, speed = replace(size, drops=size.drops + 1, huge_pages=False), drop.bytes_per_second_after
     if size.stream:
         return after
-    pass_seconds = costs.workload.pass_bytes(drop.op, size.size_bytes) * costs.ranks / speed
-    if pass_seconds < _CREDIT_PROOF_SECONDS:
+    pass_bytes = costs.workload.pass_bytes(drop.op, size.size_bytes) * costs.ranks
+    if pass_bytes / speed < _CREDIT_PROOF_SECONDS:
         streams = stream_size(_STREAMS[-1], size.size_bytes, costs, DriveLimit(), {drop.op: speed})
-        streams = replace(size, repeats=streams.repeats, stream=streams.stream)
-        probe = round_requests(session, streams, drop.key, CREDIT_STAGE, 0)
-        unpaused = session.take(next(request for request in probe if request.op == drop.op))
-        # Half of what credit would explain.
-        if not unpaused.error and unpaused.bytes_per_second < speed * pass_seconds / (pass_seconds + BATCH_SECONDS / 2):
-            return replace(after, repeats=streams.repeats, stream=streams.stream)
+        probes = round_requests(
+            session, replace(size, repeats=streams.repeats, stream=streams.stream), drop.key, CREDIT_STAGE, 0
+        )
+        probe = next(request for request in probes if request.op == drop.op)
+        unpaused, rested = session.take(probe), session.take(replace(probe, repeats=1, stream=_RESTED))
+        if not (unpaused.error or rested.error):
+            seconds = pass_bytes / unpaused.bytes_per_second
+            saved_seconds = seconds - pass_bytes / max(speed, rested.bytes_per_second)
+            # Credit would save a batch's time, or nearly all of a shorter pass. Half of that is taken as proof.
+            if saved_seconds > min(BATCH_SECONDS, seconds) / 2:
+                return replace(after, repeats=streams.repeats, stream=streams.stream)
     return replace(after, repeats={})

@@ -13,11 +13,11 @@ from nvmebench.drive.candidates import (
     one_of_each_block_size,
 )
 from nvmebench.drive.conclusion import ALTERNATIVE_STAGE
-from nvmebench.drive.drops import EARLY_STAGES, Drop, after_drops, since_last_drop
+from nvmebench.drive.drops import CREDIT_STAGE, EARLY_STAGES, Drop, after_drops, since_last_drop
 from nvmebench.drive.job_scale import JOB_TRIALS, common_written_bytes
 from nvmebench.drive.plan import DEFAULT_SECONDS, MAX_WRITE_BUDGET, TransferCosts
 from nvmebench.drive.preparation import DECIDING_STAGES, SUSTAINED_SHARE, SearchSpec, prepare
-from nvmebench.drive.sizing import CREDIT_STAGE, Sizing, size_after
+from nvmebench.drive.sizing import Sizing, size_after
 from nvmebench.search.budget import NOTHING, TYPICAL, Budget, BudgetSpent
 from nvmebench.search.candidates import Candidate, CandidateSet
 from nvmebench.search.comparison import read_comparison

@@ -1,5 +1,6 @@
 """Deciding at a job's size and the speed that lasts, on synthetic drives whose truth is known."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from nvmebench import apply_settings, check_config
 from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.drive.preparation import search_spec
-from nvmebench.units import GIB, KIB, MIB
+from nvmebench.units import GIB, KIB, MIB, parse_size
 from nvmebench.workload import Traffic, Workload
 from tests.support import cli, drives
 from tests.support.drives import search
@@ -120,6 +121,37 @@ def test_wherever_the_credit_ends_nothing_is_advised_from_before(tmp_path, credi
     assert (best.verdict, best.aio, best.env, best.on_huge_pages) == ("no-gain", DEFAULTS, {}, False)
     assert best.slowed_after_bytes >= credit_gib * GIB and "slowed" in codes_of(best)
     assert "huge pages" not in conclusion.report().headline
+
+
+@pytest.mark.parametrize("workload", ["stream", job_of(20 * GIB)], ids=["a common job", "20 GiB of files"])
+@pytest.mark.parametrize("cache_gib", [3, 4, 5, 6, 7, 9, 14, 19])
+def test_the_bytes_after_which_the_drive_slowed_enclose_its_cache_also_if_writing_the_files_filled_it(
+    tmp_path, workload, cache_gib
+):
+    class Filling(drives.Drive):
+        def condition(self, op):
+            return 0.1 if op == "write" and self.written >= cache_gib * GIB else 1.0
+
+    best = concluded(tmp_path, search(Filling(0, noise=0.02), workload=workload, seconds=3600)).best
+    (seen,) = (finding.seen for finding in best.findings if finding.code == "slowed")
+    least, most = map(parse_size, re.match(r"After between (.+?) and (.+?) of writes", seen).groups())
+    assert least <= cache_gib * GIB <= best.slowed_after_bytes == pytest.approx(most, rel=0.01)
+
+
+def test_a_limit_is_recognised_after_a_drop_also_if_the_pauses_between_samples_earn_little_credit(tmp_path):
+    class WritesLimited(drives.SpentCredit):
+        credit_bytes, bytes_per_second = 500 * MIB, 40 * MIB
+
+        def true_speed(self, setting, op, size):
+            return self.top if op == "read" else self.bytes_per_second
+
+        def pass_seconds(self, request, speed):
+            return (drives.Drive if request.op == "read" else drives.SpentCredit).pass_seconds(self, request, speed)
+
+    outcome = search(WritesLimited(0, noise=0.02), io_bytes=8 * MIB, time_may_grow=True)
+    # Single passes under a limit end on its batches, which favours some settings although none is faster.
+    assert {bool(one.request.stream) for one in outcome.journal if one.request.drops} == {True}
+    assert concluded(tmp_path, outcome).best.write_bytes_per_second == pytest.approx(40 * MIB, rel=0.01)
 
 
 @pytest.mark.parametrize("before", [{}, {"speed": drives.Drive.speed}], ids=["a gain", "no gain"])

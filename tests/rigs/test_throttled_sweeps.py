@@ -48,6 +48,7 @@ def test_a_drive_that_slows_down_gets_its_later_speed_and_a_recheck_brings_it_th
         best = cli.run_json("sweep", drive.path, *flags, "--out", "run", prefix=drive.prefix)
     assert is_held_to(limit, best["write_bytes_per_second"], best["sustained_bytes_per_second"])
     assert best["slowed_after_bytes"] > 400 * MIB and best["read_bytes_per_second"] > 2 * limit
+    assert best["verdict"] != "improved"  # The limit holds every setting to the same speed.
     with drive.slowing_after(400 * MIB, limit):
         again = cli.run_json("recheck", "run", "--allow-busy", "--tolerance", 90, prefix=drive.prefix)
     assert is_held_to(limit, again["write_bytes_per_second"])

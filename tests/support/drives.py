@@ -89,6 +89,8 @@ class Drive(Sampler):
 
     def sample(self, request, expected_seconds, left):
         setting, stream, each = Setting.from_key(request.key), request.stream, request.size_bytes * self.ranks
+        setup_bytes = self.setup_bytes(request)
+        self.written += setup_bytes  # The files are written before anything is timed.
         speed = self.speed(setting, request.op, request.size_bytes) * self.condition(request.op)
         speed *= (self.huge_pages_gain if request.huge_pages else 1) / self.random.lognormvariate(0, self.noise)
         lead_in = []
@@ -104,13 +106,13 @@ class Drive(Sampler):
         else:  # In a sweep's stream, later reads check the writes.
             spent = 1.05 * (seconds + reading_back * len(ends) * (request.stage != "sustain")) + 0.001
         self.idle(spent - seconds - sum(lead_in[-1:]))
-        written = self.setup_bytes(request) + (moved + each * len(lead_in) if request.op == "write" else 0)
+        written = moved + each * len(lead_in) if request.op == "write" else 0
         self.files = {(request.size_bytes, request.file_sets)}
         self.seconds += spent
         self.written += written
         series = Series(pass_ends=tuple(ends) if stream and not lead_in else ())
         cpu_seconds = moved * 1e-10 * setting.intra_op_parallelism
-        return Sample(request, seconds, cpu_seconds, moved, spent, written, series=series)
+        return Sample(request, seconds, cpu_seconds, moved, spent, setup_bytes + written, series=series)
 
 
 class Plateau(Drive):

@@ -93,7 +93,7 @@ def _keep_unmeasured(
     is_undecided = best.verdict == "unconfirmed" and best.slowed_after_bytes is not None
     if (best.verdict == "no-gain" or is_undecided) and set(own_aio) - {"use_gds"}:
         if not share:
-            seen = f"The run found no gain, and did not measure this config's {own} as slower, so that is kept."
+            seen = f"The run confirmed no gain, and did not measure this config's {own} as slower, so that is kept."
             notes.append(Finding("note", "aio", seen, how_to_settle, code="own-values-kept"))
         return {**own_aio, THREADS: own.intra_op_parallelism}, notes
     may_be_faster = not share or share >= WORTHWHILE_RATIO
