@@ -320,30 +320,39 @@ def size_streams(
 
 # In a pass that lasts this long, the credit that a limit grants between two samples hardly counts.
 _CREDIT_PROOF_SECONDS = 18 * BATCH_SECONDS
-# One pass, after a rest in which a limit grants its credit.
-_RESTED = Stream(0.0, rest_seconds=BATCH_SECONDS)
+# From this length on, credit cannot be told from noise, and a stream takes only one pass more than a plain sample.
+_UNPROBED_SECONDS = 5 * BATCH_SECONDS
+# So many passes without a pause even out a limit's batches. Samples with pauses may be faster by this ratio.
+_UNPAUSED_PASSES, _PAUSED_RATIO = 8, 1.05
+
+
+def _earns_credit(drop: Drop, session: Session, costs: TransferCosts, size: SampleSize, pass_seconds: float) -> bool:
+    """Whether passes without a pause are slower than those of the drop, or than one after a rest."""
+    stream = replace(_STREAMS[-1], seconds=max(_STREAMS[-1].seconds, _UNPAUSED_PASSES * pass_seconds))
+    streams = stream_size(stream, size.size_bytes, costs, DriveLimit(), {drop.op: drop.bytes_per_second_after})
+    probes = round_requests(session, replace(size, repeats=streams.repeats, stream=stream), drop.key, CREDIT_STAGE, 0)
+    probe = next(request for request in probes if request.op == drop.op)
+    unpaused = session.take(probe)
+    rested = session.take(replace(probe, repeats=1, stream=Stream(0.0, rest_seconds=BATCH_SECONDS)))
+    if unpaused.error or rested.error:
+        return False
+    seconds = rested.moved_bytes / unpaused.bytes_per_second
+    # A rest's credit saves up to a batch's time, or nearly all of a shorter pass. Half of that is taken as proof.
+    return seconds > min(_PAUSED_RATIO * pass_seconds, rested.seconds + min(BATCH_SECONDS, seconds) / 2)
 
 
 def size_after(drop: Drop, session: Session, costs: TransferCosts, size: SampleSize) -> SampleSize:
-    """The drive may now be under a limit, which shows if it is faster after a rest. Then samples become streams.
+    """The drive may now be under a limit. Samples become streams, unless it is known that credit does not count.
 
-    It also holds transfers back so far that huge pages no longer help.
+    A limit also holds transfers back so far that huge pages no longer help.
     """
     after, speed = replace(size, drops=size.drops + 1, huge_pages=False), drop.bytes_per_second_after
     if size.stream:
         return after
-    pass_bytes = costs.workload.pass_bytes(drop.op, size.size_bytes) * costs.ranks
-    if pass_bytes / speed < _CREDIT_PROOF_SECONDS:
-        streams = stream_size(_STREAMS[-1], size.size_bytes, costs, DriveLimit(), {drop.op: speed})
-        probes = round_requests(
-            session, replace(size, repeats=streams.repeats, stream=streams.stream), drop.key, CREDIT_STAGE, 0
-        )
-        probe = next(request for request in probes if request.op == drop.op)
-        unpaused, rested = session.take(probe), session.take(replace(probe, repeats=1, stream=_RESTED))
-        if not (unpaused.error or rested.error):
-            seconds = pass_bytes / unpaused.bytes_per_second
-            saved_seconds = seconds - pass_bytes / max(speed, rested.bytes_per_second)
-            # Credit would save a batch's time, or nearly all of a shorter pass. Half of that is taken as proof.
-            if saved_seconds > min(BATCH_SECONDS, seconds) / 2:
-                return replace(after, repeats=streams.repeats, stream=streams.stream)
-    return replace(after, repeats={})
+    pass_seconds = costs.workload.pass_bytes(drop.op, size.size_bytes) * costs.ranks / speed
+    if pass_seconds >= _CREDIT_PROOF_SECONDS or (
+        pass_seconds < _UNPROBED_SECONDS and not _earns_credit(drop, session, costs, size, pass_seconds)
+    ):
+        return replace(after, repeats={})
+    streams = stream_size(_STREAMS[-1], size.size_bytes, costs, DriveLimit(), {drop.op: speed})
+    return replace(after, repeats=streams.repeats, stream=streams.stream)

@@ -138,9 +138,12 @@ def test_the_bytes_after_which_the_drive_slowed_enclose_its_cache_also_if_writin
     assert least <= cache_gib * GIB <= best.slowed_after_bytes == pytest.approx(most, rel=0.01)
 
 
-def test_a_limit_is_recognised_after_a_drop_also_if_the_pauses_between_samples_earn_little_credit(tmp_path):
+@pytest.mark.parametrize(("limit", "io_bytes"), [(40 * MIB, 8 * MIB), (200 * MIB, None), (1000 * MIB, None)])
+def test_a_limit_is_recognised_after_a_drop_also_if_the_pauses_between_samples_earn_little_credit(
+    tmp_path, limit, io_bytes
+):
     class WritesLimited(drives.SpentCredit):
-        credit_bytes, bytes_per_second = 500 * MIB, 40 * MIB
+        top, credit_bytes, bytes_per_second = 20 * GIB, 500 * MIB if io_bytes else 16 * GIB, limit
 
         def true_speed(self, setting, op, size):
             return self.top if op == "read" else self.bytes_per_second
@@ -148,10 +151,10 @@ def test_a_limit_is_recognised_after_a_drop_also_if_the_pauses_between_samples_e
         def pass_seconds(self, request, speed):
             return (drives.Drive if request.op == "read" else drives.SpentCredit).pass_seconds(self, request, speed)
 
-    outcome = search(WritesLimited(0, noise=0.02), io_bytes=8 * MIB, time_may_grow=True)
+    outcome = search(WritesLimited(0, noise=0.02), io_bytes=io_bytes, time_may_grow=True)
     # Single passes under a limit end on its batches, which favours some settings although none is faster.
     assert {bool(one.request.stream) for one in outcome.journal if one.request.drops} == {True}
-    assert concluded(tmp_path, outcome).best.write_bytes_per_second == pytest.approx(40 * MIB, rel=0.01)
+    assert concluded(tmp_path, outcome).best.write_bytes_per_second == pytest.approx(limit, rel=0.01)
 
 
 @pytest.mark.parametrize("before", [{}, {"speed": drives.Drive.speed}], ids=["a gain", "no gain"])
