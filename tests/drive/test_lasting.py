@@ -143,7 +143,7 @@ def test_a_limit_is_recognised_after_a_drop_also_if_the_pauses_between_samples_e
     tmp_path, limit, io_bytes
 ):
     class WritesLimited(drives.SpentCredit):
-        top, credit_bytes, bytes_per_second = 20 * GIB, 500 * MIB if io_bytes else 16 * GIB, limit
+        credit_bytes, bytes_per_second = 500 * MIB if io_bytes else 16 * GIB, limit
 
         def true_speed(self, setting, op, size):
             return self.top if op == "read" else self.bytes_per_second
