@@ -175,13 +175,13 @@ class _Stages:
     def _begin_again(self, drop: Drop) -> bool:
         """Set aside what was decided before the drop, if the budgets pay for another verdict."""
         session = self._session
+        # Both directions may be as slow as the sample that was taken last.
+        seconds = len(session.weights) * max(sample.spent_seconds for sample in session.samples[-2:])
         self._make_room(self._cost_of_deciding_again(self._size))
         try:
             size = size_after(drop, session, self._costs, self._size)
         except (BudgetSpent, TooManyFailures):
             return False
-        # Both directions may be as slow as the sample that was taken last.
-        seconds = len(session.weights) * max(sample.spent_seconds for sample in session.samples[-2:])
         trial = session.costs.of_trial(size).at_least(Budget(seconds, 0))
         self._make_room(self._cost_of_deciding_again(size, seconds))
         if not self._make_room(trial.scaled(2 * MIN_PAIRS + sustained.MIN_ROUNDS) + self._cost_of_gds(size)):

@@ -151,7 +151,8 @@ def test_a_limit_is_recognised_after_a_drop_also_if_the_pauses_between_samples_e
         def pass_seconds(self, request, speed):
             return (drives.Drive if request.op == "read" else drives.SpentCredit).pass_seconds(self, request, speed)
 
-    outcome = search(WritesLimited(0, noise=0.02), io_bytes=io_bytes, time_may_grow=True)
+    budgets = {"seconds": 65, "write_bytes": 3 * GIB} if io_bytes else {"time_may_grow": True}
+    outcome = search(WritesLimited(0, noise=0.02), io_bytes=io_bytes, **budgets)
     # Single passes under a limit end on its batches, which favours some settings although none is faster.
     assert {bool(one.request.stream) for one in outcome.journal if one.request.drops} == {True}
     assert concluded(tmp_path, outcome).best.write_bytes_per_second == pytest.approx(limit, rel=0.01)

@@ -44,11 +44,12 @@ def test_under_a_limit_on_requests_larger_ones_win(throttled):
 def test_a_drive_that_slows_down_gets_its_later_speed_and_a_recheck_brings_it_that_far_again(throttled):
     drive, limit = throttled(size="1G"), 40 * MIB
     flags = (*cli.TWO_SETTINGS, "--io-size", "8M", "--write-budget", "3G", "--time-budget", "65s", *cli.GENTLE)
-    with drive.slowing_after(500 * MIB, limit):
+    # Reads without a limit would follow the machine's load, and a busy neighbour would make a second drop.
+    with drive.slowing_after(500 * MIB, limit, 4 * limit):
         best = cli.run_json("sweep", drive.path, *flags, "--out", "run", prefix=drive.prefix)
     assert is_held_to(limit, best["write_bytes_per_second"], best["sustained_bytes_per_second"])
-    assert best["slowed_after_bytes"] > 400 * MIB and best["read_bytes_per_second"] > 2 * limit
+    assert best["slowed_after_bytes"] > 400 * MIB and is_held_to(4 * limit, best["read_bytes_per_second"])
     assert best["verdict"] != "improved"  # The limit holds every setting to the same speed.
-    with drive.slowing_after(400 * MIB, limit):
+    with drive.slowing_after(400 * MIB, limit, 4 * limit):
         again = cli.run_json("recheck", "run", "--allow-busy", "--tolerance", 90, prefix=drive.prefix)
     assert is_held_to(limit, again["write_bytes_per_second"])

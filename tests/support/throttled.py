@@ -39,14 +39,14 @@ class ThrottledDrive:
             (self.cgroup / f"blkio.throttle.{op}_iops_device").write_text(f"{self.numbers} {iops}")
             (self.cgroup / f"blkio.throttle.{op}_bps_device").write_text(f"{self.numbers} {rate}")
 
-    def _limit_writes(self, bytes_per_second):
+    def _limit_bytes(self, op, bytes_per_second):
         if (self.cgroup / "io.max").exists():
-            (self.cgroup / "io.max").write_text(f"{self.numbers} wbps={bytes_per_second}")
+            (self.cgroup / "io.max").write_text(f"{self.numbers} {op[0]}bps={bytes_per_second}")
         else:
-            (self.cgroup / "blkio.throttle.write_bps_device").write_text(f"{self.numbers} {bytes_per_second}")
+            (self.cgroup / f"blkio.throttle.{op}_bps_device").write_text(f"{self.numbers} {bytes_per_second}")
 
     @contextmanager
-    def slowing_after(self, written_bytes, bytes_per_second):
+    def slowing_after(self, written_bytes, bytes_per_second, read_bytes_per_second=None):
         """Like a drive whose write cache fills: without a limit until so much more is written, by its own count."""
 
         def written():
@@ -55,7 +55,9 @@ class ThrottledDrive:
         def watch():
             while not is_over.wait(0.01):
                 if written() >= threshold:
-                    return self._limit_writes(bytes_per_second)
+                    if read_bytes_per_second:
+                        self._limit_bytes("read", read_bytes_per_second)
+                    return self._limit_bytes("write", bytes_per_second)
 
         self.limit()
         is_over, threshold, watcher = threading.Event(), written() + written_bytes, threading.Thread(target=watch)
