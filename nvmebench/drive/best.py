@@ -45,6 +45,7 @@ class GdsOutcome:
 # The codes of findings: a volume may have run on burst credit throughout, the run has no stream, and its stream was
 # slower than the speeds that it reports.
 LASTING_UNKNOWN, NOT_SUSTAINED, SUSTAINED_SLOWER = "lasting-speed-unknown", "not-sustained", "sustained-slower"
+SLOWED_UNDECIDED = "slowed-undecided"
 UNLIKE_A_JOB = Finding(
     "warning",
     "GDS",
@@ -106,7 +107,8 @@ class Best(Result):
     @property
     def may_be_a_burst(self) -> bool:
         """A job cannot count on these speeds."""
-        return any(finding.code in (LASTING_UNKNOWN, NOT_SUSTAINED, SUSTAINED_SLOWER) for finding in self.findings)
+        codes = (LASTING_UNKNOWN, NOT_SUSTAINED, SUSTAINED_SLOWER, SLOWED_UNDECIDED)
+        return any(finding.code in codes for finding in self.findings)
 
     @property
     def chosen(self) -> Measured:

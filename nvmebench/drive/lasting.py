@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any
 
 from nvmebench.drive import sustained
-from nvmebench.drive.best import LASTING_UNKNOWN, NOT_SUSTAINED, SUSTAINED_SLOWER
+from nvmebench.drive.best import LASTING_UNKNOWN, NOT_SUSTAINED, SLOWED_UNDECIDED, SUSTAINED_SLOWER
 from nvmebench.drive.drops import Drop, after_drops, drops_in, find_drop
 from nvmebench.drive.plan import A, AioPlan
 from nvmebench.findings import Finding
@@ -73,8 +73,8 @@ def _about_drop(drop: Drop, after: str, now: float | None, *, is_undecided: bool
     else:
         seen += ", as when a write cache is full or burst credit is spent."
     if is_undecided:
-        fix = "The speeds are those from after that, but the settings were not compared again. Raise the budgets."
-        return Finding("warning", "slowdown", seen, fix, code="slowed-undecided")
+        fix = "The settings were not compared again, and the speeds since then may be too high. Raise the budgets."
+        return Finding("warning", "slowdown", seen, fix, code=SLOWED_UNDECIDED)
     fix = "The setting was chosen after that, and its speeds are the ones that a long job gets."
     return Finding("warning", "slowdown", seen, fix, code="slowed")
 

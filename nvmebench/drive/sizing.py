@@ -10,7 +10,7 @@ from statistics import median
 
 from nvmebench.drive.best import DriveLimit
 from nvmebench.drive.drive_limit import MAX_READ_PASSES, steady_speeds
-from nvmebench.drive.drops import CREDIT_STAGE, EARLY_STAGES, Drop, drops_in
+from nvmebench.drive.drops import CREDIT_STAGE, EARLY_STAGES, Drop, at_job_size, drops_in
 from nvmebench.drive.job_scale import JOB_TRIALS, SCREENING_SHARE
 from nvmebench.drive.messages import BATCH_SECONDS
 from nvmebench.drive.plan import REDUCED_TRIALS, Limits, TransferCosts
@@ -354,5 +354,8 @@ def size_after(drop: Drop, session: Session, costs: TransferCosts, size: SampleS
         pass_seconds < _UNPROBED_SECONDS and not _earns_credit(drop, session, costs, size, pass_seconds)
     ):
         return replace(after, repeats={})
-    streams = stream_size(_STREAMS[-1], size.size_bytes, costs, DriveLimit(), {drop.op: speed})
+    # Reads may show a drop first, although writes have fallen further.
+    latest = {one.request.op: one.bytes_per_second for one in at_job_size(session.samples, drop.key)}
+    write_speed = min(speed, latest.get("write", speed)) if drop.op == "read" else speed
+    streams = stream_size(_STREAMS[-1], size.size_bytes, costs, DriveLimit(), {"write": write_speed})
     return replace(after, repeats=streams.repeats, stream=streams.stream)

@@ -165,7 +165,7 @@ def test_a_verdict_from_before_a_drop_is_not_confirmed_if_no_budget_is_left_to_d
     best = conclusion.best
     assert (best.verdict, best.gain, best.env) == ("unconfirmed", None, {})
     assert best.write_bytes_per_second == pytest.approx(125 * MIB, rel=0.06)
-    assert "slowed-undecided" in codes_of(best) and drive.written <= 24 * GIB
+    assert "slowed-undecided" in codes_of(best) and best.may_be_a_burst and drive.written <= 24 * GIB
     assert "figure" not in {finding.key for finding in conclusion.report().content().findings}
     config = write_json("c.json", zero3(tmp_path, aio={"block_size": 256 * KIB, "queue_depth": 32}))
     assert apply_settings(tmp_path / "run", config).aio == Setting(256 * KIB, 32)
