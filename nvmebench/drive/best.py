@@ -42,10 +42,11 @@ class GdsOutcome:
     like_a_job: bool = False
 
 
-# The codes of findings: a volume may have run on burst credit throughout, the run has no stream, and its stream was
-# slower than the speeds that it reports.
-LASTING_UNKNOWN, NOT_SUSTAINED, SUSTAINED_SLOWER = "lasting-speed-unknown", "not-sustained", "sustained-slower"
-SLOWED_UNDECIDED = "slowed-undecided"
+# The codes of the findings that put a run's speeds in doubt.
+LASTING_UNKNOWN = "lasting-speed-unknown"  # A volume may have run on burst credit throughout.
+NOT_SUSTAINED = "not-sustained"  # The run has no stream.
+SUSTAINED_SLOWER = "sustained-slower"  # Its stream was slower than the speeds that it reports.
+SLOWED_UNDECIDED = "slowed-undecided"  # The drive slowed down, and the run did not decide again.
 UNLIKE_A_JOB = Finding(
     "warning",
     "GDS",

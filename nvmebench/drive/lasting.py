@@ -75,7 +75,7 @@ def _about_drop(drop: Drop, after: str, now: float | None, *, is_undecided: bool
     if is_undecided:
         fix = "The settings were not compared again, and the speeds since then may be too high. Raise the budgets."
         return Finding("warning", "slowdown", seen, fix, code=SLOWED_UNDECIDED)
-    fix = "The setting was chosen after that, and its speeds are the ones that a long job gets."
+    fix = "The setting was chosen after that, and its speeds are the ones that a long job gets." if now else ""
     return Finding("warning", "slowdown", seen, fix, code="slowed")
 
 
@@ -143,4 +143,6 @@ def read_lasting(run: Run[A], key: str) -> Lasting:
         speed = None
         findings.insert(0, _on_credit(volume, measured_seconds))
     is_undecided = bool(latest) and slowed_after is not None
+    # The samples that showed such a drop had pauses between them, in which a limit grants credit.
+    speed = None if is_undecided else speed
     return Lasting(speeds, speed, over_bytes or None, slowed_after, is_undecided, tuple(findings))

@@ -222,7 +222,8 @@ def _lasting_remarks(plan: AioPlan, best: Best) -> list[str]:
         return []
     over = f"{format_size(best.sustained_over_bytes)} of unbroken {plan.workload.streamed_op}s"
     if not plan.limits.job:
-        return [f"The stream's speed was {format_speed(best.sustained_bytes_per_second)} over {over}."]
+        speed = best.sustained_bytes_per_second
+        return [f"The stream's speed was {format_speed(speed)} over {over}."] if speed else []
     speeds = {"read": (best.read_bytes_per_second, best.read_interval)}
     speeds["write"] = (best.write_bytes_per_second, best.write_interval)
     shown = " and ".join(f"{op}s at {format_speed(*figures)}" for op, figures in speeds.items() if figures[0])

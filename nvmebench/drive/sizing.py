@@ -10,11 +10,9 @@ from statistics import median
 
 from nvmebench.drive.best import DriveLimit
 from nvmebench.drive.drive_limit import MAX_READ_PASSES, steady_speeds
-from nvmebench.drive.drops import CREDIT_STAGE, EARLY_STAGES, Drop, at_job_size, drops_in
+from nvmebench.drive.drops import EARLY_STAGES, drops_in
 from nvmebench.drive.job_scale import JOB_TRIALS, SCREENING_SHARE
-from nvmebench.drive.messages import BATCH_SECONDS
 from nvmebench.drive.plan import REDUCED_TRIALS, Limits, TransferCosts
-from nvmebench.drive.sustained import round_requests
 from nvmebench.errors import NvmebenchError
 from nvmebench.search.budget import NOTHING, TYPICAL, Budget
 from nvmebench.search.confirm import MIN_PAIRS, RESERVED_PAIRS, Pairing, pair_allowance
@@ -268,7 +266,7 @@ class Calibration:
 
 
 # Linux hands out credit every tenth of a second. Lengths end between two of those, and even the shortest holds four.
-_STREAMS = (Stream(0.95, 0.25), Stream(0.65, 0.15), Stream(0.45, 0.15), Stream(0.35, 0.15))
+STREAMS = (Stream(0.95, 0.25), Stream(0.65, 0.15), Stream(0.45, 0.15), Stream(0.35, 0.15))
 # The lead-in lasts at least this many times as long as the probes ran on credit.
 _LEAD_IN_RATIO = 2
 # The longest stream needs budgets that pay for a short race and a confirmation. Below that, true speeds come before
@@ -302,7 +300,7 @@ def size_streams(
         size_bytes = max(size_bytes, min(workload.real_size_bytes, round_transfer_size(each * _JOB_PASS_SECONDS)))
     size_bytes = limits.io_bytes or min(size_bytes, round_transfer_size(limits.largest_bytes))
 
-    sizes = [stream_size(stream, size_bytes, costs, limit, speeds) for stream in _STREAMS]
+    sizes = [stream_size(stream, size_bytes, costs, limit, speeds) for stream in STREAMS]
     needed = int(_TRIALS * session.costs.of_trial(sizes[-1]).written_bytes / share)
     session.budget = Budget(session.budget.seconds, limits.write_budget(costs.ranks, needed_bytes=needed))
     spare, least = session.left_after("calibrate"), session.costs.of_trial(sizes[-1]).scaled(_TRIALS / share)
@@ -316,46 +314,3 @@ def size_streams(
     size = size.unless_recorded(session.taken(*SEARCH_STAGES))
     sizing = Sizing(size, as_recorded(size, session.samples), speeds.get("read", fastest), reference)
     return lasting.added_to(sizing, costs)
-
-
-# In a pass that lasts this long, the credit that a limit grants between two samples hardly counts.
-_CREDIT_PROOF_SECONDS = 18 * BATCH_SECONDS
-# From this length on, credit cannot be told from noise, and a stream takes only one pass more than a plain sample.
-_UNPROBED_SECONDS = 5 * BATCH_SECONDS
-# So many passes without a pause even out a limit's batches. Samples with pauses may be faster by this ratio.
-_UNPAUSED_PASSES, _PAUSED_RATIO = 8, 1.05
-
-
-def _earns_credit(drop: Drop, session: Session, costs: TransferCosts, size: SampleSize, pass_seconds: float) -> bool:
-    """Whether passes without a pause are slower than those of the drop, or than one after a rest."""
-    stream = replace(_STREAMS[-1], seconds=max(_STREAMS[-1].seconds, _UNPAUSED_PASSES * pass_seconds))
-    streams = stream_size(stream, size.size_bytes, costs, DriveLimit(), {drop.op: drop.bytes_per_second_after})
-    probes = round_requests(session, replace(size, repeats=streams.repeats, stream=stream), drop.key, CREDIT_STAGE, 0)
-    probe = next(request for request in probes if request.op == drop.op)
-    unpaused = session.take(probe)
-    rested = session.take(replace(probe, repeats=1, stream=Stream(0.0, rest_seconds=BATCH_SECONDS)))
-    if unpaused.error or rested.error:
-        return False
-    seconds = rested.moved_bytes / unpaused.bytes_per_second
-    # A rest's credit saves up to a batch's time, or nearly all of a shorter pass. Half of that is taken as proof.
-    return seconds > min(_PAUSED_RATIO * pass_seconds, rested.seconds + min(BATCH_SECONDS, seconds) / 2)
-
-
-def size_after(drop: Drop, session: Session, costs: TransferCosts, size: SampleSize) -> SampleSize:
-    """The drive may now be under a limit. Samples become streams, unless it is known that credit does not count.
-
-    A limit also holds transfers back so far that huge pages no longer help.
-    """
-    after, speed = replace(size, drops=size.drops + 1, huge_pages=False), drop.bytes_per_second_after
-    if size.stream:
-        return after
-    pass_seconds = costs.workload.pass_bytes(drop.op, size.size_bytes) * costs.ranks / speed
-    if pass_seconds >= _CREDIT_PROOF_SECONDS or (
-        pass_seconds < _UNPROBED_SECONDS and not _earns_credit(drop, session, costs, size, pass_seconds)
-    ):
-        return replace(after, repeats={})
-    # Reads may show a drop first, although writes have fallen further.
-    latest = {one.request.op: one.bytes_per_second for one in at_job_size(session.samples, drop.key)}
-    write_speed = min(speed, latest.get("write", speed)) if drop.op == "read" else speed
-    streams = stream_size(_STREAMS[-1], size.size_bytes, costs, DriveLimit(), {"write": write_speed})
-    return replace(after, repeats=streams.repeats, stream=streams.stream)

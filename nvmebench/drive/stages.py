@@ -17,7 +17,8 @@ from nvmebench.drive.drops import CREDIT_STAGE, EARLY_STAGES, Drop, after_drops,
 from nvmebench.drive.job_scale import JOB_TRIALS, common_written_bytes
 from nvmebench.drive.plan import DEFAULT_SECONDS, MAX_WRITE_BUDGET, TransferCosts
 from nvmebench.drive.preparation import DECIDING_STAGES, SUSTAINED_SHARE, SearchSpec, prepare
-from nvmebench.drive.sizing import Sizing, size_after
+from nvmebench.drive.resizing import size_after
+from nvmebench.drive.sizing import Sizing
 from nvmebench.search.budget import NOTHING, TYPICAL, Budget, BudgetSpent
 from nvmebench.search.candidates import Candidate, CandidateSet
 from nvmebench.search.comparison import read_comparison

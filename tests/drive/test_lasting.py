@@ -7,9 +7,13 @@ import pytest
 
 from nvmebench import apply_settings, check_config
 from nvmebench.aio_setting import DEFAULTS, Setting
+from nvmebench.drive.drops import Drop
+from nvmebench.drive.plan import TransferCosts
 from nvmebench.drive.preparation import search_spec
+from nvmebench.drive.resizing import size_after
+from nvmebench.search.samples import SampleSize
 from nvmebench.units import GIB, KIB, MIB, parse_size
-from nvmebench.workload import Traffic, Workload
+from nvmebench.workload import Traffic, Workload, generic_workload
 from tests.support import cli, drives
 from tests.support.drives import search
 from tests.support.jobs import write_json, zero3
@@ -158,12 +162,53 @@ def test_a_limit_is_recognised_after_a_drop_also_if_the_pauses_between_samples_e
     assert concluded(tmp_path, outcome).best.write_bytes_per_second == pytest.approx(limit, rel=0.01)
 
 
+def test_samples_stay_unbroken_after_a_drop_if_the_probe_for_a_limit_fails():
+    class ProbeFails(drives.SpentCredit):
+        bytes_per_second = 1000 * MIB
+
+        def sample(self, request, *limits):
+            sample = super().sample(request, *limits)
+            is_rested = request.stage == "credit" and request.stream and request.stream.rest_seconds
+            return replace(sample, error="The worker ended.") if is_rested else sample
+
+    journal = search(ProbeFails(0, noise=0.02), time_may_grow=True).journal
+    assert any(one.error for one in journal)
+    assert {bool(one.request.stream) for one in journal if one.request.drops} == {True}
+
+
+def test_writes_after_a_drop_are_sized_by_their_own_speed_also_if_reads_showed_it_first():
+    drive, size = drives.Drive(0, noise=0), SampleSize(256 * MIB)
+    session = search(drive).session
+
+    def sample(op, speed):
+        return replace(
+            session.samples[-1],
+            request=size.request("sustain", DEFAULTS.key, op),
+            seconds=256 * MIB / speed,
+            moved_bytes=256 * MIB,
+        )
+
+    session.samples += [sample("write", 40 * MIB), sample("read", 400 * MIB)]
+    drop = Drop(DEFAULTS.key, session.samples[-3], session.samples[-1], drive.top, 400 * MIB)
+    after = size_after(drop, session, TransferCosts(generic_workload("stream"), 1), size)
+    # One pass of 6.4 s outlasts any credit, and one more is timed.
+    assert after.stream and after.repeats["write"] == 2
+
+
+def test_a_run_that_was_stopped_right_after_a_drop_does_not_claim_to_have_chosen_again(tmp_path):
+    outcome = search(drives.SpentCredit(0, noise=0.02), time_may_grow=True)
+    del outcome.journal[1 + next(number for number, one in enumerate(outcome.journal) if one.request.drops) :]
+    best = concluded(tmp_path, outcome).best
+    assert (best.verdict, best.sustained_bytes_per_second) == ("unconfirmed", None)
+    assert [finding.fix for finding in best.findings if finding.code == "slowed"] == [""]
+
+
 @pytest.mark.parametrize("before", [{}, {"speed": drives.Drive.speed}], ids=["a gain", "no gain"])
 def test_a_verdict_from_before_a_drop_is_not_confirmed_if_no_budget_is_left_to_decide_again(tmp_path, before):
     drive = type("Late", (drives.SpentCredit,), {"credit_bytes": 22 * GIB, **before})(0, noise=0.02)
     conclusion = concluded(tmp_path, search(drive, write_bytes=24 * GIB, huge_pages=True), huge_pages=True)
     best = conclusion.best
-    assert (best.verdict, best.gain, best.env) == ("unconfirmed", None, {})
+    assert (best.verdict, best.gain, best.env, best.sustained_bytes_per_second) == ("unconfirmed", None, {}, None)
     assert best.write_bytes_per_second == pytest.approx(125 * MIB, rel=0.06)
     assert "slowed-undecided" in codes_of(best) and best.may_be_a_burst and drive.written <= 24 * GIB
     assert "figure" not in {finding.key for finding in conclusion.report().content().findings}
