@@ -188,10 +188,10 @@ def test_writes_after_a_drop_are_sized_by_their_own_speed_also_if_reads_showed_i
             moved_bytes=256 * MIB,
         )
 
-    session.samples += [sample("write", 40 * MIB), sample("read", 400 * MIB)]
-    drop = Drop(DEFAULTS.key, session.samples[-3], session.samples[-1], drive.top, 400 * MIB)
+    session.samples += [sample("write", 40 * MIB), sample("read", 500 * MIB)]
+    drop = Drop(DEFAULTS.key, session.samples[-3], session.samples[-1], drive.top, 500 * MIB)
     after = size_after(drop, session, TransferCosts(generic_workload("stream"), 1), size)
-    # One pass of 6.4 s outlasts any credit, and one more is timed.
+    # One pass of 6.4 s outlasts any credit, and one more is timed. At the speed of the reads it would be three.
     assert after.stream and after.repeats["write"] == 2
 
 
