@@ -213,18 +213,28 @@ def _size_notes(
         )
 
 
-def _with_early_stages(run: Run[A], decision: Conclusion[A, Best], lasting: Lasting) -> Best:
-    """Add what the probes for a limit, the trial of pages and the screening showed."""
-    plan, samples, best, confirmation = run.plan, run.samples, decision.best, decision.confirmation
+def _with_huge_pages(best: Best, plan: AioPlan, samples: Sequence[Sample]) -> Best:
+    """Add what the trial of pages showed."""
     pages, baseline_pages = (huge_pages.read_pages(samples, key) for key in (best.chosen.key, plan.baseline))
-    limit = read_limit(samples, plan.workload, plan.ranks)
     # The oldest stored runs searched on ordinary pages, and tried huge ones afterwards.
     deciding = huge_pages.deciding_trial(samples) or pages
+    return replace(
+        best,
+        env={HUGE_PAGES_VARIABLE: HUGE_PAGES_VALUE} if huge_pages.gains_from_pages(deciding) else {},
+        env_gain=trial.gain if (trial := pages or deciding) else None,
+        env_gain_baseline=baseline_pages.gain if baseline_pages else None,
+    )
+
+
+def _with_early_stages(run: Run[A], decision: Conclusion[A, Best], lasting: Lasting) -> Best:
+    """Add what the probes for a limit, the trial of pages and the screening showed."""
+    plan, samples, confirmation = run.plan, run.samples, decision.confirmation
+    best, limit = _with_huge_pages(decision.best, plan, samples), read_limit(samples, plan.workload, plan.ranks)
     of_screening = [] if plan.ranks_logs else noise_and_drift(decision.ranking)
     findings = [finding for finding in of_screening if finding.code == "noise" or not lasting.speeds]
     findings += lasting.findings
     if confirmation:
-        if plan.huge_pages and not (deciding or (limit and limit.read_bytes_per_second)):
+        if plan.huge_pages and not (best.env_gain or (limit and limit.read_bytes_per_second)):
             seen = "Huge pages were not tried to the end: time ran out, or the trial failed."
             findings.append(Finding("note", "huge pages", seen, code="huge-pages-untried"))
         findings += confirmation_findings(samples, confirmation, limit)
@@ -232,20 +242,19 @@ def _with_early_stages(run: Run[A], decision: Conclusion[A, Best], lasting: Last
     return replace(
         best,
         speed_ratios=_speed_ratios(plan, decision.ranking, best.chosen.key),
-        env={HUGE_PAGES_VARIABLE: HUGE_PAGES_VALUE} if huge_pages.gains_from_pages(deciding) else {},
         drive_limit=limit,
-        env_gain=trial.gain if (trial := pages or deciding) else None,
-        env_gain_baseline=baseline_pages.gain if baseline_pages else None,
         findings=(*best.findings, *findings),
     )
 
 
 def _after_drop(run: Run[A], decision: Conclusion[A, Best], lasting: Lasting) -> Best:
-    """Nothing from before the drop counts: not the early stages, nor a verdict that was not reached again."""
+    """Neither the screening counts, nor a verdict that was not reached again. Huge pages do, if the run kept them."""
     best, confirmation = decision.best, decision.confirmation
     best = replace(best, slower=(), findings=(*best.findings, *lasting.findings))
     if lasting.is_undecided or not confirmation:
         return replace(best, verdict="unconfirmed", gain=None)
+    if any(sample.request.huge_pages for sample in confirmation.samples):
+        best = _with_huge_pages(best, run.plan, run.samples)
     ratios = _speed_ratios_after_drop(run.plan, since_last_drop(run.samples), best.chosen.key)
     return replace(
         best,

@@ -94,6 +94,15 @@ def find_drop(samples: Sequence[Sample], key: str) -> Drop | None:
     return min(found, key=lambda drop: drop.bytes_per_second_after / drop.bytes_per_second_before, default=None)
 
 
+def spares_reads(drop: Drop, samples: Sequence[Sample]) -> bool:
+    """Whether reads are known to be as fast as before the drop, as when only a write cache has filled."""
+    reads = _series(samples, drop.key, "read")
+    last_fast, first_slow = samples.index(drop.last_fast), samples.index(drop.first_slow)
+    before = [read.bytes_per_second for read in reads if samples.index(read) < last_fast]
+    after = [read.bytes_per_second for read in reads if samples.index(read) > first_slow]
+    return drop.op == "write" and bool(before and after) and median(after) > _FALL_RATIO * median(before)
+
+
 def may_be_dropping(samples: Sequence[Sample], key: str) -> bool:
     """The latest sample of a direction is as slow as after a drop, and only more can tell."""
     speeds = ([sample.bytes_per_second for sample in _series(samples, key, op)] for op in OPS)

@@ -314,8 +314,8 @@ def report(conclusion: Conclusion[Any, Best]) -> Report:
     on_settings, alike = verdict_headline(conclusion, setting_name), _alike_settings(best, conclusion.ranking)
     # The trial that decided whether to advise huge pages.
     pages = huge_pages.deciding_trial(run.samples) or huge_pages.read_pages(run.samples, best.chosen.key)
-    if best.slowed_after_bytes is not None:  # Both are from before the drop.
-        pages = alike = None
+    if best.slowed_after_bytes is not None:  # Both are from before the drop, which may have spared the reads.
+        pages, alike = pages if best.env else None, None
     samples = speed_samples(run, setting_columns)
     searched, latest = samples[samples.stage.isin(SEARCH_STAGES)], samples[samples["sample"].isin(_latest(run))]
     settings = cache(partial(settings_frame, conclusion, samples, setting_columns))

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nvmebench.drive.best import DriveLimit
-from nvmebench.drive.drops import CREDIT_STAGE, Drop, at_job_size
+from nvmebench.drive.drops import CREDIT_STAGE, Drop, at_job_size, spares_reads
 from nvmebench.drive.messages import BATCH_SECONDS
 from nvmebench.drive.plan import TransferCosts
 from nvmebench.drive.sizing import STREAMS, stream_size
@@ -37,9 +37,10 @@ def _may_earn_credit(drop: Drop, session: Session, costs: TransferCosts, size: S
 def size_after(drop: Drop, session: Session, costs: TransferCosts, size: SampleSize) -> SampleSize:
     """The drive may now be under a limit. Samples become streams, unless it is known that credit does not count.
 
-    A limit also holds transfers back so far that huge pages no longer help.
+    Huge pages were chosen for their gain in reads, so that choice stands only if reads have not slowed.
     """
-    after, speed = replace(size, drops=size.drops + 1, huge_pages=False), drop.bytes_per_second_after
+    keeps_huge_pages = size.huge_pages and spares_reads(drop, session.samples)
+    after, speed = replace(size, drops=size.drops + 1, huge_pages=keeps_huge_pages), drop.bytes_per_second_after
     if size.stream:
         return after
     pass_seconds = costs.workload.pass_bytes(drop.op, size.size_bytes) * costs.ranks / speed

@@ -127,6 +127,23 @@ def test_wherever_the_credit_ends_nothing_is_advised_from_before(tmp_path, credi
     assert "huge pages" not in conclusion.report().headline
 
 
+@pytest.mark.parametrize("cache_gib", [3, 9, 16, 22])
+@pytest.mark.parametrize(("read_share", "is_advised"), [(1, True), (0.75, False)])
+def test_huge_pages_stay_after_a_drop_only_if_it_spared_the_reads(tmp_path, cache_gib, read_share, is_advised):
+    class Filling(drives.Drive):
+        huge_pages_gain = 1.5
+
+        def condition(self, op):
+            return 1.0 if self.written < cache_gib * GIB else 0.1 if op == "write" else read_share
+
+    outcome = search(Filling(0, noise=0.02), huge_pages=True, time_may_grow=True)
+    conclusion = concluded(tmp_path, outcome, huge_pages=True)
+    best = conclusion.best
+    assert "slowed" in codes_of(best)
+    assert [bool(best.env), best.on_huge_pages, "huge pages" in conclusion.report().headline] == [is_advised] * 3
+    assert best.read_bytes_per_second == pytest.approx(Filling.top * (1.5 if is_advised else read_share), rel=0.03)
+
+
 @pytest.mark.parametrize("workload", ["stream", job_of(20 * GIB)], ids=["a common job", "20 GiB of files"])
 @pytest.mark.parametrize("cache_gib", [3, 4, 5, 6, 7, 9, 14, 19])
 def test_the_bytes_after_which_the_drive_slowed_enclose_its_cache_also_if_writing_the_files_filled_it(
