@@ -98,6 +98,8 @@ class Best(Result):
     # Read time on ordinary pages over that on huge pages. The second is known only if the baseline was tried on both.
     env_gain: Gain | None = None
     env_gain_baseline: Gain | None = None
+    # The same for ordinary pages that were just freed, if huge pages are advised only because of those.
+    env_gain_just_freed: Gain | None = None
     gds: GdsOutcome | None = None
     # The stream's write speed, or its read speed if it wrote nothing, and the bytes over which its speeds held.
     sustained_bytes_per_second: float | None = None

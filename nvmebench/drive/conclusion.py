@@ -176,7 +176,7 @@ def aio_candidates(plan: AioPlan, samples: Sequence[Sample]) -> list[Candidate]:
 
 def _deciding_samples(plan: AioPlan, samples: Sequence[Sample]) -> list[Sample]:
     """A crash after the verdict leaves it standing. Wrong data also counts against the same values under GDS."""
-    after_verdict = (huge_pages.STAGE, sustained.STAGE, READ_BACK_STAGE, CREDIT_STAGE, ALTERNATIVE_STAGE)
+    after_verdict = (*huge_pages.STAGES, sustained.STAGE, READ_BACK_STAGE, CREDIT_STAGE, ALTERNATIVE_STAGE)
     kept = [one for one in samples if one.wrong_data or not one.request.stage.startswith(after_verdict)]
     if plan.engine != "gds":
         return kept
@@ -220,9 +220,10 @@ def _with_huge_pages(best: Best, plan: AioPlan, samples: Sequence[Sample]) -> Be
     deciding = huge_pages.deciding_trial(samples) or pages
     return replace(
         best,
-        env={HUGE_PAGES_VARIABLE: HUGE_PAGES_VALUE} if huge_pages.gains_from_pages(deciding) else {},
+        env={HUGE_PAGES_VARIABLE: HUGE_PAGES_VALUE} if huge_pages.gains_from_pages(deciding, samples) else {},
         env_gain=trial.gain if (trial := pages or deciding) else None,
         env_gain_baseline=baseline_pages.gain if baseline_pages else None,
+        env_gain_just_freed=huge_pages.gain_over_freed_pages(samples),
     )
 
 

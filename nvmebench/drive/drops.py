@@ -11,7 +11,7 @@ from nvmebench.search.samples import SEARCH_STAGES, Sample, in_stages
 from nvmebench.workload import OPS
 
 # These come before the job's size, and a drop does not repeat them.
-EARLY_STAGES = ("calibrate", huge_pages.STAGE, *SEARCH_STAGES)
+EARLY_STAGES = ("calibrate", *huge_pages.STAGES, *SEARCH_STAGES)
 # It checks the stream's last writes, and has no writes between its reads.
 READ_BACK_STAGE = "read-back"
 # After a drop, it shows whether the drive now has a limit.

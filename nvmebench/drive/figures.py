@@ -175,6 +175,8 @@ def pages_section(best: Best, samples: pd.DataFrame, pages: Comparison | None) -
     if pages:
         trial = samples[samples.setting == pages.keys["baseline"]]
         panels += pair_panels(trial, huge_pages.STAGE, "Huge pages", ("ordinary pages", "huge pages"), SPEED)
+        sides = ("just freed", "huge pages")
+        panels += pair_panels(trial, huge_pages.JUST_FREED_STAGE, "Against pages that were just freed", sides, SPEED)
     caption = "Each dot is one new process or buffer, and each bar a median."
     return Section("Paths and pages" if best.gds else "Pages", caption, panels, folded=not (best.env or best.gds))
 

@@ -33,6 +33,8 @@ class Measure(Message):
     huge_pages: bool = False
     # Take a new buffer for this sample. On ordinary pages, speed depends on where a buffer lies.
     new_buffer: bool = False
+    # The new buffer gets pages that were freed just before.
+    on_freed_pages: bool = False
     stream: Stream | None = None
     # No rank waits for another, which would let its drive earn credit.
     streams_alone: bool = False

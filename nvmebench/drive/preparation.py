@@ -96,11 +96,11 @@ def _with_best_pages(session: Session, sizing: Sizing, baseline: str) -> Sizing:
         own, other = (huge_pages.pair_seconds(session, sizing.search, key) for key in (baseline, sizing.reference))
         is_poor = own > _POOR_BASELINE_RATIO * other or sizing.search.stream
         key = begun[0].request.key if begun else sizing.reference if is_poor else baseline
-        seconds = _MAX_PAGES_SHARE * session.left_after("calibrate").seconds - sum(one.spent_seconds for one in begun)
+        seconds = _MAX_PAGES_SHARE * session.left_after("calibrate").seconds
         with suppress(TooManyFailures):
             huge_pages.try_huge_pages(session, sizing.search, key, seconds)
     trial = huge_pages.deciding_trial(session.samples)
-    if not trial or not huge_pages.gains_from_pages(trial):
+    if not trial or not huge_pages.gains_from_pages(trial, session.samples):
         return sizing
 
     def on_huge_pages(size: SampleSize) -> SampleSize:

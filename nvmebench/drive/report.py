@@ -168,7 +168,7 @@ def _setting_tags(key: str) -> list[str]:
 
 def _headline(best: Best, on_settings: str, pages: Comparison | None) -> str:
     """`on_settings` is the verdict on the settings alone. It leads unless huge pages gain more."""
-    if not (best.env and pages and best.gain):
+    if not (best.env and pages and best.gain) or best.env_gain_just_freed:
         return on_settings
     advice = f"Turn on huge pages: they make reads {pages.gain} as fast."
     if best.verdict != "improved":
@@ -193,7 +193,13 @@ def _alike_settings(best: Best, ranking: Ranking) -> tuple[int, int] | None:
 
 def _remarks(best: Best, on_settings: str, pages: Comparison | None, alike: tuple[int, int] | None) -> list[str]:
     lines = []
-    if best.env and best.gain and pages:
+    if best.env_gain_just_freed and pages:
+        lines.append(
+            "Turn on huge pages. In some launches a part of a job's buffers gets memory that was just freed, and huge "
+            f"pages read {best.env_gain_just_freed} as fast as that. Against other memory they measured {pages.gain}."
+        )
+        pages = None
+    elif best.env and best.gain and pages:
         is_led_by_setting = best.verdict == "improved" and best.gain.ratio > pages.gain.ratio
         lines.append(f"Turn on huge pages: they measured {pages.gain}." if is_led_by_setting else on_settings)
     if alike:
@@ -337,7 +343,7 @@ def report(conclusion: Conclusion[Any, Best]) -> Report:
         run=run,
         best=best,
         headline=_headline(best, on_settings, pages),
-        tone="improved" if best.env and best.gain else best.verdict,
+        tone="improved" if best.env and best.gain and not best.env_gain_just_freed else best.verdict,
         remarks=[*_lasting_remarks(plan, best), *_remarks(best, on_settings, pages, alike)],
         table=_table(best),
         next_step=partial(_next_step, plan, best),

@@ -226,7 +226,8 @@ def aio_sampler(
             checks_later=request.stage == unbroken_stage,
             process=request.process,
             huge_pages=request.huge_pages,
-            new_buffer=request.stage == huge_pages.STAGE,
+            new_buffer=request.stage in huge_pages.STAGES,
+            on_freed_pages=request.stage == huge_pages.JUST_FREED_STAGE and not request.huge_pages,
             stream=request.stream,
             streams_alone=streams_alone(request),
         )

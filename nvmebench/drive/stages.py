@@ -76,7 +76,7 @@ class _Stages:
         # Of all that follows the screening.
         self._size = sizing.confirmation
         self._run_bytes = common_written_bytes(costs.workload) * spec.limits.drives
-        spare = session.left_after("calibrate", huge_pages.STAGE)
+        spare = session.left_after("calibrate", *huge_pages.STAGES)
         self._for_stream = sizing.for_stream.at_least(spare.scaled(SUSTAINED_SHARE) if spec.sustain else NOTHING)
         self._forecast = self._expected_cost().at_most(spare)
         self._unannounced = (spare - self._forecast.scaled(_FORECAST_MARGIN)).at_least(NOTHING)
@@ -228,7 +228,7 @@ class _Stages:
         pair = costs.of_trial(self._size) + costs.of_trial(self._size, self._baseline)
         cost += pair.scaled(EARLY_LOOKS[0] if size.stream else EARLY_LOOKS[1] if self._has_finals else RESERVED_PAIRS)
         cost = Budget(cost.seconds * sizing.time_correction, cost.written_bytes) + self._cost_of_gds(self._size)
-        spare, trial = session.left_after("calibrate", huge_pages.STAGE), costs.of_trial(self._size)
+        spare, trial = session.left_after("calibrate", *huge_pages.STAGES), costs.of_trial(self._size)
         cost = (
             cost.scaled(min(1, max(0, cost.times_in(spare - sizing.for_files - self._for_stream)))) + sizing.for_files
         )
@@ -250,7 +250,7 @@ class _Stages:
         if size.file_sets > 1:
             sizes += f", over {format_size(size.file_sets * self._costs.setup_bytes(size.size_bytes))} of files"
         memory = " on huge pages" if sizing.search.huge_pages else ""
-        so_far = session.budget - session.left_after("calibrate", huge_pages.STAGE)
+        so_far = session.budget - session.left_after("calibrate", *huge_pages.STAGES)
         session.observer.say(
             f"Calibrated at {format_speed(sizing.bytes_per_second)}{memory}: {sizes}.\n"
             f"Measuring will take about {so_far + self._forecast}. Limits: {session.budget}."
@@ -284,7 +284,7 @@ class _Stages:
             return
         # The reserve is generous, and may exceed the forecast by itself. The screening gets its own part all the same.
         own = self._cost_of_screening().scaled(_FORECAST_MARGIN)
-        cut_off = (reserve + self._unannounced).at_most(session.left_after("calibrate", huge_pages.STAGE) - own)
+        cut_off = (reserve + self._unannounced).at_most(session.left_after("calibrate", *huge_pages.STAGES) - own)
         Race(
             session,
             size,

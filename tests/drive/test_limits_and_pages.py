@@ -10,8 +10,9 @@ from nvmebench.drive.drive_limit import read_limit
 from nvmebench.observer import Observer
 from nvmebench.search.samples import SEARCH_STAGES, in_stages
 from nvmebench.units import GIB, KIB, MIB, parse_duration, parse_size
-from tests.support import drives
+from tests.support import cli, drives
 from tests.support.drives import search
+from tests.support.jobs import write_json, zero3
 from tests.support.released import conclude_stored
 from tests.support.runs import store_run
 
@@ -93,6 +94,35 @@ def test_the_memory_is_chosen_first_and_the_search_runs_on_it(tmp_path, gain, is
     assert (bool(best.env), best.on_huge_pages) == (is_huge, is_huge)
     assert best.read_bytes_per_second == pytest.approx(1.2 * gain * drive.top, rel=0.05)
     assert (best.env_gain.ratio, best.env_gain_baseline.ratio) == pytest.approx((gain, gain), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("gain", "freed_share", "is_advised"), [(1, 0.25, True), (1, 0.9, False), (1, 1, False), (0.8, 0.25, False)]
+)
+def test_huge_pages_are_advised_if_only_just_freed_pages_are_slow(tmp_path, gain, freed_share, is_advised):
+    class SlowOnFreedPages(drives.Drive):
+        huge_pages_gain = gain
+
+        def sample(self, request, *limits):
+            self.is_freed = request.stage == "pages-just-freed" and not request.huge_pages
+            return super().sample(request, *limits)
+
+        def condition(self, op):
+            return freed_share if self.is_freed else 1
+
+    outcome = search(SlowOnFreedPages(0, noise=0.02), huge_pages=True)
+    conclusion = conclude_stored(store_run(tmp_path / "run", outcome, huge_pages=True))
+    best, report = conclusion.best, conclusion.report()
+    assert (bool(best.env), best.on_huge_pages) == (is_advised, is_advised)
+    assert best.env_gain.ratio == pytest.approx(gain, rel=0.05)
+    # Most launches gain nothing, so no figure may lead the report or be promised by `apply`.
+    assert "huge pages" not in report.headline and report.tone == "no-gain"
+    applied = cli.run("apply", tmp_path / "run", write_json("c.json", zero3(tmp_path)))
+    assert "as fast on huge pages" not in applied.stdout + applied.stderr
+    assert ("in some launches" in applied.stdout + applied.stderr) == is_advised
+    assert any("In some launches" in remark for remark in report.remarks) == is_advised
+    if is_advised:
+        assert best.env_gain_just_freed.ratio == pytest.approx(4, rel=0.05)
 
 
 def test_a_poor_baseline_does_not_choose_the_memory():

@@ -166,7 +166,11 @@ def test_huge_pages_are_tried_first_on_alternating_buffers_and_the_search_runs_o
     trial = list(takewhile(lambda sample: sample["request"]["stage"] == "pages", samples))
     assert [int(sample["notes"]["huge_bytes"]) > 0 for sample in trial[:12]] == [False, True, True, False] * 3
     assert not any(sample["written_bytes"] for sample in trial)
-    assert gain_of(trial, "pages") > 1.05 or not best["env"]
+    if best["env_gain_just_freed"]:
+        freed = [sample for sample in samples if sample["request"]["stage"] == "pages-just-freed"]
+        assert best["env"] and gain_of(freed, "pages-just-freed") >= 1.25
+    else:
+        assert gain_of(trial, "pages") > 1.05 or not best["env"]
     confirmed = {sample["request"]["huge_pages"] for sample in samples if sample["request"]["stage"] == "confirm"}
     assert confirmed == {bool(best["env"])}
     assert best["env_gain"]["ratio"] == pytest.approx(gain_of(trial, "pages"))

@@ -76,7 +76,9 @@ def _gains(best: Best | None, before: Job, after: Job, env: Sequence[str], repai
             yield "takes less RAM"
     elif best:
         yield _of_aio(best, before.aio, after.aio)
-        if env and best.env_gain:
+        if env and best.env_gain_just_freed:
+            yield "gets huge pages, without which it swaps more slowly in some launches"
+        elif env and best.env_gain:
             yield f"reads {best.env_gain.ratio:.2f}× as fast on huge pages"
     elif before.aio != after.aio:
         yield f"has {after.aio} in place of {before.aio}"

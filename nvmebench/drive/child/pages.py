@@ -22,11 +22,20 @@ def return_free_memory() -> None:
     _LIBC.malloc_trim(0)
 
 
+def _touched(size_bytes: int) -> mmap.mmap:
+    return mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE)
+
+
+def take_and_free(size_bytes: int) -> None:
+    """The next buffer gets these pages in reverse order, so that the kernel cannot join any two in a request."""
+    _touched(size_bytes).close()
+
+
 class Padding:
     """Holds the pages on which transfers are slow, up to `most_bytes`, so that buffers get the ones that a job's get.
 
     The kernel first hands out its most scattered pages, and those that were just freed, in reverse order. In a job
-    those go to the model. Its swap buffers are large and made once, and so lie mostly on pages that follow each other.
+    those mostly go to the model, and its large swap buffers lie on pages that follow each other.
     """
 
     def __init__(self, most_bytes: int) -> None:
@@ -36,7 +45,7 @@ class Padding:
 
     def take(self, size_bytes: int) -> None:
         if size_bytes := min(size_bytes, self._left_bytes):
-            self._held.append(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_POPULATE))
+            self._held.append(_touched(size_bytes))
             self._left_bytes -= size_bytes
 
 

@@ -81,6 +81,9 @@ class AioService(Service[AioOptions]):
         """Returns how much of it is on huge pages."""
         self._choose_buffer(command)
         before = pages.huge_bytes() if command.huge_pages else 0
+        if command.on_freed_pages:
+            pages.take_and_free(self.options.workload.footprint_bytes(command.size_bytes))
+            self._size_bytes = 0  # No later sample keeps this buffer.
         self._engine.arm(command.setting, "read")
         gained = pages.huge_bytes() - before if command.huge_pages else 0
         self._engine.run()
