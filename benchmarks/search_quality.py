@@ -23,6 +23,7 @@ def one_run(kind: type, seed: int) -> tuple[float, ...]:
         gain.improved,
         gain.low <= outcome.true_gain <= gain.high,
         abs(comparison.speeds("challenger")["read"] / truth - 1) <= 0.1,
+        any(sample.request.drops for sample in outcome.journal),
         spent.seconds,
         spent.written_bytes / GIB,
     )
@@ -34,11 +35,12 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=200_000)
     arguments = parser.parse_args()
     seeds = range(arguments.first_seed, arguments.first_seed + arguments.seeds)
-    shares = ("Pick within 5%", "`improved`", "Interval holds the truth", "Read speed within 10%")
+    shares = ("Pick within 5%", "`improved`", "Interval holds the truth", "Read speed within 10%", "Saw a drop")
     print(f"| Drive | {' | '.join(shares)} | Seconds | GiB written |\n{'|---' * (len(shares) + 3)}|")
     with ProcessPoolExecutor() as pool:
         for kind in (
             *drives.SHAPED,
+            drives.StallingHost,
             drives.NeedsDepth,
             drives.CloudDisk,
             *drives.LIMITED,

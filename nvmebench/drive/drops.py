@@ -3,8 +3,8 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from statistics import median
+from itertools import accumulate, pairwise
+from statistics import fmean, median
 
 from nvmebench.drive import huge_pages
 from nvmebench.search.samples import SEARCH_STAGES, Sample, in_stages
@@ -21,7 +21,10 @@ _UNLIKE_A_JOB = (*EARLY_STAGES, READ_BACK_STAGE, CREDIT_STAGE)
 _DROP_RATIO, _DROP_SECONDS = 0.7, 2.0
 # A lesser fall changes no decision, but the speed has not held across it.
 _FALL_RATIO, _FALL_SECONDS = 0.85, 0.5
-_MIN_SAMPLES = 3
+# The first number of slow samples shows a fall. They may all have met a stall, so a drop is followed for the second.
+_MIN_SAMPLES, _SURE_SAMPLES = 3, 6
+# A fall counts from so many standard errors on. That is many, since every cut is tried after every round.
+_STANDARD_ERRORS = 6
 # So many of the run's first samples show how fast the drive began.
 _OPENING_SAMPLES = 5
 
@@ -34,6 +37,8 @@ class Drop:
     first_slow: Sample
     bytes_per_second_before: float
     bytes_per_second_after: float
+    # Enough samples have followed to decide again. A run whose budget ends before that still reports the drop.
+    is_sure: bool
 
     @property
     def is_since_screening(self) -> bool:
@@ -60,6 +65,23 @@ def since_last_drop(samples: Sequence[Sample]) -> list[Sample]:
     return after_drops(samples, drops_in(samples))
 
 
+def _stands_out(series: Sequence[Sample], cut: int, before: float, after: float) -> bool:
+    """Whether the fall between these two speeds is too clear to be a few stalls that came close together.
+
+    No sample counts as faster or slower than those two, so that one long stall cannot hide a fall. The scatter is that
+    between neighbours, which other falls hardly add to. A sample weighs as much as its bytes: small ones seldom meet a
+    stall, so their speed says little about that of large ones.
+    """
+    logs = [math.log(min(before, max(after, sample.bytes_per_second))) for sample in series]
+    weights = [sample.moved_bytes for sample in series]
+    neighbours = (pair for pair in pairwise(range(len(series))) if pair != (cut - 1, cut))
+    variance = fmean((logs[a] - logs[b]) ** 2 / (1 / weights[a] + 1 / weights[b]) for a, b in neighbours)
+    bytes_before, bytes_after = sum(weights[:cut]), sum(weights[cut:])
+    weighted = [log * weight for log, weight in zip(logs, weights, strict=True)]
+    fall = sum(weighted[:cut]) / bytes_before - sum(weighted[cut:]) / bytes_after
+    return fall >= _STANDARD_ERRORS * math.sqrt(variance * (1 / bytes_before + 1 / bytes_after))
+
+
 def _fall_in(series: Sequence[Sample], ratio: float, seconds: float) -> Drop | None:
     """At the cut that explains the most of how the speeds vary, if they have not recovered since."""
     speeds, count = [sample.bytes_per_second for sample in series], len(series)
@@ -73,7 +95,9 @@ def _fall_in(series: Sequence[Sample], ratio: float, seconds: float) -> Drop | N
         return None
     before, after = median(speeds[:cut]), median(speeds[cut:])
     has_fallen = after <= ratio * before and median(speeds[-_MIN_SAMPLES:]) <= math.sqrt(ratio) * before
-    return Drop(series[-1].request.key, series[cut - 1], series[cut], before, after) if has_fallen else None
+    if not (has_fallen and _stands_out(series, cut, before, after)):
+        return None
+    return Drop(series[-1].request.key, series[cut - 1], series[cut], before, after, count - cut >= _SURE_SAMPLES)
 
 
 def at_job_size(samples: Sequence[Sample], key: str) -> list[Sample]:

@@ -15,7 +15,7 @@ from nvmebench.host.ranks import RankInfo
 from nvmebench.runs.best import Interval
 from nvmebench.runs.run import Run
 from nvmebench.search.samples import Sample, in_stages
-from nvmebench.search.stats import CONFIDENCE, typical_value
+from nvmebench.search.stats import overall_speed
 from nvmebench.units import format_duration, format_size, format_speed
 
 # A stream that comes within this share of its length has it. It is counted in whole passes.
@@ -62,10 +62,22 @@ def _bytes_around(drop: Drop, samples: Sequence[Sample], op: str) -> tuple[int, 
     return totals[samples.index(drop.last_fast)], totals[samples.index(drop.first_slow) + 1]
 
 
-def _about_drop(drop: Drop, after: str, now: float | None, *, is_undecided: bool) -> Finding:
+def _has_recovered(drop: Drop, held: Sequence[Sample]) -> bool:
+    """The drop's speeds are medians too, so stalls count on neither side."""
+    now = [sample.bytes_per_second for sample in held if sample.request.op == drop.op]
+    return bool(now) and median(now) >= _RECOVERED_SHARE * drop.bytes_per_second_before
+
+
+def _drop_to_report(samples: Sequence[Sample], held: Sequence[Sample]) -> Drop | None:
+    """Of those after which the run decided again: the last that still holds, or else the last."""
+    followed = (_drop_followed(samples, drops) for drops in reversed(range(drops_in(samples))))
+    return min(filter(None, followed), key=lambda drop: _has_recovered(drop, held), default=None)
+
+
+def _about_drop(drop: Drop, after: str, held: Sequence[Sample], *, is_undecided: bool) -> Finding:
     speeds = f"from {format_speed(drop.bytes_per_second_before)} to {format_speed(drop.bytes_per_second_after)}"
     seen = f"After {after}, the drive's {drop.op}s slowed {speeds}"
-    if now and now >= _RECOVERED_SHARE * drop.bytes_per_second_before:
+    if _has_recovered(drop, held):
         fix = "The speeds are those from after that. Sweep again when nothing else uses the drive."
         return Finding("warning", "slowdown", f"{seen}, and then recovered.", fix, code="unsteady-drive")
     if drop.is_since_screening:
@@ -75,7 +87,7 @@ def _about_drop(drop: Drop, after: str, now: float | None, *, is_undecided: bool
     if is_undecided:
         fix = "The settings were not compared again, and the speeds since then may be too high. Raise the budgets."
         return Finding("warning", "slowdown", seen, fix, code=SLOWED_UNDECIDED)
-    fix = "The setting was chosen after that, and its speeds are the ones that a long job gets." if now else ""
+    fix = "The setting was chosen after that, and its speeds are the ones that a long job gets." if held else ""
     return Finding("warning", "slowdown", seen, fix, code="slowed")
 
 
@@ -121,13 +133,13 @@ def read_lasting(run: Run[A], key: str) -> Lasting:
         return Lasting(findings=(_on_credit(volume, measured_seconds),) if volume else ())
     samples = after_drops(run.samples, drops)
     held, latest = sustained.lasting_samples(samples, key), find_drop(samples, key)
-    drop = latest or (_drop_followed(run.samples, drops - 1) if drops else None)
+    drop = latest or _drop_to_report(run.samples, held)
     speeds = {
-        op: typical_value(windows, CONFIDENCE, median(one.resolution for one in held if one.request.op == op))
-        for op, windows in sustained.window_speeds(held).items()
+        op: overall_speed(windows, median(one.resolution for one in held if one.request.op == op))
+        for op, windows in sustained.windows(held).items()
     }
-    speed_of = {op: speed for op, (speed, _) in speeds.items()}
-    over_bytes, speed = sustained.streamed_bytes(held), speed_of.get(plan.workload.streamed_op)
+    over_bytes = sustained.streamed_bytes(held)
+    speed, _ = speeds.get(plan.workload.streamed_op, (None, None))
     findings, slowed_after = list(_about_length(plan, held, over_bytes)), None
     if drop and not (plan.limits.job or drops):  # Such a run's speeds and verdict are those of its confirmation.
         seen = f"Over {format_size(over_bytes)} the speed settled at {format_speed(speed)}, well below that of bursts."
@@ -137,8 +149,8 @@ def read_lasting(run: Run[A], key: str) -> Lasting:
         op = plan.workload.streamed_op
         still_fast, slowed_after = _bytes_around(drop, run.samples, op)
         after = f"between {format_size(still_fast)} and {format_size(slowed_after)} of {op}s"
-        findings.insert(0, _about_drop(drop, after, speed_of.get(drop.op), is_undecided=bool(latest)))
-    has_spent_credit = drop and not drop.is_since_screening and findings[0].code != "unsteady-drive"
+        findings.insert(0, _about_drop(drop, after, held, is_undecided=bool(latest)))
+    has_spent_credit = drop and not drop.is_since_screening and not _has_recovered(drop, held)
     if volume and not has_spent_credit and sum(sample.spent_seconds for sample in held) < sustained.CREDIT_SECONDS:
         speed = None
         findings.insert(0, _on_credit(volume, measured_seconds))

@@ -36,20 +36,20 @@ def streamed_bytes(samples: Sequence[Sample]) -> int:
     return sum(sample.written_bytes for sample in own) + sum(s.moved_bytes for s in writes[: len(writes) - len(own)])
 
 
-def window_speeds(samples: Sequence[Sample]) -> dict[str, list[float]]:
-    """For each op, bytes over time in a few stretches of equal length. A stall counts, as it does in a job."""
-    by_op, speeds = defaultdict(list), {}
+def windows(samples: Sequence[Sample]) -> dict[str, list[tuple[int, float]]]:
+    """For each op, the bytes and the seconds of a few stretches of about equal length."""
+    by_op, found = defaultdict(list), {}
     for sample in samples:
         by_op[sample.request.op].append(sample)
     for op, own in by_op.items():
         count = min(_WINDOWS, len(own))
-        windows = (own[len(own) * number // count : len(own) * (number + 1) // count] for number in range(count))
-        speeds[op] = [sum(s.moved_bytes for s in window) / sum(s.seconds for s in window) for window in windows]
-    return speeds
+        parts = (own[len(own) * number // count : len(own) * (number + 1) // count] for number in range(count))
+        found[op] = [(sum(s.moved_bytes for s in part), sum(s.seconds for s in part)) for part in parts]
+    return found
 
 
 def is_steady(samples: Sequence[Sample], seconds: float) -> bool:
-    last = [speeds[-_STEADY_WINDOWS:] for speeds in window_speeds(samples).values()]
+    last = [[moved / took for moved, took in own[-_STEADY_WINDOWS:]] for own in windows(samples).values()]
     is_long = len(samples) >= _WINDOWS and sum(sample.spent_seconds for sample in samples) >= seconds
     return is_long and all(max(speeds) <= min(speeds) * _STEADY_RATIO for speeds in last)
 
@@ -134,12 +134,12 @@ def sustain(
     size = size.unless_recorded(session.taken(STAGE))
     read_back = read_back_requests(session, costs, size, key)
     number = first = max((sample.request.round + 1 for sample in session.taken(STAGE)), default=0)
-    while key not in session.failed and not find_drop(session.samples, key):
+    while key not in session.failed and not ((drop := find_drop(session.samples, key)) and drop.is_sure):
         taken = next(reversed(_unbroken_parts(session.samples, key)), [])
         requests, each = round_requests(session, size, key, STAGE, number), session.costs.of_trial(size, key)
         is_short = streamed_bytes(taken) < length.stream_bytes
         recent = _unbroken_parts(since_last_fall(session.samples, key), key)
-        is_owed = _rounds(recent[-1] if recent else []) < MIN_ROUNDS or may_be_dropping(session.samples, key)
+        is_owed = drop or _rounds(recent[-1] if recent else []) < MIN_ROUNDS or may_be_dropping(session.samples, key)
         is_unsettled = length.steady_seconds and not is_steady(taken, length.steady_seconds)
         has_room = each.written_bytes and session.spent.written_bytes + each.written_bytes <= length.run_bytes
         keep = sum(map(session.costs.of_request, read_back), NOTHING) + Budget(_SPARE_ROUNDS * each.seconds, 0)

@@ -110,6 +110,19 @@ def typical_value(
     return value, (low, high) if count > 1 else None
 
 
+def overall_speed(
+    stretches: Sequence[tuple[int, float]], resolution: float
+) -> tuple[float, tuple[float, float] | None]:
+    """All bytes over all seconds of (bytes, seconds) stretches, with its interval if there are several."""
+    moved, seconds = (fmean(column) for column in zip(*stretches, strict=True))
+    speed, count = moved / seconds, len(stretches)
+    if count == 1:
+        return speed, None
+    error = stdev(own_seconds - own_bytes / speed for own_bytes, own_seconds in stretches) / seconds / math.sqrt(count)
+    _, low, high = _t_interval(math.log(speed), error, count - 1, CONFIDENCE, resolution)
+    return speed, (low, high)
+
+
 def unpaired_gain(
     now: Sequence[float],
     before: Sequence[float],

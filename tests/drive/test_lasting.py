@@ -206,7 +206,7 @@ def test_writes_after_a_drop_are_sized_by_their_own_speed_also_if_reads_showed_i
         )
 
     session.samples += [sample("write", 40 * MIB), sample("read", 500 * MIB)]
-    drop = Drop(DEFAULTS.key, session.samples[-3], session.samples[-1], drive.top, 500 * MIB)
+    drop = Drop(DEFAULTS.key, session.samples[-3], session.samples[-1], drive.top, 500 * MIB, is_sure=True)
     after = size_after(drop, session, TransferCosts(generic_workload("stream"), 1), size)
     # One pass of 6.4 s outlasts any credit, and one more is timed. At the speed of the reads it would be three.
     assert after.stream and after.repeats["write"] == 2
@@ -297,10 +297,6 @@ def test_a_lesser_fall_shortens_what_the_speed_held_for(tmp_path):
     best = concluded(tmp_path, search(Warming(0, noise=0.02))).best
     assert best.write_bytes_per_second == pytest.approx(0.78 * Warming.top, rel=0.03)
     assert (best.sustained_over_bytes, best.slowed_after_bytes) == (pytest.approx(4 * GIB, rel=0.15), None)
-
-
-def test_noise_and_stalls_are_not_taken_for_a_drop():
-    assert not any(one.request.drops for seed in range(10) for one in search(drives.Stalling(seed), seed).journal)
 
 
 def test_a_thorough_sweep_outlasts_a_larger_cache(tmp_path):

@@ -170,6 +170,21 @@ class Stalling(Hill):
         return 1 / self.random.uniform(2, 5) if self.random.random() < 0.05 else 1.0
 
 
+class StallingHost(Drive):
+    """All I/O stops for about a third of a second, at random moments. Long passes meet many stalls, short ones few."""
+
+    top, stalls_per_second, stall_seconds = GIB, 1.0, 0.35
+
+    def true_speed(self, setting, op, size):
+        return self.speed(setting, op, size) / (1 + self.stalls_per_second * self.stall_seconds)
+
+    def pass_seconds(self, request, speed):
+        seconds = left = super().pass_seconds(request, speed)
+        while (left := left - self.random.expovariate(self.stalls_per_second)) > 0:
+            seconds += self.stall_seconds * self.random.uniform(0.85, 1.15)
+        return seconds
+
+
 class FillingCache(Hill):
     """Writes are three times as fast until 3 GiB have been written."""
 
