@@ -43,7 +43,7 @@ class GdsOutcome:
 
 
 # The codes of the findings that put a run's speeds in doubt.
-LASTING_UNKNOWN = "lasting-speed-unknown"  # A volume may have run on burst credit throughout.
+LASTING_UNKNOWN = "lasting-speed-unknown"  # The drive may have run on burst credit throughout.
 NOT_SUSTAINED = "not-sustained"  # The run has no stream.
 SUSTAINED_SLOWER = "sustained-slower"  # Its stream was slower than the speeds that it reports.
 SLOWED_UNDECIDED = "slowed-undecided"  # The drive slowed down, and the run did not decide again.

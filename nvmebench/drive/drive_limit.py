@@ -1,96 +1,20 @@
-"""Recognising a drive that is limited as cloud volumes are, and finding out what limits it.
+"""Recognising by probes that a drive is limited as cloud volumes are, and finding out what limits it."""
 
-Such a drive earns credit while it is idle, and spends it at full speed. A probe rests, then makes small passes without
-a pause: with credit, the first ones get well ahead of the pace at which the rest follow.
-"""
-
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
-from itertools import pairwise
-from statistics import linear_regression, median
+from statistics import median
 
 from nvmebench.aio_setting import Setting
 from nvmebench.drive.best import DriveLimit
 from nvmebench.drive.plan import TransferCosts
+from nvmebench.drive.probe import MIN_PASSES, Probe, read_probe
 from nvmebench.findings import Finding
+from nvmebench.search.budget import spent_on
 from nvmebench.search.samples import Request, Sample, Stream, in_stages
 from nvmebench.search.session import Session
 from nvmebench.units import KIB, MIB, format_size, format_speed
 from nvmebench.workload import Workload
-
-# The fewest passes that show anything.
-MIN_PASSES = 4
-# The share of a probe in which credit is looked for. The rest gives the steady pace.
-_START_SHARE = 0.35
-# Credit shows as a lead of so many seconds, gained at so many times the steady speed. A busy machine also gives
-# weak leads, so those count only if what follows is regular.
-_WEAK_LEAD, _STRONG_LEAD = (0.05, 1.2), (0.06, 2.5)
-# A limit keeps every later pass within a batch or so of a straight line, and a smooth one within a share of the lead.
-_MAX_WOBBLE_SECONDS, _SMOOTH_SHARE = 0.075, 0.25
-# A pass that is this much longer than most has waited. A limit's waits end at even intervals, give or take a pass.
-_WAIT_SECONDS, _MIN_WAITS, _JITTER_SECONDS = 0.02, 3, 0.01
-# Slowing down by this ratio is worth a longer probe. One that writes costs wear, so it takes a stronger sign.
-_SLOWING_RATIOS = {"read": 1.3, "write": 1.7}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Probe:
-    request: Request
-    seconds: float
-    passes_per_second: float
-    bytes_per_second: float
-    # How long it ran on credit, and how far ahead that put it; 0 if it had none.
-    burst_seconds: float
-    credit_seconds: float
-    # It may be too short to show credit, but it waited or slowed down.
-    is_suspect: bool
-
-    @property
-    def setting(self) -> Setting:
-        return Setting.from_key(self.request.key)
-
-
-def _are_even(wait_ends: Sequence[float], pass_seconds: float) -> bool:
-    intervals = [later - earlier for earlier, later in pairwise(wait_ends)]
-    return len(wait_ends) >= _MIN_WAITS and max(intervals) - min(intervals) <= _JITTER_SECONDS + 2 * pass_seconds
-
-
-def read_probe(sample: Sample) -> Probe:
-    ends = sample.series.pass_ends
-    times = [end - start for start, end in pairwise([0.0, *ends])]
-    early = sum(end <= _START_SHARE * ends[-1] for end in ends)
-
-    # Linux lets requests through in batches, so a line through all the ends is truer than the first and the last.
-    steady = ends[max(0, min(early, len(ends) - MIN_PASSES)) :]
-    pace, start = linear_regression(range(len(steady)), steady) if len(steady) > 1 else (0, 0)
-    pace = pace if pace > 0 else sample.seconds / len(ends)
-    wobble = max(abs(end - start - number * pace) for number, end in enumerate(steady))
-
-    leads = [number * pace - end for number, end in enumerate(ends[: max(1, early)], 1)]
-    lead = max(leads)
-    # Every batch comes near the same lead, so the first that does marks the end of the credit.
-    at, lead_there = next((end, own) for end, own in zip(ends, leads, strict=False) if own >= lead - pace)
-
-    def leads_by(seconds: float, ratio: float) -> bool:
-        return lead >= seconds and lead_there + at >= ratio * at
-
-    typical = median(times)
-    wait_ends = [end for end, time in zip(ends, times, strict=True) if time - typical >= _WAIT_SECONDS]
-    is_regular = wobble <= _SMOOTH_SHARE * lead or _are_even(wait_ends, typical)
-    has_credit = wobble <= _MAX_WOBBLE_SECONDS and (leads_by(*_STRONG_LEAD) or (is_regular and leads_by(*_WEAK_LEAD)))
-    quarter = max(1, len(times) // 4)
-    has_slowed = median(times[-quarter:]) >= _SLOWING_RATIOS[sample.request.op] * median(times[:quarter])
-    return Probe(
-        request=sample.request,
-        seconds=sample.seconds,
-        passes_per_second=1 / pace,
-        bytes_per_second=sample.moved_bytes / len(ends) / pace,
-        burst_seconds=at if has_credit else 0.0,
-        credit_seconds=lead if has_credit else 0.0,
-        is_suspect=bool(wait_ends) or has_slowed,
-    )
-
 
 PROBE_BYTES = 4 * MIB
 # No drive splits a request of the first size. The second stands for large blocks.
@@ -99,6 +23,8 @@ _SMALL_BLOCK, _LARGE_BLOCK = 128 * KIB, MIB
 _SHORT, _LONG = Stream(0.15, rest_seconds=0.1), Stream(0.75, rest_seconds=0.1)
 # It takes one more if they found less credit than this.
 _LONG_PROBES, _CLEAR_CREDIT_SECONDS = 2, 0.075
+# Stalls spoil probes, so there may be this many of a kind, as long as probing has used only a share of the budgets.
+_MAX_LONG_PROBES, _RETAKING_SHARE = 8, 0.2
 # A high limit lies near the drive's own speed, so its credit lasts longer.
 _SHORT_FOR_HIGH_LIMITS = Stream(0.35, rest_seconds=0.1)
 # Paces within the first ratio repeat each other. Speeds beyond the second have different limits.
@@ -121,15 +47,45 @@ def _last_long_probes(samples: Sequence[Sample]) -> list[Probe]:
     return [probe for probe in probes if probe.request.size_bytes == probes[-1].request.size_bytes]
 
 
-def _probes_needed(probes: Sequence[Probe]) -> int:
-    return _LONG_PROBES + any(probe.credit_seconds < _CLEAR_CREDIT_SECONDS for probe in probes[:_LONG_PROBES])
+def _by_kind(probes: Sequence[Probe]) -> dict[Request, list[Probe]]:
+    kinds: dict[Request, list[Probe]] = {}
+    for probe in probes:
+        kinds.setdefault(replace(probe.request, repeats=1), []).append(probe)
+    return kinds
+
+
+def _repeating(probes: Sequence[Probe]) -> list[Probe]:
+    """The most probes with credit that have one pace. A stall can look like credit once, but seldom twice alike."""
+    with_credit = [probe for probe in probes if probe.burst_seconds]
+    alike = (
+        [probe for probe in with_credit if 1 <= probe.passes_per_second / slowest.passes_per_second <= _REPEAT_RATIO]
+        for slowest in with_credit
+    )
+    return max(alike, key=len, default=[])
 
 
 def _is_limited(probes: Sequence[Probe]) -> bool:
-    """A stall can look like credit once. A limit looks the same every time."""
-    paces = [probe.passes_per_second for probe in probes]
-    is_repeated = len(probes) >= _probes_needed(probes) and max(paces) <= _REPEAT_RATIO * min(paces)
-    return is_repeated and all(probe.burst_seconds for probe in probes)
+    repeating = _repeating(probes)
+    is_faint = any(probe.credit_seconds < _CLEAR_CREDIT_SECONDS for probe in repeating[:_LONG_PROBES])
+    return len(repeating) >= _LONG_PROBES + is_faint
+
+
+def _is_undecided(probes: Sequence[Probe]) -> bool:
+    """They show no limit, but none has ruled it out by an even pace either."""
+    return not _is_limited(probes) and all(probe.burst_seconds or probe.is_unclear for probe in probes)
+
+
+def _unspoilt(probes: Sequence[Probe]) -> list[Probe]:
+    """Of one kind: those that give its pace best."""
+    return _repeating(probes) or [probe for probe in probes if not probe.is_unclear] or list(probes)
+
+
+def may_hide_a_limit(samples: Sequence[Sample]) -> bool:
+    """No limit was found, but the drive ran so unevenly that the probes could not rule one out."""
+    kinds = _by_kind(_probes(samples, _LONG)).values()
+    # A stall or two mean little by themselves, where the budgets paid for no more probes.
+    telling = (own for own in kinds if len(own) > _LONG_PROBES or _repeating(own))
+    return not any(map(_is_limited, kinds)) and any(map(_is_undecided, telling))
 
 
 def _requests_per_pass(workload: Workload, ranks: int, probe: Probe) -> int:
@@ -139,9 +95,8 @@ def _requests_per_pass(workload: Workload, ranks: int, probe: Probe) -> int:
 
 
 def read_limit(samples: Sequence[Sample], workload: Workload, ranks: int) -> DriveLimit | None:
-    groups: dict[tuple[int, str], list[Probe]] = {}
-    for probe in _last_long_probes(samples):
-        groups.setdefault((probe.setting.block_size, probe.request.op), []).append(probe)
+    kinds = _by_kind(_last_long_probes(samples))
+    groups = {(probes[0].setting.block_size, kind.op): _unspoilt(probes) for kind, probes in kinds.items()}
     op = next((op for (_, op), probes in groups.items() if _is_limited(probes)), None)
     if op is None:
         return None
@@ -170,7 +125,8 @@ def read_limit(samples: Sequence[Sample], workload: Workload, ranks: int) -> Dri
 def steady_speeds(samples: Sequence[Sample]) -> tuple[dict[str, float], int]:
     """For each op, the best that the probes showed once their credit was spent; and the size of their passes."""
     # One that the budget cut short may have run on credit alone.
-    probes = [p for p in _last_long_probes(samples) if p.burst_seconds or p.seconds >= _LONG.seconds]
+    probes = [probe for own in _by_kind(_last_long_probes(samples)).values() for probe in _unspoilt(own)]
+    probes = [probe for probe in probes if probe.burst_seconds or probe.seconds >= _LONG.seconds]
     speeds = {
         op: max(p.bytes_per_second for p in probes if p.request.op == op) for op in {p.request.op for p in probes}
     }
@@ -236,18 +192,27 @@ class LimitProbes:
         for (size, block, op), short in probes.items():
             if self._shows_limit(size, block, op, short):
                 for other in [(smallest_block, op), *((_LARGE_BLOCK, op) for op in ops)]:
-                    self._take(size, *other, _LONG)
+                    self._take_long(size, *other, lambda taken: all(probe.is_unclear for probe in taken))
                 break
         return not self._has_failed
 
     def _shows_limit(self, size_bytes: int, block: int, op: str, short: Stream) -> bool:
-        take = partial(self._take, size_bytes, block, op)
-        is_suspect = any(probe.burst_seconds or probe.is_suspect for probe in take(short))
-        probes: list[Probe] = []
-        while is_suspect and len(probes) < _probes_needed(probes):
-            count, probes = len(probes) + 1, take(_LONG, len(probes) + 1)
-            is_suspect = len(probes) >= count and all(probe.burst_seconds for probe in probes)
-        return is_suspect and _is_limited(probes)
+        first = self._take(size_bytes, block, op, short)
+        is_suspect = any(probe.burst_seconds or probe.is_suspect for probe in first)
+        return is_suspect and _is_limited(self._take_long(size_bytes, block, op, _is_undecided))
+
+    def _take_long(
+        self, size_bytes: int, block: int, op: str, needs_more: Callable[[list[Probe]], bool]
+    ) -> list[Probe]:
+        take = partial(self._take, size_bytes, block, op, _LONG)
+        probes = take()
+        for count in range(len(probes) + 1, _MAX_LONG_PROBES + 1):
+            is_retake = count > _LONG_PROBES + 1 or any(probe.is_unclear for probe in probes)
+            has_room = spent_on(self._session.samples).times_in(self._session.budget.scaled(_RETAKING_SHARE)) > 1
+            if not needs_more(probes) or (is_retake and not has_room):
+                break
+            probes = take(count)
+        return probes
 
     def _max_passes(self, request: Request) -> int:
         each_bytes = self._costs.written_bytes(request)

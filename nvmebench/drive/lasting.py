@@ -8,6 +8,7 @@ from typing import Any
 
 from nvmebench.drive import sustained
 from nvmebench.drive.best import LASTING_UNKNOWN, NOT_SUSTAINED, SLOWED_UNDECIDED, SUSTAINED_SLOWER
+from nvmebench.drive.drive_limit import may_hide_a_limit
 from nvmebench.drive.drops import Drop, after_drops, drops_in, find_drop
 from nvmebench.drive.plan import A, AioPlan
 from nvmebench.findings import Finding
@@ -123,14 +124,24 @@ def _on_credit(volume: str, seconds: float) -> Finding:
     return Finding("warning", "burst credit", seen, fix, code=LASTING_UNKNOWN)
 
 
+_LIMIT_UNCLEAR = Finding(
+    "warning",
+    "burst credit",
+    "The speed that lasts is not known. The drive stalled so often that burst credit could not be ruled out.",
+    "Sweep again when nothing else uses the drive or the CPUs.",
+    code=LASTING_UNKNOWN,
+)
+
+
 def read_lasting(run: Run[A], key: str) -> Lasting:
     """`key` is the chosen setting."""
     plan, drops = run.plan, drops_in(run.samples)
     volume, measured_seconds = cloud_volume(run.places), sum(sample.spent_seconds for sample in run.samples)
     if not run.samples:
         return Lasting()
+    unclear = [_LIMIT_UNCLEAR] if may_hide_a_limit(run.samples) else []
     if not (plan.limits.job or plan.sustain):
-        return Lasting(findings=(_on_credit(volume, measured_seconds),) if volume else ())
+        return Lasting(findings=tuple([_on_credit(volume, measured_seconds)] if volume else unclear))
     samples = after_drops(run.samples, drops)
     held, latest = sustained.lasting_samples(samples, key), find_drop(samples, key)
     drop = latest or _drop_to_report(run.samples, held)
@@ -154,6 +165,8 @@ def read_lasting(run: Run[A], key: str) -> Lasting:
     if volume and not has_spent_credit and sum(sample.spent_seconds for sample in held) < sustained.CREDIT_SECONDS:
         speed = None
         findings.insert(0, _on_credit(volume, measured_seconds))
+    elif unclear and not any(sample.request.stream for sample in held):
+        speed, findings = None, unclear + findings
     is_undecided = bool(latest) and slowed_after is not None
     # The samples that showed such a drop had pauses between them, in which a limit grants credit.
     speed = None if is_undecided else speed

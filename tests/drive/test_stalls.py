@@ -1,4 +1,4 @@
-"""A stall costs time, as it does in a job, but it is no sign that the drive has slowed down for good."""
+"""A stall costs time, as it does in a job, but it is no sign that the drive has slowed down or has no limit."""
 
 from dataclasses import replace
 from statistics import fmean
@@ -114,3 +114,44 @@ def test_a_slow_spell_after_a_real_drop_does_not_hide_it(tmp_path):
     best = sweep(tmp_path / "run", Own(0, noise=0.02))
     assert codes_of(best) == {"slowed"} and best.slowed_after_bytes == pytest.approx(12 * GIB, rel=0.05)
     assert best.write_bytes_per_second == pytest.approx(0.4 * Own.top, rel=0.03)
+
+
+@pytest.mark.parametrize("kind", [drives.FastVolume, drives.ByteLimited])
+@pytest.mark.parametrize(("stalls_per_second", "stall_seconds"), [(0.5, 0.15), (1, 0.35), (3, 0.35)])
+def test_stalls_do_not_let_burst_credit_pass_for_a_lasting_speed(tmp_path, kind, stalls_per_second, stall_seconds):
+    host = {"stalls_per_second": stalls_per_second, "stall_seconds": stall_seconds, "top": kind.top}
+    own, limit = type("Own", (drives.StallingHost, kind), host), kind.bytes_per_second
+    bests = [sweep(tmp_path / str(seed), own(seed, noise=0.03), seed) for seed in range(12)]
+    for best in bests:
+        assert best.may_be_a_burst == (best.sustained_bytes_per_second is None)
+        assert best.may_be_a_burst or max(best.read_bytes_per_second, best.write_bytes_per_second) <= 1.1 * limit
+    assert stalls_per_second > 1 or sum(bool(best.drive_limit) for best in bests) >= 11
+
+
+@pytest.mark.parametrize("spoilt", range(1, 8))
+@pytest.mark.parametrize("stalled_pass", [1, 3, 6])
+def test_one_stall_in_any_probe_does_not_change_the_limit_that_is_found(tmp_path, spoilt, stalled_pass):
+    class Own(drives.FastVolume):
+        samples = passes = 0
+
+        def sample(self, request, *limits):
+            self.samples, self.passes = self.samples + 1, 0
+            return super().sample(request, *limits)
+
+        def pass_seconds(self, request, speed):
+            self.passes += 1
+            stall = 0.4 * ((self.samples, self.passes) == (spoilt, stalled_pass))
+            self.idle(stall)
+            return stall + super().pass_seconds(request, speed)
+
+    limit = sweep(tmp_path / "run", Own(0, noise=0.02)).drive_limit
+    assert limit.requests_per_second is None
+    assert (limit.read_bytes_per_second, limit.write_bytes_per_second) == pytest.approx([1000 * MIB] * 2, rel=0.03)
+
+
+def test_probes_are_not_taken_again_beyond_a_fifth_of_the_time_budget():
+    drive = type("Own", (drives.StallingHost,), {"stalls_per_second": 20, "stall_seconds": 0.1})(0)
+    journal = drives.search(drive, settings=[DEFAULTS], seconds=40).journal
+    probes = [one for one in journal if one.request.stage == "calibrate" and one.request.stream]
+    # Each of the four kinds still gets a short probe and a long one, which take about 1.5 s together.
+    assert 40 / 5 < sum(one.spent_seconds for one in probes) < 40 / 5 + 4 * 1.5

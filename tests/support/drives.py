@@ -181,7 +181,9 @@ class StallingHost(Drive):
     def pass_seconds(self, request, speed):
         seconds = left = super().pass_seconds(request, speed)
         while (left := left - self.random.expovariate(self.stalls_per_second)) > 0:
-            seconds += self.stall_seconds * self.random.uniform(0.85, 1.15)
+            stall = self.stall_seconds * self.random.uniform(0.85, 1.15)
+            self.idle(stall)
+            seconds += stall
         return seconds
 
 

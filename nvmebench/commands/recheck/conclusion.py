@@ -84,7 +84,7 @@ def doubts_of_loss(
 
 def _excuses_from_reference(plan: RecheckPlan) -> list[Finding]:
     """A cloud volume that has spent its credit is far slower than it was on it, and yet healthy."""
-    seen = "The reference may have run on a cloud volume's burst credit, which can be spent by now."
+    seen = "The reference may have run on burst credit, which can be spent by now."
     on_credit = (warning for warning in plan.reference.warnings if warning.code == LASTING_UNKNOWN)
     return [Finding("warning", "burst credit", seen, warning.fix, code=ON_CREDIT) for warning in on_credit]
 
