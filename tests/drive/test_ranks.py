@@ -36,7 +36,7 @@ def test_ranks_are_spread_over_the_directories_and_the_slowest_sets_the_score(dr
     assert set(nvmebench.load_run(RUN, per_rank=True)["rank"]) == {0, 1, 2}
 
 
-@pytest.mark.alone  # With fewer free cores, one rank can be both the first to start and the last to end.
+@pytest.mark.alone  # With fewer free cores, the same rank can be the first and the last in every sample.
 def test_more_ranks_than_cores_are_timed_from_the_first_start_to_the_last_end(mount):
     best = cli.run_json("sweep", mount("300M", 512), "--ranks", 6, "--out", RUN, *TINY, "--write-budget", "600M")
     assert {"counters", "other traffic"}.isdisjoint(finding["key"] for finding in best["findings"])
@@ -44,7 +44,9 @@ def test_more_ranks_than_cores_are_timed_from_the_first_start_to_the_last_end(mo
     for sample in samples:  # Every rank's reading of the counters covers all ranks' I/O.
         counted = "device_read_bytes" if sample["request"]["op"] == "read" else "device_written_bytes"
         assert min(rank[counted] for rank in sample["ranks"]) >= sample["moved_bytes"]
-    assert all(sample["seconds"] > max(rank["seconds"] for rank in sample["ranks"]) for sample in samples)
+    # The two are equal whenever one rank is both the first to start and the last to end.
+    beyond = [one["seconds"] - max(rank["seconds"] for rank in one["ranks"]) for one in samples_in(RUN)]
+    assert min(beyond) > -1e-6 and max(beyond) > 1e-4
 
 
 @pytest.mark.parametrize(("rank", "number"), [(1, signal.SIGKILL), (1, signal.SIGSTOP), (0, signal.SIGSTOP)])
