@@ -10,7 +10,6 @@ from nvmebench.drive.best import DriveLimit
 from nvmebench.drive.plan import TransferCosts
 from nvmebench.drive.probe import MIN_PASSES, Probe, read_probe
 from nvmebench.findings import Finding
-from nvmebench.search.budget import spent_on
 from nvmebench.search.samples import Request, Sample, Stream, in_stages
 from nvmebench.search.session import Session
 from nvmebench.units import KIB, MIB, format_size, format_speed
@@ -208,7 +207,7 @@ class LimitProbes:
         probes = take()
         for count in range(len(probes) + 1, _MAX_LONG_PROBES + 1):
             is_retake = count > _LONG_PROBES + 1 or any(probe.is_unclear for probe in probes)
-            has_room = spent_on(self._session.samples).times_in(self._session.budget.scaled(_RETAKING_SHARE)) > 1
+            has_room = self._session.spent.times_in(self._session.budget.scaled(_RETAKING_SHARE)) > 1
             if not needs_more(probes) or (is_retake and not has_room):
                 break
             probes = take(count)
@@ -229,7 +228,7 @@ class LimitProbes:
         request = Request("calibrate", replace(self._base, block_size=block).key, op, size_bytes, stream=stream)
 
         def taken() -> list[Probe]:
-            return [p for p in _probes(session.samples, stream) if replace(p.request, repeats=1) == request]
+            return _by_kind(_probes(session.samples, stream)).get(request, [])
 
         passes = self._max_passes(request)
         for _ in range(count - len(taken())):
