@@ -63,6 +63,8 @@ class Observed:
     peak_ram_bytes: int = 0
     # The same without the optimizer's states that nvmebench's swapper kept in RAM. None if the job did not use that.
     least_ram_bytes: int | None = None
+    # What torch reserved at most, on the GPU with the most. 0 without a GPU.
+    peak_gpu_bytes: int = 0
     # The most that one rank held at once.
     param_buffers_in_use: int = 0
     optimizer_buffers_in_use: int = 0
