@@ -2,10 +2,11 @@
 
 A new check goes into the module for what it judges, and its code into `findings.CHECK_CODES` and docs/findings.md:
 
-    values      keys and values that DeepSpeed refuses, one by one or together
-    offload     the `aio` block, and the paths of the offload blocks
-    launchers   what depends on the framework and the ranks: "auto", and the batch sizes
-    resources   swap buffers, RAM, the drive and the kernel's limits
+    values        keys and values that DeepSpeed refuses one by one
+    combinations  values that it refuses together
+    offload       the `aio` block, and the paths of the offload blocks
+    launchers     what depends on the framework and the ranks: "auto", and the batch sizes
+    resources     swap buffers, RAM, the drive and the kernel's limits
 """
 
 from collections.abc import Callable
@@ -14,10 +15,11 @@ from dataclasses import dataclass, replace
 from nvmebench.config.editor import DictEditor, plain_copy
 from nvmebench.config.keys import make_changes
 from nvmebench.findings import Finding
+from nvmebench.zero.checks.combinations import combination_findings
 from nvmebench.zero.checks.launchers import batch_findings, framework_findings
 from nvmebench.zero.checks.offload import aio_findings, offload_findings
 from nvmebench.zero.checks.resources import buffer_findings, memory_findings
-from nvmebench.zero.checks.values import block_findings, combination_findings, training_findings
+from nvmebench.zero.checks.values import block_findings, training_findings
 from nvmebench.zero.estimate import Machine
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job

@@ -1,10 +1,9 @@
-"""Keys and values that DeepSpeed refuses: one by one against the installed release's classes, or together."""
+"""Keys and values that DeepSpeed refuses one by one, judged against the installed release's classes."""
 
 import difflib
 import math
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -19,11 +18,9 @@ from nvmebench.config.placeholders import AssignedLater, Placeholder
 from nvmebench.findings import Finding
 from nvmebench.stored import adapter_for
 from nvmebench.zero import aio
-from nvmebench.zero.checks.findings import YAML_SWITCHES, error, shown, unless_unknown
-from nvmebench.zero.job import Job, is_unresolved, number
+from nvmebench.zero.checks.findings import YAML_SWITCHES, error, shown
+from nvmebench.zero.job import Job, is_unresolved
 from nvmebench.zero.keys import (
-    HALVED_MASTERS,
-    LEGACY_KEYS,
     MICRO,
     OPTIMIZER,
     PARAM,
@@ -43,6 +40,8 @@ from nvmebench.zero.schema import (
     scheduler_parameters,
     torch_schedulers,
 )
+
+HPZ = f"{ZERO}.zero_hpz_partition_size"
 
 # Each block's keys, and each value on its own
 
@@ -346,92 +345,3 @@ def training_findings(job: Job, text: DictEditor) -> Iterator[Finding]:
     yield from _unvalidated(job, text)
     yield from _optimizer(job)
     yield from _scheduler(job)
-
-
-# Values that DeepSpeed takes one by one, and refuses together
-
-HPZ = f"{ZERO}.zero_hpz_partition_size"
-_OLD_GATHER, _GATHER = "stage3_gather_fp16_weights_on_model_save", "gather_16bit_weights_on_model_save"
-_STATES = "bf16.bf16_optimizer_states"
-
-
-def _is_on(job: Job, key: str) -> bool:
-    """For the switches that only some releases know."""
-    return job.switch(key) and name_of(key) in accepted_keys(parent_of(key))
-
-
-def _fraction(job: Job, key: str, default: float) -> float:
-    with suppress(TypeError, ValueError, OverflowError):
-        return float(job.get(key))
-    return default
-
-
-def _deprecated(job: Job) -> Iterator[Finding]:
-    replaced = [(name_of(old), name_of(block), "deprecated-offload-key") for block, old in LEGACY_KEYS.items()]
-    replaced += [(_OLD_GATHER, new, "key-twice") for new in (_GATHER, f"stage3_{_GATHER}")]
-    for old, new, code in replaced:
-        if is_given(job.get(ZERO), old) and is_given(job.get(ZERO), new):
-            seen = f"DeepSpeed refuses this deprecated key beside {new}."
-            repair = None if job.get(f"{ZERO}.{new}") is None else {f"{ZERO}.{old}": None}
-            yield error(f"{ZERO}.{old}", seen, "Remove it.", repair, code=code)
-
-
-def _precision(job: Job) -> Iterator[tuple[str, str, str]]:
-    if job.switch("fp16.enabled") and job.switch("bf16.enabled"):
-        yield "fp16.enabled", "DeepSpeed refuses fp16 and bf16 together.", "Write false, to keep bf16."
-    if _is_on(job, _STATES) and not job.switch(HALVED_MASTERS[1]) and not job.is_unknown(HALVED_MASTERS[1]):
-        yield _STATES, f"This needs {name_of(HALVED_MASTERS[1])}.", "Write false, or turn that on too."
-    is_dynamic = _fraction(job, "fp16.loss_scale", 0) == 0 and not job.is_unknown("fp16.loss_scale")
-    for key in ("loss_scale_window", "min_loss_scale") if is_dynamic and _is_on(job, "fp16.enabled") else ():
-        if _fraction(job, f"fp16.{key}", 1) <= 0:
-            fix = f"DeepSpeed's default is {accepted_keys('fp16')[key].default}."
-            yield f"fp16.{key}", "With a dynamic loss scale, this must be above 0.", fix
-
-
-def _by_stage(job: Job) -> Iterator[tuple[str, str, str]]:
-    if job.stage != 3 and 0 <= _fraction(job, f"{OPTIMIZER}.ratio", 1) < 1:
-        yield f"{OPTIMIZER}.ratio", "Only stage 3 offloads a part of the optimizer.", "Write 1.0."
-    norm = f"{ZERO}.compute_grad_norm"
-    if job.stage in (0, 3) and not job.switch(norm, default=True) and name_of(norm) in accepted_keys(ZERO):
-        yield norm, "Only stages 1 and 2 can do without the gradients' norm.", "Write true."
-    for key in HALVED_MASTERS:
-        if job.stage == 0 and _is_on(job, key):
-            yield key, "16-bit master weights need stage 1, 2 or 3.", "Write false."
-    if (
-        job.stage == 3
-        and job.switch(f"{ZERO}.reduce_scatter", default=True)
-        and not job.is_unknown(f"{ZERO}.reduce_scatter")
-    ):
-        seen = "Stage 3 refuses to scale gradients before they are reduced, while reduce_scatter is on."
-        if job.get("prescale_gradients") and not is_unresolved(job.get("prescale_gradients")):
-            yield "prescale_gradients", seen, "Write false."
-        if _fraction(job, "gradient_predivide_factor", 1) != 1:
-            yield "gradient_predivide_factor", seen, "Write 1.0."
-
-
-def _reflow(job: Job) -> Iterator[tuple[str, str, str]]:
-    if not job.uses_reflow or not accepted_keys(REFLOW):
-        return
-    is_halved = any(_is_on(job, key) for key in HALVED_MASTERS)
-    needs = {
-        "stage 3": job.stage == 3,
-        "an offloaded optimizer": job.offloads(OPTIMIZER) or job.may_swap(OPTIMIZER),
-        "a ratio of 1.0": _fraction(job, f"{OPTIMIZER}.ratio", 1) == 1,
-        "no zenflow": not isinstance(job.get(f"{ZERO}.zenflow"), dict),
-        "no super_offload": not job.switch(f"{OPTIMIZER}.super_offload"),
-        "fp16 or bf16": job.element_bytes == 2 or (job.get("fp16"), job.get("bf16")) == (None, None),
-        "32-bit master weights": not is_halved,
-    }
-    if unmet := [need for need, is_met in needs.items() if not is_met]:
-        yield REFLOW, f"Reflow needs {' and '.join(unmet)}.", "Remove it, or change that."
-
-
-def combination_findings(job: Job) -> Iterator[Finding]:
-    yield from _deprecated(job)
-    for key, seen, fix in (*_precision(job), *_reflow(job)):
-        yield error(key, seen, fix, code="conflicting-values")
-    by_stage = [error(key, seen, fix, code="conflicting-values") for key, seen, fix in _by_stage(job)]
-    if job.swaps(PARAM) and (number(job.get(HPZ)) or 1) > 1:
-        seen = "hpZ keeps a second copy of the parameters, which DeepSpeed cannot put on NVMe: it crashes at start-up."
-        by_stage.append(error(HPZ, seen, "Write 1, or offload the parameters to cpu.", code="hpz-with-nvme"))
-    yield from (unless_unknown(finding, job, [STAGE]) for finding in by_stage)
