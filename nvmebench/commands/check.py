@@ -199,7 +199,6 @@ def _doubts(job: Job, findings: list[Finding], ignored: list[Finding]) -> list[s
     doubts = [
         *((doubt, code in codes) for code, doubt in _DOUBTS.items()),
         ("buffers and RAM need --model", may_swap and not job.model),
-        ("RAM is estimated only for stage 3", job.model and job.stage != 3),
         ("some values are filled in later", any(map(job.placeholders, READ_KEYS))),
         ("errors were ignored", errors_in(ignored)),
     ]

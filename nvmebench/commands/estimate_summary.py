@@ -11,9 +11,9 @@ from nvmebench.findings import Finding
 from nvmebench.host.drives import describe_drive
 from nvmebench.host.health import Health, health_findings, read_health
 from nvmebench.units import SECONDS_PER_DAY, counted, format_size, size_word
+from nvmebench.zero.allocations import STATES
 from nvmebench.zero.estimate import Estimate
 from nvmebench.zero.job import Job
-from nvmebench.zero.memory import STATES
 
 _DRIVE_LIFE = "drive life"
 _SHORT_LIFE_DAYS = 365
@@ -176,7 +176,7 @@ def summarize(estimate: Estimate, best: Best | None) -> EstimateSummary:
         param_buffer_count=estimate.least_param_buffers,
         optimizer_buffer_count=layout.least_optimizer_buffers,
         locked_bytes=estimate.locked_bytes,
-        cuda_pinned_bytes=on_gpus.cuda_pinned_bytes,
+        cuda_pinned_bytes=on_gpus.memory.cuda_pinned_bytes,
         disk_bytes=estimate.disk_bytes,
         tensors_kept_in_ram=tuple(kept),
         kept_in_ram_bytes=estimate.job.ranks * layout.elements(kept) * layout.element_bytes,

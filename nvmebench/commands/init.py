@@ -26,7 +26,7 @@ from nvmebench.shell import launch_lines, run_line
 from nvmebench.units import format_size
 from nvmebench.zero.aio import target_version
 from nvmebench.zero.checks.resources import capacity_findings, gathering_findings
-from nvmebench.zero.estimate import GPU_SHARE, RAM_TOLERANCE, Estimate, Machine
+from nvmebench.zero.estimate import RAM_TOLERANCE, Estimate, Machine
 from nvmebench.zero.fitting import NEW_SUB_GROUP_SIZE, Placement, place
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job
@@ -146,7 +146,7 @@ def _placement_reason(estimate: Estimate, tried: Sequence[tuple[Placement, Estim
     if machine.gpu_bytes:
         sentences.append(
             f"It takes about {format_size(estimate.gpu_bytes)} of each GPU's {format_size(machine.gpu_bytes)}; "
-            f"at least {1 - GPU_SHARE:.0%} is left for activations."
+            f"{format_size(estimate.gpu_left_bytes or 0)} are left for activations."
         )
     else:
         sentences.append("That is without a GPU, as none is visible, and without activations or the launcher.")

@@ -8,18 +8,21 @@ from nvmebench.host import limits
 from nvmebench.host.gpu import job_gpus
 from nvmebench.runtime import node_ram
 from nvmebench.runtime.swapper import USABLE_SHARE
-from nvmebench.units import parse_size, size_word
+from nvmebench.units import MIB, parse_size, size_word
 from nvmebench.workload import Traffic
 from nvmebench.zero.checkpoints import checkpoint_findings
 from nvmebench.zero.fetching import Fetching
 from nvmebench.zero.job import Job
-from nvmebench.zero.memory import COPIES, HEAP, Memory, gpu_bytes, least_ram_bytes
+from nvmebench.zero.keys import MICRO
+from nvmebench.zero.memory import COPIES, HEAP, Memory, activation_bytes, least_ram_bytes
 from nvmebench.zero.traffic import step_traffic
 
 # How far the real peak may be above the estimate.
 RAM_TOLERANCE = 1.15
-# The rest of a GPU is left for activations, which depend on the batch.
-GPU_SHARE = 0.6
+# What CUDA's context and NCCL take of a GPU, which torch does not count. It differs with the GPU and the driver.
+CUDA_BYTES = 512 * MIB
+# Without a profile, a GPU is to have room for sequences of this length.
+ASSUMED_TOKENS = 2048
 # Of a node's RAM: what a job is offered where the user sets no limit.
 OFFERED_RAM_SHARE = 0.9
 
@@ -81,6 +84,10 @@ class Estimate:
     machine: Machine
 
     @cached_property
+    def memory(self) -> Memory:
+        return Memory(self.job, self.machine.on_gpu)
+
+    @cached_property
     def least_ram_bytes(self) -> int:
         """What it needs: the peak, start-up included, with no swapped states in RAM. A profile corrects it."""
         return least_ram_bytes(self.job, on_gpu=self.machine.on_gpu)
@@ -89,7 +96,7 @@ class Estimate:
     def gathering_bytes(self) -> int:
         """What saving the model adds to that on rank 0's node. A step's temporary copies are free by then."""
         job, layout = self.job, self.job.layout
-        gathers = job.trains and any(map(job.switch, job.gathering_keys))
+        gathers = job.trains and job.stage == 3 and any(map(job.switch, job.gathering_keys))
         return gathers * max(0, layout.model.parameters * layout.element_bytes - self.copies_bytes)
 
     @property
@@ -122,11 +129,10 @@ class Estimate:
     def peak_ram_bytes(self) -> int:
         return self.least_ram_bytes + self.states_in_ram_bytes
 
-    @cached_property
+    @property
     def ram_parts(self) -> dict[str, int]:
         """What `least_ram_bytes` is made of, before any correction by a profile."""
-        parts = Memory(self.job.layout, self.machine.on_gpu).parts
-        return {part: self.job.ranks * size for part, size in parts.items()}
+        return self.memory.ram_parts
 
     @property
     def heap_bytes(self) -> int:
@@ -142,22 +148,41 @@ class Estimate:
     def locked_bytes(self) -> int:
         return self.job.ranks * self.job.layout.locked_bytes
 
-    @property
-    def cuda_pinned_bytes(self) -> int:
-        return self.job.ranks * Memory(self.job.layout, self.machine.on_gpu).cuda_pinned_bytes
-
     def on_gpus(self) -> "Estimate":
         return Estimate(self.job, replace(self.machine, on_gpu=True))
 
-    @cached_property
+    @property
     def gpu_bytes(self) -> int:
-        """What DeepSpeed holds on one GPU, without activations."""
-        return gpu_bytes(self.job.layout) if self.machine.on_gpu else 0
+        """The most that DeepSpeed holds on one GPU, without activations."""
+        return sum(self.memory.gpu_parts.values()) if self.machine.on_gpu else 0
+
+    @cached_property
+    def measured_activation_bytes(self) -> int | None:
+        """What torch reserved beyond `gpu_bytes` in a profile on a GPU."""
+        observed, seen = self.job.layout.model.observed, self.job.profiled
+        if not (observed and seen and observed.peak_gpu_bytes):
+            return None
+        return max(0, observed.peak_gpu_bytes - sum(Memory(seen, on_gpu=True).gpu_parts.values()))
+
+    @property
+    def sequences(self) -> int:
+        """In a micro-batch."""
+        return max(1, self.job.count(MICRO, 1))
+
+    @property
+    def activation_bytes(self) -> int:
+        measured = self.measured_activation_bytes
+        return activation_bytes(self.job, self.sequences * ASSUMED_TOKENS) if measured is None else measured
 
     @property
     def gpu_needed_bytes(self) -> int:
-        """The size of a GPU that also has room for activations."""
-        return int(self.gpu_bytes / GPU_SHARE)
+        """The size of a GPU that also has room for CUDA and the activations."""
+        return self.gpu_bytes + CUDA_BYTES + self.activation_bytes if self.machine.on_gpu else 0
+
+    @property
+    def gpu_left_bytes(self) -> int | None:
+        """For activations. It is below zero if the rest is too much already."""
+        return self.machine.gpu_bytes - self.gpu_bytes - CUDA_BYTES if self.machine.gpu_bytes else None
 
     @property
     def fits_gpu(self) -> bool:

@@ -21,6 +21,7 @@ from nvmebench.zero.keys import (
     BLOCK_SIZE,
     BUCKET,
     FAST_INIT,
+    LEGACY_KEYS,
     MAX_IN_CPU,
     OPTIMIZER,
     OPTIMIZER_COUNT,
@@ -175,6 +176,8 @@ def placements(job: Job, machine: Machine) -> list[Placement]:
     """By the bytes on NVMe, and then by those in RAM. Without a GPU, `cpu` is as near as anything can stay."""
     layout = job.layout
     devices: list[Device] = ["none", "cpu"] if machine.on_gpu else ["cpu"]
+    if job.stage < 3:
+        return [Placement(device, "none") for device in (devices if job.stage and job.trains else devices[:1])]
     if machine.nvme_path:
         devices.append("nvme")
     if not job.trains:
@@ -197,7 +200,9 @@ def placing_changes(job: Job, placement: Placement, machine: Machine, *, pinned:
     """A block that swaps already keeps its directory, and one with `pinned` None its pin_memory."""
     devices = {OPTIMIZER: placement.optimizer} if job.trains else {}
     changes: Changes = {}
-    for block, device in {**devices, PARAM: placement.parameters}.items():
+    for block, device in (devices | ({PARAM: placement.parameters} if job.stage == 3 else {})).items():
+        if job.get(LEGACY_KEYS[block]) is not None:  # DeepSpeed refuses it beside the block.
+            changes[LEGACY_KEYS[block]] = None
         if device != job.device(block):
             changes[f"{block}.device"] = device
         if device != "none" and pinned is not None:

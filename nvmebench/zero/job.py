@@ -99,6 +99,8 @@ class Job:
     under_run: bool | None = None
     # That command's --ram.
     ram_limit_bytes: int | None = None
+    # The processes that each rank's data loader forks.
+    loader_workers: int = 0
 
     def __post_init__(self) -> None:
         if self.model:
@@ -118,12 +120,11 @@ class Job:
 
     @property
     def has_layout(self) -> bool:
-        """Only stage 3 is worked out, and only for a known model."""
-        return self.model is not None and self.stage == 3
+        return self.model is not None
 
     @cached_property
     def layout(self) -> Layout:
-        """Where ZeRO-3 puts each tensor. It needs the model."""
+        """Where ZeRO puts each tensor. It needs the model."""
         assert self.model
         return Layout(self, self.model)
 
@@ -253,7 +254,15 @@ class Job:
         return under_run and self.swaps(OPTIMIZER) and self.suits_our_swapper
 
     def offloads(self, block: str) -> bool:
-        return self.device(block) in ("cpu", "nvme")
+        """Stage 0 ignores both blocks, and stages 1 and 2 that of the parameters."""
+        is_asked = self.device(block) in ("cpu", "nvme") or self.switch(LEGACY_KEYS[block])
+        return is_asked and self.stage >= (3 if block == PARAM else 1)
+
+    @property
+    def offloaded_share(self) -> float:
+        """Of the optimizer's sub-groups. The others stay on the device."""
+        ratio = self.get(f"{OPTIMIZER}.ratio")
+        return self.offloads(OPTIMIZER) * (ratio if isinstance(ratio, int | float) and 0 <= ratio < 1 else 1)
 
     @property
     def swapping(self) -> list[str]:

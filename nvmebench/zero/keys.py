@@ -11,7 +11,9 @@ SUB_GROUP = f"{ZERO}.sub_group_size"
 BUCKET = f"{ZERO}.reduce_bucket_size"
 OVERLAP = f"{ZERO}.overlap_comm"
 REFLOW = f"{ZERO}.reflow"
+HPZ = f"{ZERO}.zero_hpz_partition_size"
 HALVED_MASTERS = ("fp16.fp16_master_weights_and_grads", "bf16.bf16_master_weights_and_grads")
+HALVED_MOMENTS = "bf16.bf16_optimizer_states"
 
 PARAM = f"{ZERO}.offload_param"
 PARAM_COUNT = f"{PARAM}.buffer_count"

@@ -1,6 +1,10 @@
-"""Where ZeRO-3 puts each part of a model on one rank, worked out the way that its source does."""
+"""Where ZeRO puts each part of a model on one rank, worked out the way that its source does.
+
+Below stage 3, only the optimizer's part of a tensor is partitioned, and nothing is swapped.
+"""
 
 import sys
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,7 +13,18 @@ from typing import TYPE_CHECKING
 from nvmebench.change import Changes
 from nvmebench.runtime.swapper import Pieces
 from nvmebench.units import round_up
-from nvmebench.zero.keys import BUCKET, FAST_INIT, MAX_IN_CPU, MICRO, OPTIMIZER, PARAM, STEPS, TOTAL
+from nvmebench.zero.keys import (
+    BUCKET,
+    FAST_INIT,
+    HALVED_MASTERS,
+    HALVED_MOMENTS,
+    MAX_IN_CPU,
+    MICRO,
+    OPTIMIZER,
+    PARAM,
+    STEPS,
+    TOTAL,
+)
 from nvmebench.zero.models.model import Model
 
 if TYPE_CHECKING:
@@ -51,6 +66,15 @@ class Layout:
         return DTYPE_BYTES.get(str(named), self.element_bytes)
 
     @cached_property
+    def master_bytes(self) -> int:
+        """Of each element of the optimizer's own copy of the parameters, and of the gradients that it steps with."""
+        return self.element_bytes if any(map(self.job.switch, HALVED_MASTERS)) else FP32_BYTES
+
+    @cached_property
+    def moment_bytes(self) -> int:
+        return self.element_bytes if self.job.switch(HALVED_MOMENTS) else FP32_BYTES
+
+    @cached_property
     def accumulation(self) -> int:
         job = self.job
         seen = job.profiled.count(STEPS, 0) if job.profiled else 0
@@ -82,16 +106,20 @@ class Layout:
     @cached_property
     def partitions(self) -> dict[str, int]:
         """Elements of each parameter on this rank."""
-        return {name: -(-elements // self.job.world_size) for name, elements in self.model.elements.items()}
+        parts = self.job.world_size if self.job.stage else 1
+        return {name: -(-elements // parts) for name, elements in self.model.elements.items()}
 
     def elements(self, names: Iterable[str]) -> int:
         return sum(self.partitions[name] for name in names)
 
     @cached_property
     def sub_groups(self) -> list[list[str]]:
-        """Of the trainable parameters. One closes once it has reached sub_group_size, so it can exceed that."""
+        """Of the trainable parameters. One closes once it has reached sub_group_size, so it can exceed that.
+
+        Below stage 3, they are the optimizer's parameter groups.
+        """
         groups: list[list[str]] = []
-        limit, trainable = self.job.sub_group_elements, self.model.trainable
+        limit, trainable = self.job.sub_group_elements if self.job.stage == 3 else sys.maxsize, self.model.trainable
         for names in (self.model.groups if trainable else ()) or [trainable]:
             filled = limit
             for name in names:
@@ -137,6 +165,11 @@ class Layout:
     def resident_params(self) -> set[str]:
         """Those in the flat buffer."""
         return {name for group in self.sub_groups[: len(self.sub_groups) - len(self.beyond_ram)] for name in group}
+
+    def unswapped_partitions(self, *, also_resident: bool) -> Counter[int]:
+        """How many partitions of each size are never written to NVMe, with or without those in the flat buffer."""
+        others = self.param_files.keys() | (() if also_resident else self.resident_params)
+        return Counter(elements for name, elements in self.partitions.items() if name not in others)
 
     @cached_property
     def swapped_params(self) -> dict[str, int]:

@@ -21,6 +21,8 @@ parser.add_argument("--plain", action="store_true", help="train under a bare dee
 parser.add_argument("--steps", type=int, default=4)
 parser.add_argument("--save", action="store_true", help="let Trainer save before the last step, and at the end")
 parser.add_argument("--tokens", type=int, default=4)
+parser.add_argument("--pretrained", action="store_true", help="load the weights that lie beside the model's config")
+parser.add_argument("--loader-workers", type=int, default=0, help="with any, an epoch has two steps")
 given = parser.parse_args()
 STEPS, TOKENS = given.steps, given.tokens
 config, marks, times, memory = json.loads(Path(given.config).read_text()), [], [], {}
@@ -59,6 +61,8 @@ class Marking(TrainerCallback):
 
 def new_model():
     dtype = torch.bfloat16 if config["bf16"]["enabled"] else torch.float32
+    if given.pretrained:
+        return AutoModelForCausalLM.from_pretrained(Path(given.model).parent, dtype=dtype)
     return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(given.model), dtype=dtype)
 
 
@@ -76,13 +80,15 @@ def train():
         save_strategy="steps" if given.save else "no",
         save_steps=STEPS - 1,
         disable_tqdm=True,
+        dataloader_num_workers=given.loader_workers,
     )
     model = new_model()
     if given.lora:
         from peft import LoraConfig, get_peft_model
 
         model = get_peft_model(model, LoraConfig(r=given.lora, task_type="CAUSAL_LM"))
-    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(500, (64, TOKENS)).tolist()]
+    count = 2 * arguments.world_size * arguments.gradient_accumulation_steps if given.loader_workers else 64
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(500, (count, TOKENS)).tolist()]
     Trainer(model, arguments, train_dataset=rows, callbacks=[Marking()]).train()
 
 
@@ -113,6 +119,7 @@ def generate():
 
 generate() if given.inference else train_plainly() if given.plain else train()
 read, written = (last - before for before, last in zip(*marks[-2:], strict=True))
-result = {"read": read, "written": written, "peak": 1024 * counter("status", "VmHWM"), "memory": memory}
+peak = 1024 * (counter("status", "VmHWM") - counter("status", "RssFile"))
+result = {"read": read, "written": written, "peak": peak, "memory": memory}
 result["seconds"] = statistics.median(end - start for start, end in pairwise(times[1:]))
 Path(f"result{os.environ['RANK']}.json").write_text(json.dumps(result))
