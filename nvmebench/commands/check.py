@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 from nvmebench.arguments import argument, parse_words
 from nvmebench.commands.best import JobBest
-from nvmebench.commands.estimate_summary import EstimateSummary, summarize, with_drive_life
+from nvmebench.commands.estimate_summary import EstimateSummary, Speeds, summarize, with_drive_life
 from nvmebench.commands.options import CheckOptions
+from nvmebench.commands.placements import Comparison, compare_placements
 from nvmebench.commands.recommendation import read_recommendation
 from nvmebench.config.editor import DictEditor, Editor, plain_copy
 from nvmebench.config.launchers.found import ANY_LAUNCH, LAUNCHER, LauncherOptions
@@ -42,6 +43,8 @@ _DOUBTS = {
     "model-guessed": "the model's shapes are a guess",
     "param-buffer-count-unsure": "the parameter buffers may run out",
     "ram-unsure": "it may not fit into RAM",
+    "gpu-memory-unsure": "it may not fit the GPUs",
+    "quantized-model-unsure": "the model is quantized",
     "sector-size-unsure": "some sizes fail on the drive's sectors",
     INFERENCE_ASSUMED: "it was only checked as inference",
 }
@@ -66,6 +69,8 @@ class CheckResult:
     strict: bool = False
     # Whether the config, after any repairs, starts only under `nvmebench run`.
     requires_run: bool = False
+    # Where flags describe the hardware.
+    placements: Comparison | None = None
 
     @property
     def will_run(self) -> bool:
@@ -105,6 +110,7 @@ class CheckResult:
     def details(self) -> str:
         """The estimates, and what was not checked."""
         lines = [self.estimates.table(self.ranks), ""] if self.estimates else []
+        lines += [self.placements.table(), ""] if self.placements else []
         return "\n".join([*lines, "Not checked:", *(f"  {item}" for item in self.not_checked)])
 
     def __repr__(self) -> str:
@@ -136,27 +142,34 @@ def _offload_is_known(job: Job) -> bool:
     return not any(job.is_unknown(f"{block}.device") for block in (PARAM, OPTIMIZER))
 
 
-def _not_checked(job: Job, best: Best | None, *, on_gpu: bool) -> list[str]:
-    model = job.model if job.has_layout else None
+def _not_checked(job: Job, machine: Machine, best: Best | None, *, has_speeds: bool) -> list[str]:
+    model = job.model
     blocks = [job.config, *map(job.get, (ZERO, PARAM, OPTIMIZER, "aio"))]
     automatic = [str(key) for block in blocks if isinstance(block, dict) for key in block if block[key] == "auto"]
     unknown = [f"{key} ({job.get(key)})" for block in READ_KEYS for key in job.placeholders(block)]
     assumed = "; the estimates assume stage 3 and DeepSpeed's defaults for them"
     if not model or not _offload_is_known(job):
         assumed = ""
-    script = "RAM for the launcher, for data" + ("" if on_gpu else " and activations") + ", or without zero.Init"
-    missing = [flag for flag, given in (("--model", model), ("--best with both speeds", best)) if not given]
+    script = "activations, and RAM for data" + " or without zero.Init" * (job.stage == 3)
+    speeds = "--best with both speeds, or --drive-speed"
+    missing = [flag for flag, given in (("--model", model), (speeds, best or has_speeds)) if not given]
+    may_not_last = best and best.may_be_a_burst and not has_speeds
+    unestimated = " and ".join(job.unestimated_keys)
     items = [
         ("memory, swap space and I/O: what is offloaded is not known until run time", not _offload_is_known(job)),
-        ("buffer sizes, swap space and most of the RAM: give --model", job.swapping and not model),
+        ("buffer sizes, swap space, GPU memory and most of the RAM: give --model", job.swapping and not model),
+        ("RAM and GPU memory: give --model", not job.swapping and not model),
+        ("whether it fits a GPU: give --gpu-memory", model and not machine.gpu_bytes),
+        (f"the memory that {unestimated} takes or saves", model and unestimated),
         ("the model's real shapes: a typical decoder's were assumed", model and not model.exact),
         (f"{script}: `nvmebench profile` measures the real job", model and not model.observed),
         (f"I/O time and wear: give {', and '.join(missing)}", job.swapping and missing),
-        ("I/O time and wear: the speeds of --best may not last", job.swapping and best and best.may_be_a_burst),
+        ("I/O time and wear: the speeds of --best may not last", job.swapping and may_not_last),
         (f"values that the launcher fills in: {', '.join(automatic)}", automatic),
         (f"values that are filled in later: {', '.join(unknown)}{assumed}", unknown),
         ("the keys under zero_optimization: DeepSpeed is not installed here", not accepted_keys(ZERO)),
-        ("GPU memory, other nodes, and the arguments of the optimizer and the scheduler", True),
+        ("the drives and limits of the machine that the flags describe: check again there", machine.is_elsewhere),
+        ("other nodes, and the arguments of the optimizer and the scheduler", True),
         ("the compiler and libaio: run `nvmebench doctor`", True),
     ]
     return [text for text, applies in items if applies]
@@ -199,6 +212,7 @@ def _doubts(job: Job, findings: list[Finding], ignored: list[Finding]) -> list[s
     doubts = [
         *((doubt, code in codes) for code, doubt in _DOUBTS.items()),
         ("buffers and RAM need --model", may_swap and not job.model),
+        ("the memory of some features is not estimated", job.model and job.unestimated_keys),
         ("some values are filled in later", any(map(job.placeholders, READ_KEYS))),
         ("errors were ignored", errors_in(ignored)),
     ]
@@ -223,7 +237,9 @@ def check(options: CheckOptions, observer: Observer) -> CheckResult:
     observed = before.model.observed if before.model else None
     machine = Machine.here(
         ram_bytes=options.ram,
-        on_gpu=observed.on_gpu if observed else None,
+        gpu_bytes=options.gpu_memory,
+        on_gpu=observed.on_gpu if observed and not options.gpu_memory else None,
+        drive_bytes=options.drive_size,
         nvme_path=measured.nvme_path if measured else None,
     )
     is_assumed = any(finding.code == INFERENCE_ASSUMED for finding in inferred)
@@ -235,16 +251,17 @@ def check(options: CheckOptions, observer: Observer) -> CheckResult:
         options.stock,
     )
     tuned_env = measured.env if isinstance(measured, JobBest) else {}
-    before = replace(gate.planned(before), ram_limit_bytes=options.ram or int(tuned_env.get(RAM, 0)) or None)
+    limit_bytes = options.ram or int(tuned_env.get(RAM, 0)) or None
+    before = replace(gate.planned(before), ram_limit_bytes=limit_bytes, loader_workers=options.loader_workers)
     if fix and (risk := gate.risk(before)):
         raise NvmebenchError(f"--stock {risk} The config is unchanged. Give --fresh if there is none to resume.")
     if fix:
         repaired = repair(before, machine, lambda finding: finding.code not in ignore, text=text, gate=gate)
     else:
         repaired = Repaired(before, [], job_findings(before, machine, text=text, gate=gate))
-    job = repaired.job
-    estimates = summarize(Estimate(job, machine), measured) if job.has_layout and _offload_is_known(job) else None
-    estimates, of_wear = with_drive_life(estimates, job, measured) if estimates else (None, [])
+    job, speeds = repaired.job, Speeds.of(options.drive_speed, measured)
+    estimates = summarize(Estimate(job, machine), speeds) if job.has_layout and _offload_is_known(job) else None
+    estimates, of_wear = with_drive_life(estimates, job, machine, measured) if estimates else (None, [])
     line = run_line(best if tuned_env else None, ram_bytes=options.ram if estimates and estimates.launches else None)
     found = [
         *(checkpoint_findings(job, line) if gate.trains or job.requires_run else ()),
@@ -265,7 +282,7 @@ def check(options: CheckOptions, observer: Observer) -> CheckResult:
         opened.file.path if opened else None,
         job.ranks,
         findings,
-        _not_checked(job, measured, on_gpu=machine.on_gpu),
+        _not_checked(job, machine, measured, has_speeds=bool(options.drive_speed)),
         estimates,
         repaired.fixed,
         edit,
@@ -275,6 +292,7 @@ def check(options: CheckOptions, observer: Observer) -> CheckResult:
         ignored,
         options.strict,
         job.requires_run,
+        compare_placements(job, machine, speeds) if estimates and options.describes_hardware else None,
     )
 
 

@@ -12,7 +12,8 @@ from nvmebench.host.drives import describe_drive
 from nvmebench.host.health import Health, health_findings, read_health
 from nvmebench.units import SECONDS_PER_DAY, counted, format_size, size_word
 from nvmebench.zero.allocations import STATES
-from nvmebench.zero.estimate import Estimate
+from nvmebench.zero.checks.resources import activations_in_words
+from nvmebench.zero.estimate import Estimate, Machine
 from nvmebench.zero.job import Job
 
 _DRIVE_LIFE = "drive life"
@@ -21,6 +22,15 @@ _SHORT_LIFE_DAYS = 365
 
 def _seconds(seconds: float | None) -> str | None:
     return None if seconds is None else f"{seconds:.1f} s"
+
+
+def _largest(parts: dict[str, int]) -> str:
+    return ", ".join(f"{name} {format_size(size)}" for name, size in Counter(parts).most_common(3))
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 @dataclass(frozen=True)
@@ -53,9 +63,7 @@ class LaunchEstimate:
 
 def _side_by_side(launches: Sequence[LaunchEstimate]) -> list[str]:
     columns = [launch.column(launches[0]) for launch in launches]
-    rows = [(name, *(column[name] or "" for column in columns)) for name, value in columns[0].items() if value]
-    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
-    return ["  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    return aligned([(name, *(each[name] or "" for each in columns)) for name, value in columns[0].items() if value])
 
 
 @dataclass(frozen=True)
@@ -88,6 +96,16 @@ class EstimateSummary:
     drive_life_days: tuple[float, float] | None = None
     # If nvmebench's swapper suits the job: under DeepSpeed alone, under `run`, and under `run --ram`.
     launches: tuple[LaunchEstimate, ...] = field(default=(), repr=False)
+    # The most that DeepSpeed holds on one GPU, without activations, and what that is made of.
+    peak_gpu_bytes: int = 0
+    gpu_parts: dict[str, int] = field(default_factory=dict, repr=False)
+    # For activations, where the GPU's size is known, and a clause on what they take.
+    gpu_left_bytes: int | None = None
+    activations: str = field(default="", repr=False)
+    # Of all nodes together.
+    checkpoint_bytes: int = 0
+    # What forked data loaders would add to the peak, if the job is not known to have any.
+    loader_copies_bytes: int = 0
 
     @property
     def drive_life(self) -> str:
@@ -100,22 +118,26 @@ class EstimateSummary:
         peak = format_size(e.peak_ram_bytes)
         if not e.on_gpu:
             peak += f" without a GPU, as here; {format_size(e.peak_ram_bytes_on_gpus)} with GPUs"
-        largest = sorted(e.ram_parts.items(), key=lambda part: -part[1])[:3]
+        left = format_size(e.gpu_left_bytes or 0)
         rows = [
             ("Trainable parameters", e.trainable_parameters != e.parameters and f"{e.trainable_parameters:,}"),
             ("Least offload_param.buffer_size", e.param_buffer_size and f"{e.param_buffer_size:,} elements"),
             ("Least offload_param.buffer_count", e.param_buffer_count),
             ("Least offload_optimizer.buffer_count", e.optimizer_buffer_count),
             ("Peak RAM", peak),
-            ("Most of that", ", ".join(f"{name} {format_size(size)}" for name, size in largest)),
-            ("RAM locked with mlock", format_size(e.locked_bytes)),
-            ("RAM pinned by CUDA, on GPUs only", format_size(e.cuda_pinned_bytes)),
-            ("Swap space", not e.launches and format_size(e.disk_bytes)),
+            ("Most of that", _largest(e.ram_parts)),
+            ("More with --loader-workers", e.loader_copies_bytes and f"up to {format_size(e.loader_copies_bytes)}"),
+            ("RAM locked with mlock", e.locked_bytes and format_size(e.locked_bytes)),
+            ("RAM pinned by CUDA, on GPUs only", e.cuda_pinned_bytes and format_size(e.cuda_pinned_bytes)),
+            ("Peak on a GPU, without activations", f"{format_size(e.peak_gpu_bytes)}: {_largest(e.gpu_parts)}"),
+            ("Left for activations", e.gpu_left_bytes is not None and f"{left}; {e.activations}"),
+            ("A checkpoint", e.checkpoint_bytes and format_size(e.checkpoint_bytes)),
+            ("Swap space", not e.launches and e.disk_bytes and format_size(e.disk_bytes)),
             (
                 "Kept in RAM by the block size",
                 kept and f"{len(kept)} tensors, {format_size(e.kept_in_ram_bytes)}, such as {kept[0]}",
             ),
-            ("I/O in each step", not e.launches and traffic),
+            ("I/O in each step", not e.launches and e.disk_bytes and traffic),
             ("I/O time in each step", not e.launches and e.io_seconds_per_step and _seconds(e.io_seconds_per_step)),
             ("Written in a day", e.written_bytes_per_day and f"up to {e.written_bytes_per_day / 1e12:.1f} TB"),
             ("The drive's remaining life at that rate", e.drive_life),
@@ -130,19 +152,44 @@ class EstimateSummary:
         return "\n".join([title, *(f"{name:<{width}}  {value}" for name, value in rows), *launches])
 
 
-def _io_seconds(estimate: Estimate, best: Best | None) -> float | None:
-    if not (best and best.read_bytes_per_second and best.write_bytes_per_second) or best.may_be_a_burst:
+@dataclass(frozen=True)
+class Speeds:
+    """Of one node's drive, in bytes a second."""
+
+    read: float
+    write: float
+    # Whether the write speed was measured beside as many reads, and so pays for those of a pipeline.
+    includes_overlapped_reads: bool = False
+
+    @staticmethod
+    def of(given: tuple[int, int] | None, best: Best | None) -> "Speeds | None":
+        """Those of --drive-speed, or else those of --best if a job can count on them."""
+        if given:
+            return Speeds(*given)
+        if not (best and best.read_bytes_per_second and best.write_bytes_per_second) or best.may_be_a_burst:
+            return None
+        hosts = max(1, best.hosts)  # The stored speeds are totals over all of them.
+        read, write = best.read_bytes_per_second / hosts, best.write_bytes_per_second / hosts
+        return Speeds(read, write, has_reads_beside_writes(best.workload))
+
+
+def io_seconds(estimate: Estimate, speeds: Speeds | None) -> float | None:
+    """In a step."""
+    if not speeds:
         return None
     if not estimate.traffic:
         return 0.0 if estimate.states_in_ram_bytes else None
-    read = estimate.read_bytes_per_step
-    if has_reads_beside_writes(best.workload):
-        read -= estimate.overlapped_read_bytes
-    seconds = read / best.read_bytes_per_second + estimate.written_bytes_per_step / best.write_bytes_per_second
-    return seconds * max(1, best.hosts)  # The stored speeds are totals over all hosts.
+    read = estimate.read_bytes_per_step - estimate.overlapped_read_bytes * speeds.includes_overlapped_reads
+    return read / speeds.read + estimate.written_bytes_per_step / speeds.write
 
 
-def _launch_estimate(estimate: Estimate, best: Best | None) -> LaunchEstimate:
+def written_bytes_per_day(estimate: Estimate, speeds: Speeds | None) -> float | None:
+    """If steps took no longer than their I/O; time spent computing lowers it."""
+    seconds = io_seconds(estimate, speeds)
+    return estimate.written_bytes_per_step / seconds * SECONDS_PER_DAY if seconds else None
+
+
+def _launch_estimate(estimate: Estimate, speeds: Speeds | None) -> LaunchEstimate:
     return LaunchEstimate(
         under_run=estimate.job.uses_our_swapper,
         ram_limit_bytes=estimate.job.ram_limit_bytes,
@@ -151,23 +198,22 @@ def _launch_estimate(estimate: Estimate, best: Best | None) -> LaunchEstimate:
         disk_bytes=estimate.disk_bytes,
         read_bytes_per_step=estimate.read_bytes_per_step,
         written_bytes_per_step=estimate.written_bytes_per_step,
-        io_seconds_per_step=_io_seconds(estimate, best),
+        io_seconds_per_step=io_seconds(estimate, speeds),
     )
 
 
-def _launches(estimate: Estimate, best: Best | None) -> tuple[LaunchEstimate, ...]:
+def _launches(estimate: Estimate, speeds: Speeds | None) -> tuple[LaunchEstimate, ...]:
     job, machine = estimate.job, estimate.machine
     if not (job.layout.swapped_groups and job.suits_our_swapper):
         return ()
     limit_bytes = job.ram_limit_bytes or machine.offered_ram_bytes
     ways = ((False, None), (True, None), (True, limit_bytes))
     jobs = (replace(job, under_run=under_run, ram_limit_bytes=limit) for under_run, limit in ways)
-    return tuple(_launch_estimate(Estimate(each, machine), best) for each in jobs)
+    return tuple(_launch_estimate(Estimate(each, machine), speeds) for each in jobs)
 
 
-def summarize(estimate: Estimate, best: Best | None) -> EstimateSummary:
-    """`best` gives the drive's speeds."""
-    layout, seconds = estimate.job.layout, _io_seconds(estimate, best)
+def summarize(estimate: Estimate, speeds: Speeds | None) -> EstimateSummary:
+    job, layout, seconds = estimate.job, estimate.job.layout, io_seconds(estimate, speeds)
     model, kept, on_gpus = layout.model, layout.kept_by_block_size(), estimate.on_gpus()
     return EstimateSummary(
         parameters=model.parameters,
@@ -183,19 +229,26 @@ def summarize(estimate: Estimate, best: Best | None) -> EstimateSummary:
         read_bytes_per_step=estimate.read_bytes_per_step,
         written_bytes_per_step=estimate.written_bytes_per_step,
         io_seconds_per_step=seconds,
-        written_bytes_per_day=estimate.written_bytes_per_step / seconds * SECONDS_PER_DAY if seconds else None,
+        written_bytes_per_day=written_bytes_per_day(estimate, speeds),
         peak_ram_bytes=estimate.peak_ram_bytes,
         on_gpu=estimate.machine.on_gpu,
         peak_ram_bytes_on_gpus=on_gpus.peak_ram_bytes,
         ram_parts=dict(Counter(estimate.ram_parts) + Counter({STATES: estimate.states_in_ram_bytes})),
-        launches=_launches(estimate, best),
+        launches=_launches(estimate, speeds),
+        peak_gpu_bytes=on_gpus.gpu_bytes,
+        gpu_parts=on_gpus.memory.gpu_parts,
+        gpu_left_bytes=on_gpus.gpu_left_bytes,
+        activations=activations_in_words(on_gpus),
+        checkpoint_bytes=estimate.checkpoint_bytes,
+        loader_copies_bytes=estimate.memory.rewritten_bytes
+        * (job.trains and not job.loader_workers and not model.observed),
         trainable_parameters=sum(model.elements[name] for name in model.trainable),
     )
 
 
-def _healths(job: Job, best: Best) -> tuple[list[Health], list[Finding]]:
+def _healths(job: Job, machine: Machine, best: Best) -> tuple[list[Health], list[Finding]]:
     """Of the job's drives as they are now. The run's will do where those cannot be read, as without root."""
-    named = {job.nvme_path(block) for block in job.swapping}
+    named = {job.nvme_path(block) for block in job.swapping if not machine.is_elsewhere}
     # A directory that is absent may be on another node, and the drive above it here another one.
     read = [read_health(describe_drive(Path(path))) for path in named if path and os.path.isdir(path)]
     if any(healths for healths, _ in read) or not best.health:
@@ -203,11 +256,13 @@ def _healths(job: Job, best: Best) -> tuple[list[Health], list[Finding]]:
     return list(best.health), health_findings(best.health)
 
 
-def with_drive_life(estimates: EstimateSummary, job: Job, best: Best | None) -> tuple[EstimateSummary, list[Finding]]:
+def with_drive_life(
+    estimates: EstimateSummary, job: Job, machine: Machine, best: Best | None
+) -> tuple[EstimateSummary, list[Finding]]:
     """That of the disk that wears out first."""
     if not (best and estimates.written_bytes_per_day):
         return estimates, []
-    (healths, found), per_day = _healths(job, best), estimates.written_bytes_per_day
+    (healths, found), per_day = _healths(job, machine, best), estimates.written_bytes_per_day
     findings = [finding for finding in dict.fromkeys(found) if finding.severity != "ok"]
     lives = [
         (left[0] / (per_day * health.write_share), left[1] / (per_day * health.write_share))

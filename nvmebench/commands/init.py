@@ -9,8 +9,9 @@ from typing import Any
 
 from nvmebench.commands.apply.candidates import usable_env
 from nvmebench.commands.apply.writing import write_result
-from nvmebench.commands.estimate_summary import EstimateSummary, summarize
+from nvmebench.commands.estimate_summary import EstimateSummary, Speeds, summarize
 from nvmebench.commands.options import InitOptions, WritingOptions
+from nvmebench.commands.placements import Comparison, compare_placements
 from nvmebench.commands.reasons import reason_for
 from nvmebench.commands.recommendation import Recommendation, read_drive_result
 from nvmebench.config.editor import DictEditor
@@ -25,7 +26,7 @@ from nvmebench.runtime.node_ram import spare_ram_bytes
 from nvmebench.shell import launch_lines, run_line
 from nvmebench.units import format_size
 from nvmebench.zero.aio import target_version
-from nvmebench.zero.checks.resources import capacity_findings, gathering_findings
+from nvmebench.zero.checks.resources import activations_in_words, capacity_findings, gathering_findings
 from nvmebench.zero.estimate import RAM_TOLERANCE, Estimate, Machine
 from nvmebench.zero.fitting import NEW_SUB_GROUP_SIZE, Placement, place
 from nvmebench.zero.gate import Gate
@@ -74,6 +75,8 @@ class InitResult:
     requires_run: bool = False
     # The lines that launch the job, where its own launch line is not enough.
     launch: list[str] = field(default_factory=list)
+    # Where flags describe the hardware.
+    placements: Comparison | None = None
 
     @property
     def will_run(self) -> bool:
@@ -85,7 +88,8 @@ class InitResult:
 
     def explanation(self) -> str:
         reasons = (f"{reason.key}\n  {reason.text}" for reason in self.reasons)
-        return "\n".join([*reasons, "", self.estimates.table(self.ranks)])
+        compared = ["", self.placements.table()] if self.placements else []
+        return "\n".join([*reasons, "", self.estimates.table(self.ranks), *compared])
 
     def __repr__(self) -> str:
         return "\n".join([self.text, self.explanation(), *(finding.as_line() for finding in self.findings)])
@@ -127,6 +131,9 @@ def _shortfall(placement: Placement, estimate: Estimate) -> str:
         needed = estimate.gpu_needed_bytes
         short = format_size(needed - (machine.gpu_bytes or 0))
         return f"{where}, each GPU would need about {format_size(needed)} with activations, {short} more than it has."
+    if not estimate.fits_drive and ram <= machine.ram_bytes:
+        swapped, room = format_size(estimate.disk_bytes), format_size(machine.drive_bytes or 0)
+        return f"{where}, a node would swap about {swapped}, and its drive has {room}."
     needs = f"{where}, a node would need about {format_size(ram)} of RAM"
     if ram > machine.ram_bytes:
         return (
@@ -146,10 +153,11 @@ def _placement_reason(estimate: Estimate, tried: Sequence[tuple[Placement, Estim
     if machine.gpu_bytes:
         sentences.append(
             f"It takes about {format_size(estimate.gpu_bytes)} of each GPU's {format_size(machine.gpu_bytes)}; "
-            f"{format_size(estimate.gpu_left_bytes or 0)} are left for activations."
+            f"{format_size(estimate.gpu_left_bytes or 0)} are left for activations, "
+            f"and {activations_in_words(estimate)}."
         )
     else:
-        sentences.append("That is without a GPU, as none is visible, and without activations or the launcher.")
+        sentences.append("That is without a GPU, as none is visible, and without activations.")
         sentences.append("For a job on GPUs, give --gpu-memory.")
     sentences += [_shortfall(*each) for each in tried[:-1]]
     return Reason("offload_optimizer, offload_param" if layout.trains else "offload_param", "\n  ".join(sentences))
@@ -197,20 +205,30 @@ def _left_to_the_user(job: Job) -> Reason:
     return Reason("your script", f"{first}: set your own. {build}")
 
 
-def _nothing_fits(placement: Placement, nearest: Estimate) -> NvmebenchError:
+def _nothing_fits(placement: Placement, nearest: Estimate, compared: Comparison | None) -> NvmebenchError:
     job = nearest.job
+    saves_activations = job.trains and not nearest.fits_gpu and not job.flags.gradient_checkpointing
     more = " or train fewer parameters (--lora)" if job.trains and not job.flags.lora_rank else ""
     return NvmebenchError(
         f"Nothing fits, so no config was written. {_shortfall(placement, nearest)} "
         f"Use a larger machine, more nodes (--nodes){',' if more else ' or'} a smaller model{more}."
+        + " With --gradient-checkpointing, the activations take far less." * saves_activations
+        + (f"\n\n{compared.table()}" if compared else "")
     )
+
+
+def _elsewhere(estimate: Estimate) -> Iterator[Reason]:
+    if estimate.machine.is_elsewhere and estimate.job.swapping:
+        text = "The flags describe another machine, so this one's drives and limits were not judged. There, "
+        text += f"`ulimit -l` must allow {format_size(estimate.job.layout.locked_bytes)}. "
+        yield Reason("the machine", f"{text}Run `nvmebench check` on it before you train.")
 
 
 def _findings(estimate: Estimate, nvme_path: str | None) -> list[Finding]:
     machine = estimate.machine
     findings = capacity_findings(estimate.job, machine)
     full = next((finding for finding in findings if finding.code == "swap-space"), None)
-    # A directory that is not here may be on a larger drive where the job runs, as seen from a login node.
+    # A directory that is not here may be on a larger drive where the job runs.
     if full and nvme_path and os.path.isdir(nvme_path):
         raise NvmebenchError(f"Nothing fits, so no config was written. {full}")
     if (peak := estimate.least_ram_bytes) * RAM_TOLERANCE > machine.ram_bytes:
@@ -254,15 +272,17 @@ def init(options: InitOptions, observer: Observer) -> InitResult:
         ram_bytes=options.ram or spare_ram_bytes(),
         gpu_bytes=options.gpu_memory or least_gpu_memory_bytes(),
         nvme_path=path or os.sep,
+        drive_bytes=options.drive_size,
     )
-    job = _without_offload(job, plain=options.plain)
+    job = replace(_without_offload(job, plain=options.plain), loader_workers=options.loader_workers)
     aio, on_aio = _aio_of(recommended, job, machine) if recommended else (None, [])
     limit_bytes = options.ram or machine.offered_ram_bytes
     gate = Gate.of(job, fresh=True, stock=stock)
     job = replace(gate.planned(job).changed({"aio": aio or None}), ram_limit_bytes=limit_bytes)
-    placed = place(job, machine)
+    placed, speeds = place(job, machine), Speeds.of(options.drive_speed, measured)
+    compared = compare_placements(job, machine, speeds) if options.describes_hardware else None
     if not placed.estimate:
-        raise _nothing_fits(*placed.tried[-1])
+        raise _nothing_fits(*placed.tried[-1], compared)
     job = placed.estimate.job.changed(gate.mark_changes(placed.estimate.job))
     if job.requires_run and gathering_findings(job, machine.with_margin()):
         job = job.changed({_GATHER_ON_SAVE: False})
@@ -288,14 +308,16 @@ def init(options: InitOptions, observer: Observer) -> InitResult:
             _placement_reason(estimate, placed.tried),
             *_key_reasons(estimate, has_best=bool(recommended)),
             _left_to_the_user(job),
+            *_elsewhere(estimate),
         ],
-        summarize(estimate, measured),
+        summarize(estimate, speeds),
         [*inferred, *on_aio, *of_env, *_findings(estimate, path)],
         job.ranks,
         job.nodes,
         exports,
         requires_run=requires_run,
         launch=launch,
+        placements=compared,
     )
     return replace(result, edit=save_text(output, result.text)) if output and output != Path("-") else result
 

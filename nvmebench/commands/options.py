@@ -67,6 +67,25 @@ def _parse_parameters(value: object) -> int:
     return count
 
 
+def _parse_capacity(value: object) -> int:
+    if (size := parse_size(value)) < MIB:
+        raise InputError(f"{value!r} is taken as {format_size(size)}. Give it with its unit, such as 80G or 4T.")
+    return size
+
+
+def _parse_speeds(value: object) -> tuple[int, int]:
+    """Bytes a second, for reads and for writes. One value serves for both."""
+    words = value if isinstance(value, list | tuple) else str(value).split(",")
+    speeds = [parse_size(re.sub(r"/s\s*$", "", str(word))) for word in words]
+    if not 1 <= len(speeds) <= 2 or min(speeds) < MIB:
+        raise InputError(f"{value!r} is no drive's speed. Give READ or READ,WRITE with units, such as 6G,2500M.")
+    return speeds[0], speeds[-1]
+
+
+def _parse_workers(value: object) -> int:
+    return 0 if str(value).strip() == "0" else parse_count(value)
+
+
 def _parse_directory(value: object) -> str:
     return os.path.abspath(os.path.expanduser(parse_name(value)))
 
@@ -99,7 +118,6 @@ _COMMAND = Flag(parse_command, name=LAUNCH_LINE, metavar="-- COMMAND...", many=T
 _DIRECTORIES = Flag(parse_paths, name="DIR", metavar="DIR...", many=True, role="stored")
 _STOCK = switch("The config is for DeepSpeed alone, which spoils NVMe checkpoints, and not for `run`.")
 _DRY_RUN = switch("Print the plan and stop.", role="momentary")
-_NODES = _count("Nodes like this one in the job.")
 _RANKS = _count("Ranks on this machine. [default: visible GPUs, else 1]")
 
 
@@ -383,16 +401,35 @@ def _or_dict(parse: Callable[[object], Path]) -> Callable[[object], object]:
     return lambda value: value if isinstance(value, Mapping) else parse(value)
 
 
-class InitOptions(JobOptions):
+class PlanningOptions(JobOptions):
+    """Those of the commands that estimate a job, on this machine or on one that they describe."""
+
+    ranks: Annotated[int | None, _RANKS] = None
+    nodes: Annotated[int, _count("Nodes like this one in the job.")] = 1
+    loader_workers: Annotated[int, Flag(_parse_workers, "The processes that each rank's data loader forks.", "N")] = 0
+    gpu_memory: Annotated[
+        int | None, Flag(_parse_capacity, "The memory of each GPU. [default: that of the visible GPUs]", "SIZE")
+    ] = None
+    drive_speed: Annotated[
+        tuple[int, int] | None,
+        Flag(_parse_speeds, "What a node's drive sustains in a second, such as 6G,2500M.", "READ[,WRITE]"),
+    ] = None
+    drive_size: Annotated[
+        int | None, Flag(_parse_capacity, "The free space on the drive of another machine's node.", "SIZE")
+    ] = None
+
+    @property
+    def describes_hardware(self) -> bool:
+        return bool(self.gpu_memory or self.drive_speed or self.drive_size)
+
+
+class InitOptions(PlanningOptions):
     nvme_path: Annotated[
         str | None, Flag(parse_nvme_path, "Where to swap, if the job needs NVMe. [default: --best's]", "DIR")
     ] = None
-    ranks: Annotated[int | None, _RANKS] = None
-    nodes: Annotated[int, _NODES] = 1
     ram: Annotated[int | None, size_flag("The RAM that the job may take on a node. [default: what is available]")] = (
         None
     )
-    gpu_memory: Annotated[int | None, size_flag("The memory of each GPU. [default: that of the visible GPUs]")] = None
     best: Annotated[Path | None, Flag(parse_input, "A sweep's result, for the aio values.", "FILE")] = None
     plain: Annotated[bool, switch('For a bare deepspeed.initialize: no "auto" values.')] = False
     stock: Annotated[bool, _STOCK] = False
@@ -400,11 +437,9 @@ class InitOptions(JobOptions):
     output: Annotated[Path | None, _file("Write here. [default: standard output]")] = None
 
 
-class CheckOptions(JobOptions):
+class CheckOptions(PlanningOptions):
     config: Annotated[Path | Mapping[str, Any], Flag(_or_dict(parse_input), name="CONFIG")]
     training: Annotated[bool, switch("The job trains, although the config does not show it.")] = False
-    ranks: Annotated[int | None, _RANKS] = None
-    nodes: Annotated[int, _NODES] = 1
     ram: Annotated[int | None, size_flag("The RAM of a node. [default: this machine's]")] = None
     best: Annotated[Path | None, Flag(parse_input, "A sweep's result, for I/O time and wear.", "FILE")] = None
     fix: Annotated[bool, switch("Make the repairs that leave no room for doubt.")] = False

@@ -102,7 +102,7 @@ class Allocations(ABC):
 
     @property
     def _widened_group_bytes(self) -> int:
-        """An optimizer on the device gets one group's gradients at a time: flattened, and then as wide as its master."""
+        """An optimizer on the device gets one group's gradients at a time: flattened, and then widened."""
         layout = self.layout
         widened = layout.master_bytes * (layout.master_bytes != layout.gradient_bytes)
         return self._largest_group * (layout.gradient_bytes + widened)

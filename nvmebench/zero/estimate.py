@@ -20,7 +20,9 @@ from nvmebench.zero.traffic import step_traffic
 # How far the real peak may be above the estimate.
 RAM_TOLERANCE = 1.15
 # What CUDA's context and NCCL take of a GPU, which torch does not count. It differs with the GPU and the driver.
-CUDA_BYTES = 512 * MIB
+_CUDA_BYTES = 512 * MIB
+# Of a GPU: what is taken to be lost in the gaps between torch's blocks.
+_GAPS_SHARE = 0.05
 # Without a profile, a GPU is to have room for sequences of this length.
 ASSUMED_TOKENS = 2048
 # Of a node's RAM: what a job is offered where the user sets no limit.
@@ -37,6 +39,10 @@ class Machine:
     gpu_bytes: int | None = None
     # A directory for a job that names none to swap to.
     nvme_path: str | None = None
+    # The free space on its drive, where the user has given that.
+    drive_bytes: int | None = None
+    # Whether it is another than the one that nvmebench runs on, whose drives and limits then say nothing about it.
+    is_elsewhere: bool = False
     # What one rank may lock, and the kernel's aio slots for all of them. None is no limit.
     memlock_bytes: int | None = None
     free_aio_slots: int | None = None
@@ -54,16 +60,22 @@ class Machine:
         gpu_bytes: int | None = None,
         on_gpu: bool | None = None,
         nvme_path: str | None = None,
+        drive_bytes: int | None = None,
     ) -> "Machine":
-        """This machine as it is now, apart from what is given."""
-        gpus = job_gpus()
+        """This machine as it is now, apart from what is given. With a drive, or more than it has, it is another."""
+        gpus, own_ram_bytes = job_gpus(), node_ram.ram_bytes()
+        own_gpu_bytes = min((gpu.total_bytes for gpu in gpus), default=0)
+        is_larger = (ram_bytes or 0) > own_ram_bytes or (gpu_bytes or 0) > own_gpu_bytes
+        is_elsewhere = is_larger or drive_bytes is not None
         return Machine(
-            ram_bytes=ram_bytes or node_ram.ram_bytes(),
+            ram_bytes=ram_bytes or own_ram_bytes,
             on_gpu=bool(gpus or gpu_bytes) if on_gpu is None else on_gpu,
-            gpu_bytes=gpu_bytes or min((gpu.total_bytes for gpu in gpus), default=0) or None,
+            gpu_bytes=gpu_bytes or own_gpu_bytes or None,
             nvme_path=nvme_path,
-            memlock_bytes=limits.memlock_bytes(),
-            free_aio_slots=limits.free_aio_slots(),
+            drive_bytes=drive_bytes,
+            is_elsewhere=is_elsewhere,
+            memlock_bytes=None if is_elsewhere else limits.memlock_bytes(),
+            free_aio_slots=None if is_elsewhere else limits.free_aio_slots(),
         )
 
     @property
@@ -169,32 +181,58 @@ class Estimate:
         """In a micro-batch."""
         return max(1, self.job.count(MICRO, 1))
 
-    @property
+    @cached_property
     def activation_bytes(self) -> int:
         measured = self.measured_activation_bytes
         return activation_bytes(self.job, self.sequences * ASSUMED_TOKENS) if measured is None else measured
 
     @property
+    def _usable_gpu_share(self) -> float:
+        """What a profile measured includes the gaps."""
+        return 1 - _GAPS_SHARE * (self.measured_activation_bytes is None)
+
+    @property
     def gpu_needed_bytes(self) -> int:
         """The size of a GPU that also has room for CUDA and the activations."""
-        return self.gpu_bytes + CUDA_BYTES + self.activation_bytes if self.machine.on_gpu else 0
+        if not self.machine.on_gpu:
+            return 0
+        return int((self.gpu_bytes + _CUDA_BYTES + self.activation_bytes) / self._usable_gpu_share)
 
     @property
     def gpu_left_bytes(self) -> int | None:
-        """For activations. It is below zero if the rest is too much already."""
-        return self.machine.gpu_bytes - self.gpu_bytes - CUDA_BYTES if self.machine.gpu_bytes else None
+        """For activations, if the GPU's size is known."""
+        total = self.machine.gpu_bytes
+        return max(0, int(total * self._usable_gpu_share) - self.gpu_bytes - _CUDA_BYTES) if total else None
 
     @property
     def fits_gpu(self) -> bool:
         return self.gpu_needed_bytes <= (self.machine.gpu_bytes or 0)
 
+    @property
+    def fits_drive(self) -> bool:
+        return self.machine.drive_bytes is None or self.disk_bytes <= self.machine.drive_bytes
+
     def fits(self, ram_bytes: float) -> bool:
-        """Whether it fits the machine's GPUs, and this much RAM."""
-        return self.fits_gpu and self.least_ram_bytes <= ram_bytes
+        """Whether it fits the machine's GPUs and drive, and this much RAM."""
+        return self.fits_gpu and self.fits_drive and self.least_ram_bytes <= ram_bytes
 
     @property
     def disk_bytes(self) -> int:
         return self.job.ranks * self.job.layout.disk_bytes
+
+    @property
+    def checkpoint_bytes(self) -> int:
+        """What DeepSpeed's `save_checkpoint` writes on all nodes together."""
+        job, layout, model = self.job, self.job.layout, self.job.layout.model
+        if not job.trains:
+            return 0
+        trained = sum(model.elements[name] for name in model.trainable)
+        states = trained * (layout.master_bytes + (job.states - 1) * layout.moment_bytes)
+        # DeepSpeed alone copies the optimizer's swap files, with those of the gradients.
+        gradients = 0 if job.is_repaired else job.world_size * sum(layout.gradient_files)
+        # Below stage 3, the whole model is saved, and its frozen part a second time.
+        weights = model.parameters * (job.stage < 3) + (model.parameters - trained) * (job.stage > 1)
+        return states + gradients + weights * layout.element_bytes
 
     @cached_property
     def traffic(self) -> tuple[Traffic, ...]:

@@ -29,6 +29,7 @@ from nvmebench.zero.keys import (
     PARAM_COUNT,
     PARAM_SIZE,
     PIPELINES,
+    STAGE,
     SUB_GROUP,
     ZERO,
 )
@@ -249,28 +250,49 @@ def _leanest(job: Job, placement: Placement, machine: Machine) -> Estimate:
 class Placed:
     # None if nothing fits.
     estimate: Estimate | None
-    # The leanest form of each placement that was tried. The last is that of the one chosen or, failing that, nearest.
+    # The best form of each placement that was tried. The last is that of the one chosen or, failing that, nearest.
     tried: list[tuple[Placement, Estimate]]
+
+
+def best_form(job: Job, placement: Placement, machine: Machine) -> Estimate:
+    """The fastest that fits with a margin, or else the leanest."""
+    safe_bytes, leanest = machine.with_margin().ram_bytes, _leanest(job, placement, machine)
+    variants = _variants(job, placement, machine) if leanest.fits(safe_bytes) else []
+    forms = (_placed(job, placement, variant, machine) for variant in variants)
+    # It is to fit also if it is launched without `run --ram`.
+    return next((form for form in forms if form.fits(safe_bytes - form.default_states_bytes)), leanest)
 
 
 def place(job: Job, machine: Machine) -> Placed:
     """The least offload with which a job that has none fits, in its fastest form."""
-    safe_bytes, tried = machine.with_margin().ram_bytes, []
+    safe_bytes, tried = machine.with_margin().ram_bytes, list[tuple[Placement, Estimate]]()
     for placement in placements(job, machine):
-        tried.append((placement, _leanest(job, placement, machine)))
-        if tried[-1][1].fits(safe_bytes):
-            forms = (_placed(job, placement, variant, machine) for variant in _variants(job, placement, machine))
-            # It is to fit also if it is launched without `run --ram`.
-            fitting = (form for form in forms if form.fits(safe_bytes - form.default_states_bytes))
-            return Placed(next(fitting, tried[-1][1]), tried)
-    nearest = min(
-        tried, key=lambda each: (max(each[1].gpu_needed_bytes, machine.gpu_bytes or 0), each[1].least_ram_bytes)
-    )
+        tried.append((placement, form := best_form(job, placement, machine)))
+        if form.fits(safe_bytes):
+            return Placed(form, tried)
+
+    def distance(form: Estimate) -> tuple[int, bool, int]:
+        """A form that lacks only room on the drive is nearer than one that lacks RAM."""
+        lacks_ram = form.least_ram_bytes > machine.ram_bytes
+        ram_bytes = form.least_ram_bytes + (0 if form.fits_drive or lacks_ram else machine.ram_bytes + form.disk_bytes)
+        return max(form.gpu_needed_bytes, machine.gpu_bytes or 0), lacks_ram, ram_bytes
+
+    nearest = min(tried, key=lambda each: distance(each[1]))
     tight_bytes = min(machine.ram_bytes, int(nearest[1].least_ram_bytes * _SAME_RAM_RATIO))
     for count, (_, lean) in enumerate(tried, 1):
         if lean.fits(tight_bytes):
             return Placed(lean, tried[:count])
     return Placed(None, tried[: tried.index(nearest) + 1])
+
+
+def as_new(job: Job) -> Job:
+    """A user's job at stage 3, without the values that would keep `place` from its leanest configs."""
+    changes = {STAGE: 3, **job.layout.automatic_sizes, **_without_pipelining(job)}
+    if job.switch(FAST_INIT):
+        changes[FAST_INIT] = False
+    if job.aio.block_size > MIB:  # Tensors that are smaller than a block stay in RAM.
+        changes[BLOCK_SIZE] = MIB
+    return job.changed(changes)
 
 
 # The least changes to a user's config
@@ -352,28 +374,29 @@ def _as_savings(job: Job, changes: Changes) -> list[Changes]:
     for key, value in changes.items():
         if key.endswith((".device", ".nvme_path")):
             moves[parent_of(key)][key] = value
+        elif key in LEGACY_KEYS.values():
+            moves[OPTIMIZER if key == LEGACY_KEYS[OPTIMIZER] else PARAM][key] = value
         else:
             singles.append({key: value})
     singles.sort(key=lambda saving: SUB_GROUP in saving or BLOCK_SIZE in saving)
-    return [*singles, *filter(None, moves.values())]
+    return sorted([*singles, *filter(None, moves.values())], key=lambda saving: STAGE in saving)
 
 
-def _placed_anew(job: Job, machine: Machine) -> Remedy:
-    """The leanest config that `place` would come to, less each change that the job fits without."""
+def placed_anew(job: Job, machine: Machine, *, must_fit_gpu: bool = False) -> Remedy:
+    """The leanest config that `place` would come to, less each change that the job fits without.
+
+    Unless it must fit the GPU, it only has to take no more of it than the job does now.
+    """
     machine = replace(machine, nvme_path=job.nvme_path(PARAM) or job.nvme_path(OPTIMIZER) or machine.nvme_path)
-    own_gpu_bytes = Estimate(job, machine).gpu_bytes
+    allowed_gpu_bytes = -1 if must_fit_gpu else Estimate(job, machine).gpu_bytes
 
     def peak(each: Job) -> int:
         estimate = Estimate(each, machine)
-        return estimate.least_ram_bytes if estimate.fits_gpu or estimate.gpu_bytes <= own_gpu_bytes else sys.maxsize
+        is_possible = estimate.fits_drive and (estimate.fits_gpu or estimate.gpu_bytes <= allowed_gpu_bytes)
+        return estimate.least_ram_bytes if is_possible else sys.maxsize
 
-    as_new = {**job.layout.automatic_sizes, **_without_pipelining(job)}
-    if job.switch(FAST_INIT):
-        as_new[FAST_INIT] = False
-    if job.aio.block_size > MIB:  # Tensors that are smaller than a block stay in RAM.
-        as_new[BLOCK_SIZE] = MIB
-    leanest = [_leanest(job.changed(as_new), placement, machine).job for placement in placements(job, machine)]
-    safe_bytes = machine.with_margin().ram_bytes
+    new, safe_bytes = as_new(job), machine.with_margin().ram_bytes
+    leanest = [_leanest(new, placement, machine).job for placement in placements(new, machine)]
     # Of equals, min takes the first, which is the one with the least offload.
     chosen = min(leanest, key=lambda each: max(peak(each), safe_bytes))
     limit_bytes = safe_bytes if peak(chosen) <= safe_bytes else machine.ram_bytes
@@ -395,7 +418,7 @@ def fit(job: Job, machine: Machine, is_allowed: Callable[[Job], bool] = lambda j
 
     safe = least_changes(job, peak, machine.with_margin().ram_bytes)
     if safe.cost_bytes > machine.ram_bytes:
-        return min(safe, _placed_anew(job, machine), key=lambda remedy: remedy.cost_bytes)
+        return min(safe, placed_anew(job, machine), key=lambda remedy: remedy.cost_bytes)
     if will_do(safe):
         return safe
     tight = least_changes(job, peak, machine.ram_bytes)

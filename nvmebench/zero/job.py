@@ -248,10 +248,22 @@ class Job:
         )
         return is_adam and not any(others)
 
+    @property
+    def is_repaired(self) -> bool:
+        """Whether it is launched under `nvmebench run`."""
+        return self.requires_run if self.under_run is None else self.under_run
+
     @cached_property
     def uses_our_swapper(self) -> bool:
-        under_run = self.requires_run if self.under_run is None else self.under_run
-        return under_run and self.swaps(OPTIMIZER) and self.suits_our_swapper
+        return self.is_repaired and self.swaps(OPTIMIZER) and self.suits_our_swapper
+
+    @property
+    def unestimated_keys(self) -> list[str]:
+        """Those of features that divide or store a job's tensors in ways of their own."""
+        sizes = ("tensor_parallel.autotp_size", "expert_parallel.autoep_size", f"{ZERO}.mics_shard_size")
+        switches = (f"{OPTIMIZER}.super_offload", f"{ZERO}.zero_quantized_nontrainable_weights")
+        blocks = (key for key in (f"{ZERO}.zenflow", "pipeline") if isinstance(self.get(key), dict))
+        return [*(key for key in sizes if self.count(key, 1) > 1), *filter(self.switch, switches), *blocks]
 
     def offloads(self, block: str) -> bool:
         """Stage 0 ignores both blocks, and stages 1 and 2 that of the parameters."""

@@ -30,7 +30,7 @@ _HEAP_COPIES_AT_FIRST, _HEAP_COPIES_LATER, _HEAP_FIRST_BYTES = 3, 1, 400 * MIB
 _HEAP_FROZEN_SHARE = 0.5
 # torch gives cuBLAS this much on recent GPUs, for the forward pass's thread and again for the backward pass's.
 _WORKSPACE_BYTES = 32 * MIB
-# What one of transformers' decoder layers saves for each token, in multiples of its width, if attention saves no matrix.
+# What a Llama layer saves for each token, in multiples of its width, with an attention kernel that saves no matrix.
 _SAVED_WIDTHS = 27
 # The logits in fp32, their log-softmax, and the gradient of that.
 _LOGIT_COPIES = 3

@@ -33,19 +33,20 @@ def launcher_variables(ranks):
     return {"WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
 
 
-def run_job(folder, config, model, flags=(), ranks=1, variables=None, prefix=()):
+def run_job(folder, config, model, flags=(), ranks=1, variables=None, prefix=(), *, with_torchrun=False):
     """`config` and `model` are files. A config that requires `nvmebench run` gets it, unless there is a `prefix`."""
     shared = launcher_variables(ranks) | (variables or {})
     shared |= {"OMP_NUM_THREADS": 1} if ranks > 1 else {}  # As torchrun does.
     is_marked = "requires_nvmebench_run" in Path(folder, config).read_text()
     prefix, processes = prefix or ([*NVMEBENCH, "run", "--"] if is_marked else []), []
-    for rank in range(ranks):
+    torchrun = f"-m torch.distributed.run --nproc-per-node {ranks} --master-port {shared['MASTER_PORT']}".split()
+    for rank in range(1 if with_torchrun else ranks):
         env = {name: str(value) for name, value in {**shared, "RANK": rank, "LOCAL_RANK": rank}.items()}
         with Path(folder, f"rank{rank}.log").open("w") as log:
-            command = [*prefix, sys.executable, SCRIPT, config, model, *flags]
+            command = [*prefix, sys.executable, *torchrun * with_torchrun, SCRIPT, config, model, *flags]
             processes.append(subprocess.Popen(command, cwd=folder, env=child_environment(env), stdout=log, stderr=log))
     try:
-        codes = [process.wait(600) for process in processes]
+        codes = [process.wait(1200) for process in processes]
     finally:
         for process in processes:
             process.kill()

@@ -1,10 +1,12 @@
 """Whether a job has the swap buffers that it needs, and the machine the RAM, the drive and the limits for it."""
 
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 
 from nvmebench.change import Change, Changes
@@ -16,9 +18,9 @@ from nvmebench.host.gpu import gpu_findings
 from nvmebench.units import GIB, counted, format_size
 from nvmebench.zero.aio import THREADS
 from nvmebench.zero.checks.findings import error, unless_unknown, warning
-from nvmebench.zero.estimate import RAM_TOLERANCE, Estimate, Machine
+from nvmebench.zero.estimate import ASSUMED_TOKENS, RAM_TOLERANCE, Estimate, Machine
 from nvmebench.zero.fetching import Fetching
-from nvmebench.zero.fitting import Remedy, buffer_changes, fit, in_words, least_changes
+from nvmebench.zero.fitting import Remedy, buffer_changes, fit, in_words, least_changes, placed_anew
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job, is_unresolved
 from nvmebench.zero.keys import (
@@ -40,6 +42,7 @@ _WASTE_WORTH_A_WARNING = GIB
 _GIVE_MODEL = "Give --model the model's config.json, folder or name for the exact value."
 # Stands for a directory in advice, where neither the config nor the machine names one.
 _SOME_DIRECTORY = "DIR"
+_GPU_UNSURE = "gpu-memory-unsure"
 
 # The keys that each estimate is computed from, so that no error rests on a value that is filled in later. An unknown
 # switch is taken to be off and an unknown precision to be 16 bits, which need the least: no error follows from those.
@@ -176,15 +179,49 @@ def gathering_findings(job: Job, machine: Machine) -> list[Finding]:
     return [warning(next(filter(job.switch, job.gathering_keys)), seen, fix, code="ram-unsure")]
 
 
-class _RamCheck:
+def _with_doubts(finding: Finding, job: Job, code: str) -> Finding:
+    """No error rests on a feature whose memory is not worked out. `code` is that of the warning in its place."""
+    if finding.severity != "error" or not job.unestimated_keys:
+        return finding
+    seen = f"{finding.seen} That leaves out what {' and '.join(job.unestimated_keys)} changes."
+    return warning(finding.key, seen, "`nvmebench profile` measures the peak.", code=code)
+
+
+def activations_in_words(estimate: Estimate) -> str:
+    size = format_size(estimate.activation_bytes)
+    if estimate.measured_activation_bytes is not None:
+        return f"the profiled job's took {size}"
+    return f"{counted(estimate.sequences, 'sequence')} of {ASSUMED_TOKENS:,} tokens would take about {size}"
+
+
+def _without_nvme(job: Job, machine: Machine) -> Iterator[Finding]:
+    """For a job that swaps although it has the RAM not to."""
+    for blocks, pinned in product([job.swapping, [PARAM]] if job.swapping[1:] else [job.swapping], (True, False)):
+        changes: Changes = {f"{block}.device": "cpu" for block in blocks}
+        changes |= {} if pinned else {f"{block}.pin_memory": False for block in blocks}
+        peak = Estimate(job.changed(changes), machine).least_ram_bytes
+        now = Estimate(job, machine).least_ram_bytes
+        if peak <= machine.with_margin().ram_bytes and (blocks == job.swapping or peak <= now):
+            what = "This job needs" if blocks == job.swapping else "The parameters need"
+            seen = f"{what} no NVMe: without it, the peak is about {format_size(peak)} of the "
+            seen += f"{format_size(machine.ram_bytes)} of RAM, against {format_size(now)} with it."
+            fix = f"Set {in_words(changes)}, which saves that I/O in every step."
+            if risk := Gate.of(job).risk(job.changed(changes)):
+                fix += f" That {risk}"
+            yield Finding("note", f"{blocks[0]}.device", seen, fix, code="nvme-needless")
+            return
+
+
+class _MemoryCheck:
     """For a job with a layout. `gate` says which repairs an existing checkpoint allows."""
 
     def __init__(self, job: Job, machine: Machine, gate: Gate) -> None:
         self._job, self._machine, self._gate = job, machine, gate
+        self._with_a_drive = replace(machine, nvme_path=machine.nvme_path or _SOME_DIRECTORY)
 
     @cached_property
     def _remedy(self) -> Remedy:
-        machine = replace(self._machine, nvme_path=self._machine.nvme_path or _SOME_DIRECTORY)
+        machine = self._with_a_drive
         remedy = fit(self._job, machine, lambda job: not self._gate.obstacles(job))
         if remedy.cost_bytes <= machine.ram_bytes or not self._under_run:
             return remedy
@@ -199,9 +236,12 @@ class _RamCheck:
         job = replace(self._job, under_run=True)
         return job if job.layout.pieces and not self._job.uses_our_swapper and not self._gate.stock else None
 
-    def _with_remedy(self, finding: Finding) -> Finding:
-        remedy, repair = self._remedy, None
-        if remedy.cost_bytes > self._machine.ram_bytes:
+    def _with_remedy(self, finding: Finding, remedy: Remedy) -> Finding:
+        repair = None
+        if remedy.cost_bytes == sys.maxsize:
+            fix = "No offload setting leaves room for the activations. Use more or larger GPUs, or a smaller batch."
+            fix += " Gradient checkpointing saves most of them." * (not self._job.flags.gradient_checkpointing)
+        elif remedy.cost_bytes > self._machine.ram_bytes:
             fix = f"Nothing fits: the leanest offload settings still take about {format_size(remedy.cost_bytes)}."
             fix += " Use more nodes or more RAM, or train fewer parameters."
         elif not remedy.changes:
@@ -209,7 +249,9 @@ class _RamCheck:
         else:
             after = self._job.changed(remedy.changes)
             mark = {RUN_MARK: True} if after.uses_our_swapper and not after.requires_run else {}
-            fix = f"Set {in_words(remedy.changes | mark)}, for a peak of about {format_size(remedy.cost_bytes)}."
+            fix = f"Set {in_words(remedy.changes | mark)}, for a peak of about {format_size(remedy.cost_bytes)}"
+            on_gpu = format_size(Estimate(after, self._machine).gpu_bytes)
+            fix += f" of RAM, and {on_gpu} on each GPU." if finding.key == "GPU" else "."
             if _SOME_DIRECTORY in remedy.changes.values():
                 fix += f" {_SOME_DIRECTORY} is a directory on an NVMe drive."
             if risk := self._gate.if_resumed().risk(after):
@@ -244,13 +286,31 @@ class _RamCheck:
             finding = replace(finding, seen=seen)
             if not job.offloads(PARAM) or (job.trains and not job.offloads(OPTIMIZER)):
                 # The config leaves something on the GPU, so it is meant for another machine.
-                yield warning("RAM", seen, "Run check where the job will run.", code="ram-unsure")
+                yield warning("RAM", seen, "Give --gpu-memory, or run check where the job will run.", code="ram-unsure")
                 return
-        finding = self._with_remedy(finding)
+        finding = _with_doubts(self._with_remedy(finding, self._remedy), job, "ram-unsure")
         if not job.layout.model.exact:
             yield _as_guess(finding, finding.fix)
         else:
             yield finding if peak > ram else replace(finding, repair=None)
+
+    def _gpu(self) -> Iterator[Finding]:
+        job, estimate = self._job, Estimate(self._job, self._machine)
+        total, left = self._machine.gpu_bytes, estimate.gpu_left_bytes
+        if not total or left is None or estimate.fits_gpu:
+            return
+        parts = estimate.memory.gpu_parts
+        largest = max(parts, key=parts.__getitem__)
+        seen = f"Without activations, each GPU holds an estimated {format_size(estimate.gpu_bytes)}, with "
+        seen += f"{format_size(parts[largest])} of {largest}; it has {format_size(total)}."
+        if estimate.gpu_bytes > total:
+            finding = Finding("error", "GPU", seen, code="gpu-memory")
+        else:
+            seen += f" That leaves {format_size(left)} for activations, and {activations_in_words(estimate)}."
+            finding = Finding("warning", "GPU", seen, code=_GPU_UNSURE)
+        remedy = placed_anew(job, self._with_a_drive, must_fit_gpu=True)
+        finding = _with_doubts(self._with_remedy(finding, remedy), job, _GPU_UNSURE)
+        yield finding if job.layout.model.exact else _as_guess(finding, finding.fix)
 
     def findings(self) -> list[Finding]:
         """No repair of the buffers takes the job beyond its RAM if another would fit."""
@@ -259,14 +319,16 @@ class _RamCheck:
         is_tight = needed and Estimate(job.changed(needed), machine).least_ram_bytes > machine.ram_bytes
         remedy = self._remedy if is_tight and job.layout.model.exact else None
         if remedy and remedy.cost_bytes <= machine.ram_bytes and not remedy.is_placed_anew:
-            found = [self._with_remedy(each) if each.repair else each for each in found]
-        return [*found, *(list(self._peak()) or gathering_findings(job, machine)), *persistence_findings(job, machine)]
+            found = [self._with_remedy(each, remedy) if each.repair else each for each in found]
+        found += [*self._gpu(), *(list(self._peak()) or gathering_findings(job, machine))]
+        is_known = job.swapping and not any(map(job.is_unknown, _MEMORY_KEYS)) and not job.unestimated_keys
+        return [*found, *persistence_findings(job, machine), *(_without_nvme(job, machine) if is_known else ())]
 
 
 def memory_findings(job: Job, machine: Machine, gate: Gate | None = None) -> list[Finding]:
     """On buffers and RAM together, since more buffers take more RAM."""
     if job.has_layout:
-        return _RamCheck(job, machine, gate or Gate.of(job)).findings()
+        return _MemoryCheck(job, machine, gate or Gate.of(job)).findings()
     found, pools = buffer_findings(job), job.ranks * job.param_pool_bytes * (not job.aio.use_gds)
     if pools > machine.ram_bytes:
         seen = f"The parameter buffers of {counted(job.ranks, 'rank')} take {format_size(pools)}; there are "
@@ -341,6 +403,13 @@ def _drives(job: Job, *, in_scratch: bool) -> Iterator[Finding]:
             yield unless_unknown(finding, job, _SPACE_KEYS)
 
 
+def _drive_size(job: Job, machine: Machine) -> Iterator[Finding]:
+    if job.has_layout and machine.drive_bytes and (needed := Estimate(job, machine).disk_bytes) > machine.drive_bytes:
+        seen = f"A node swaps an estimated {format_size(needed)}; its drive has {format_size(machine.drive_bytes)}."
+        finding = error("--drive-size", seen, "Use a larger drive, or more nodes.", code="swap-space")
+        yield unless_unknown(finding, job, _SPACE_KEYS)
+
+
 def _memlock(job: Job, limit: int | None) -> Iterator[Finding]:
     locked = job.layout.locked_bytes if job.has_layout else job.param_pool_bytes * (job.mlocks and not job.aio.use_gds)
     if limit is None or locked <= limit:
@@ -356,10 +425,12 @@ def _memlock(job: Job, limit: int | None) -> Iterator[Finding]:
 
 
 def capacity_findings(job: Job, machine: Machine, *, in_scratch: bool = False) -> list[Finding]:
-    """On all but RAM. The drives are this machine's.
+    """On the drive and the kernel's limits. Of another machine, only the drive's size is known.
 
     A launch `in_scratch` swaps beside the user's own swap files, and cannot use their space.
     """
+    if machine.is_elsewhere:
+        return list(_drive_size(job, machine))
     findings = [*_drives(job, in_scratch=in_scratch), *_memlock(job, machine.memlock_bytes)]
     slots, free = job.aio_slots * job.ranks, machine.free_aio_slots
     if free is not None and slots > free:
