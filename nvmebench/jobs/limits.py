@@ -11,10 +11,10 @@ from typing import Any
 import psutil
 
 from nvmebench.errors import NvmebenchError
-from nvmebench.host.limits import status_field
+from nvmebench.jobs.ram import JobRam
 from nvmebench.runtime.node_ram import reserved_ram_bytes, spare_ram_bytes
 from nvmebench.search.budget import BudgetSpent
-from nvmebench.units import KIB, format_size
+from nvmebench.units import format_size
 
 
 class OutOfRam(NvmebenchError):
@@ -28,7 +28,7 @@ class TrialSetup:
     changes: Mapping[str, Any] = field(default_factory=dict)
     # The whole environment.
     env: Mapping[str, str]
-    # For the ranks together.
+    # For all of the job's processes together.
     ram_bytes: float = math.inf
     written_bytes: float = math.inf
     # On time.monotonic(). Compiling moves it back.
@@ -38,17 +38,16 @@ class TrialSetup:
 
 
 class Usage:
-    """What a trial's ranks have taken so far."""
+    """What a trial has taken so far."""
 
-    def __init__(self, trial: TrialSetup) -> None:
-        self._trial, self._reserved_bytes = trial, reserved_ram_bytes()
-        self._peaks: dict[int, int] = {}
+    def __init__(self, trial: TrialSetup, ram: JobRam) -> None:
+        self._trial, self._ram, self._reserved_bytes = trial, ram, reserved_ram_bytes()
         self._written: dict[int, int] = {}
         self.compile_seconds = 0.0
 
     @property
     def peak_ram_bytes(self) -> int:
-        return sum(self._peaks.values())
+        return self._ram.peak_bytes
 
     @property
     def written_bytes(self) -> int:
@@ -56,8 +55,6 @@ class Usage:
 
     def read(self, pids: Collection[int]) -> None:
         for pid in pids:
-            peak = KIB * int(status_field("VmHWM", f"/proc/{pid}/status"))
-            self._peaks[pid] = max(peak, self._peaks.get(pid, 0))
             with suppress(psutil.Error):
                 self._written[pid] = psutil.Process(pid).io_counters().write_bytes
 

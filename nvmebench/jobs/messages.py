@@ -27,9 +27,10 @@ class Process:
     peak_ram_bytes: int
     # With nvmebench's swapper: the same without the states that it kept in RAM.
     least_ram_bytes: int | None = None
-    # Beside its own: what its child processes take, and the processes that have started it.
-    loaders_ram_bytes: int = 0
-    launchers_ram_bytes: int = 0
+    # What the node's peak is beyond those of its ranks: launchers and data loaders, less pages that the ranks share.
+    others_ram_bytes: int = 0
+    # The part of that which is worked out for this rank's data loaders, since they will keep it from the next epoch on.
+    second_epoch_ram_bytes: int = 0
     gpu: str | None = None
     peak_gpu_bytes: int | None = None
     threads: int
@@ -73,9 +74,7 @@ class Profile:
     @property
     def observed(self) -> Observed:
         processes, nodes = self.processes, nodes_of(self.processes)
-        # The ranks share their launchers. One rank may have started the others, which then count it as a launcher.
-        beside_bytes = min(process.launchers_ram_bytes for process in nodes[0])
-        beside_bytes += sum(process.loaders_ram_bytes for process in nodes[0])
+        beside_bytes = max(process.others_ram_bytes for process in nodes[0])
         least_bytes = sum(process.least_ram_bytes or 0 for process in nodes[0])
         return Observed(
             config=kept_config(self.config),
@@ -94,7 +93,7 @@ class Profile:
 class Message:
     kind: Literal[
         "imported", "configured", "scratch", "alive", "started", "passes", "overflow", "step",
-        "skipped", "kept", "raised", "refused", "finished", "given", "loaded", "cache", "program",
+        "skipped", "kept", "raised", "refused", "finished", "given", "loaded", "cache", "program", "ram",
     ]  # fmt: skip
     # As nvmebench sees it. The job's own ids may be those of a namespace.
     pid: int
@@ -104,6 +103,8 @@ class Message:
     # folder that the job sees, and in `count` how many entries it sees in the cache.
     given: str = ""
     count: int = 0
+    # With `ram`: what the rank's data loaders will add from the next epoch on.
+    later_bytes: int = 0
     # Where an exception was raised: file, line and function, innermost first.
     frames: tuple[tuple[str, int | None, str], ...] = ()
     # The line that raised it, which is all that a bare `assert` tells.

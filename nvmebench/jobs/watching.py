@@ -25,8 +25,9 @@ from nvmebench.jobs.keeper.starter import GuardUnavailable
 from nvmebench.jobs.launch_folder import launch_folder
 from nvmebench.jobs.launch_line import Redaction
 from nvmebench.jobs.limits import OutOfRam, TrialSetup, Usage
-from nvmebench.jobs.messages import MESSAGE, WARM_UP_STEPS, Message, Profile
+from nvmebench.jobs.messages import MESSAGE, WARM_UP_STEPS, Message, Profile, nodes_of
 from nvmebench.jobs.processes import JobProcesses, has_ranks_elsewhere, usage
+from nvmebench.jobs.ram import JobRam
 from nvmebench.jobs.real_folders import RealFolders
 from nvmebench.observer import Observer
 from nvmebench.shell import cannot_start
@@ -34,8 +35,8 @@ from nvmebench.units import GIB, MIB, counted, few_of, format_size
 
 # An unguarded process needs seconds to import DeepSpeed, so it is found in time. Steps are disturbed less often.
 _STARTING_LOOK_SECONDS, _STEPPING_LOOK_SECONDS = 0.2, 2.0
-# Between two checks of a trial's limits.
-_LIMIT_SECONDS = 0.1
+# Between two looks at the job's RAM and a trial's limits. It maps and unmaps its weight files while it starts.
+_STARTING_LIMIT_SECONDS, _STEPPING_LIMIT_SECONDS = 0.01, 0.1
 # Without --timeout, a job hangs once it has moved no data for this long: with idle CPUs, or with busy ones.
 IDLE_SECONDS, BUSY_SECONDS = 120.0, 1800.0
 # A launcher that only waits stays below these.
@@ -82,6 +83,11 @@ class Watched:
         if profile.evaluation_passes:
             passes = counted(profile.evaluation_passes, "forward call")
             notes["evaluation-timed"] = f"The timed steps include {passes} without gradients, as in an evaluation."
+        if later_bytes := sum(process.second_epoch_ram_bytes for process in nodes_of(profile.processes)[0]):
+            notes["second-epoch-counted"] = (
+                f"The peak of RAM includes {format_size(later_bytes)} that the data loaders will keep from the second "
+                "epoch on. Persistent workers would save that."
+            )
         if profile.engines > 1:
             notes["several-engines"] = (
                 f"The job has {profile.engines} engines. Times, bytes and RAM cover all; the model and config are "
@@ -141,7 +147,8 @@ class _Watcher:
         self._selector.register(self._listener, selectors.EVENT_READ)
         self.job = JobProcesses(self._folder, keeps_output=bool(trial))
         real = self._real = RealFolders(stack, guard, self._folder, self.job)
-        self.watched = Watched(drives=real.drives, findings=real.findings, usage=Usage(trial) if trial else None)
+        self._ram = JobRam()
+        self.watched = Watched(drives=real.drives, findings=real.findings, usage=trial and Usage(trial, self._ram))
 
     def _repeats(self, message: Message) -> int:
         """In how many starts of the job it came with no step between. A script may restart its job for ever."""
@@ -196,6 +203,9 @@ class _Watcher:
                 return self._real.scratch_for(message)
             case "cache":
                 return self._real.is_cache_shared(message)
+            case "ram":
+                self._ram.count_after_step(self.job.look(), message)
+                return self._ram.figures(message.pid, self._started)
         return None
 
     def _accept(self) -> None:
@@ -266,6 +276,7 @@ class _Watcher:
         if self._is_done:
             return
         self._count_compiling(alive)
+        self._ram.follow(alive)
         if program := self._folder.remote_program():
             raise InputError(causes.remote(program))
         if program := job.unguarded(alive):
@@ -284,7 +295,9 @@ class _Watcher:
     def follow(self) -> None:
         next_look, used = 0.0, self.watched.usage
         while not self._is_done:
-            self._receive(min(max(0.0, next_look - time.monotonic()), _LIMIT_SECONDS))
+            limit_seconds = _STEPPING_LIMIT_SECONDS if self._started else _STARTING_LIMIT_SECONDS
+            self._receive(min(max(0.0, next_look - time.monotonic()), limit_seconds))
+            self._ram.look()
             self._require_disk()
             if used:
                 used.read(self.watched.rank_pids)

@@ -170,8 +170,9 @@ def _gather(real: Callable[..., Any], init: Any, param_list: Any, *args: Any, **
 def _repair_deepspeed(deepspeed: Any) -> None:
     _require_known_names()
     # All are imported now, so that an upgrade of nvmebench during a long job cannot mix two releases in it.
-    from . import loading, proving, saving  # noqa: F401
+    from . import job_ram, loading, proving, saving  # noqa: F401
 
+    job_ram.LOADERS.watch()
     engine = _holder(f"{_ENGINE_MODULE}:DeepSpeedEngine")
     wrap(_holder("deepspeed.runtime.config"), "get_zero_config", _read_zero_config)
     wrap(_holder(_STAGE_3), "_create_fp16_partitions_with_defragmentation", _choose_swapper)

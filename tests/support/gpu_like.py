@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -66,3 +67,22 @@ def memory_cgroup(limit_bytes):
         yield ["sh", "-c", 'echo $$ > "$0" && exec "$@"', str(group / "cgroup.procs")]
     finally:
         group.rmdir()
+
+
+def true_peak_bytes(words, limit_bytes=4 * 2**30, **options):
+    """Runs the words in a cgroup of their own. Returns the most anonymous and shared memory that it was charged."""
+    with memory_cgroup(limit_bytes) as prefix, tempfile.TemporaryFile("w+") as output:
+        counters, peak_bytes = Path(prefix[-1]).with_name("memory.stat"), 0
+        process = subprocess.Popen([*prefix, *map(str, words)], stdout=output, stderr=output, **options)
+        try:
+            while process.poll() is None:
+                used = dict(line.split() for line in counters.read_text().splitlines())
+                peak_bytes = max(peak_bytes, int(used.get("rss") or used["anon"]) + int(used["shmem"]))
+                time.sleep(0.003)
+        finally:
+            process.kill()
+        while Path(prefix[-1]).read_text():  # Its data loaders and torch's helpers end a moment later.
+            time.sleep(0.05)
+        output.seek(0)
+        assert process.returncode == 0, output.read()[-4000:]
+    return peak_bytes

@@ -90,7 +90,8 @@ for number in range(given.steps):
 timed = steps[3 : -1 if given.save else None] or steps
 result = {name: statistics.median(step[name] for step in timed) for name in steps[0]}
 result["steps"], result["descriptors"] = steps, len(os.listdir("/proc/self/fd"))
-result["peak"] = 1024 * counter("status", "VmHWM")
+# Its only mapped files are its libraries, which stay mapped.
+result["peak"] = 1024 * (counter("status", "VmHWM") - counter("status", "RssFile"))
 if given.digest:
     digest = hashlib.sha256()
     for parameter in model.parameters():

@@ -16,7 +16,7 @@ from deepspeed import comm
 from deepspeed.accelerator import get_accelerator
 
 from .. import environment, node_ram, patching
-from ..job_ram import launchers_bytes, loaders_bytes, own_memory
+from ..job_ram import LOADERS, launchers_bytes, loaders_bytes, memory_of, reset_high_water
 from . import USABLE_SHARE
 from .states import LIBC, States
 
@@ -61,6 +61,7 @@ class Budget:
 
     def __init__(self, states: States) -> None:
         Budget.open.append(self)
+        LOADERS.unforked_bytes = lambda: sum(budget._states.ram_bytes for budget in Budget.open)
         self._states, self._limit_bytes = states, environment.ram_limit_bytes()
         self._reserve_bytes = node_ram.reserved_ram_bytes()
         self._steps, self._pid = 0, os.getpid()
@@ -68,28 +69,29 @@ class Budget:
         self._peak_bytes, self._ceiling_bytes = 0, math.inf
         # What saves have announced, by whether the ranks share it. It is free by the next step, so it is no peak.
         self._saving_bytes: dict[bool, int] = {}
-        self._start_up_bytes = self._high_water_bytes = own_memory()["VmHWM"]
-        self._states_bytes = 0
-        # Files that are mapped after the first step, such as a data set, take no RAM that the kernel cannot take back.
-        self._libraries_bytes = math.inf
+        self._memory, self._states_bytes = memory_of(), 0
         self._loaders_bytes, self._count_loaders_at = 0, 0.0
         self._node_ranks, self._has_said_short, self._has_said_above = 1, False, False
         # Once a job has passed its limit with no states in RAM, slowing it down would no longer keep the limit.
         self._is_within_limit = False
         self._lock, self._is_closed = threading.RLock(), threading.Event()
         self._share_limit()  # The gaps in malloc's heap can pass the limit in the very first backward pass.
+        if self._is_within_limit and self._memory.high_water_bytes - self._memory.mapped_bytes > self._ceiling_bytes:
+            # The weight files of `from_pretrained` have left a mark that would hide every peak below the limit.
+            reset_high_water()
+            self._memory = memory_of()
         threading.Thread(target=self._watch, name="nvmebench RAM", daemon=True).start()
 
     def _measure(self) -> int:
         """Returns what this process needs now beside its states. A new high-water mark shows what was missed."""
-        memory = own_memory()
-        states_before, self._states_bytes = self._states_bytes, self._states.ram_bytes
-        left_out = max(states_before, self._states_bytes) + max(0, memory["RssFile"] - self._libraries_bytes)
-        highest = memory["VmHWM"] if memory["VmHWM"] > self._high_water_bytes else memory["VmRSS"]
-        self._high_water_bytes = memory["VmHWM"]
+        before, now = self._memory, memory_of()
+        states_before, self._states_bytes, self._memory = self._states_bytes, self._states.ram_bytes, now
+        states_bytes, highest = max(states_before, self._states_bytes), now.held_bytes
+        if now.high_water_bytes > before.high_water_bytes:
+            highest = max(highest, now.high_water_bytes - max(before.mapped_bytes, now.mapped_bytes))
         if not self._saving_bytes:
-            self._peak_bytes = max(self._peak_bytes, int(highest - left_out))
-        return int(memory["VmRSS"] - left_out)
+            self._peak_bytes = max(self._peak_bytes, highest - states_bytes)
+        return now.held_bytes - states_bytes
 
     def _give_back(self) -> None:
         states, needed_bytes = self._states, self._measure()
@@ -125,7 +127,7 @@ class Budget:
     def _count_loaders(self) -> None:
         began = time.monotonic()
         if self._limit_bytes and began >= self._count_loaders_at:
-            self._loaders_bytes = max(self._loaders_bytes, loaders_bytes())
+            self._loaders_bytes = max(self._loaders_bytes, loaders_bytes() + LOADERS.later_bytes())
             self._count_loaders_at = began + (time.monotonic() - began) / _COUNTING_SHARE
 
     def _report_share(self) -> None:
@@ -163,7 +165,6 @@ class Budget:
     def begin_step(self) -> None:
         """All ranks call this before each optimizer step, when they have seen what the passes take."""
         self._count_loaders()
-        self._libraries_bytes = min(self._libraries_bytes, own_memory()["RssFile"] or math.inf)
         others_bytes, rise_bytes = self._share_limit()
         with self._lock:
             states = self._states
@@ -186,10 +187,10 @@ class Budget:
             self._give_back()
 
     def least_ram_bytes(self) -> int:
-        """This process's peak so far, had it kept no states in RAM."""
+        """This process's peak since its optimizer was made, had it kept no states in RAM."""
         with self._lock:
             self._measure()
-            return max(self._start_up_bytes, self._peak_bytes)
+            return self._peak_bytes
 
     def close(self) -> None:
         if os.getpid() == self._pid:  # A fork has neither the threads nor the states.

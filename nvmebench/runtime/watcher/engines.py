@@ -35,6 +35,8 @@ class Watch:
         self._recorder: CallRecorder | None = None
         if engine.device.type == "cuda":
             CLOCK.synchronize = functools.partial(torch.cuda.synchronize, engine.device)
+        parent.tell("started")
+        self._start_up_bytes = ranks.count_ram(0)["peak_ram_bytes"]
         CLOCK.end_step()
 
     def begin_pass(self, args: Any, kwargs: Any) -> None:
@@ -77,6 +79,8 @@ class Watch:
         self.end_backward()
         if done == 1:
             ranks.require_all_watched()
+        if done < self._warm_up_steps:  # A short epoch's data loaders may be gone by the last step.
+            ranks.count_ram(done)
         if done == self._warm_up_steps - 1:
             self._recorder = CallRecorder(self.engine.module)
         parent.tell("step", count=done)
@@ -107,7 +111,8 @@ class Watch:
         budget = getattr(self.engine.optimizer, "budget", None)
         try:
             record = {
-                "least_ram_bytes": budget and budget.least_ram_bytes(),
+                **ranks.count_ram(len(self._steps)),
+                "least_ram_bytes": budget and max(self._start_up_bytes, budget.least_ram_bytes()),
                 **ranks.describe_process(self.engine.device),
                 "param_buffers_in_use": swapping.BUFFERS_IN_USE["param"],
                 "optimizer_buffers_in_use": swapping.BUFFERS_IN_USE["optimizer"],
@@ -167,7 +172,6 @@ def _start_engine(real: Callable[..., None], engine: Any, *args: Any, **kwargs: 
         if _watch:
             _watch.end_backward()
         _watch = Watch(engine)
-        parent.tell("started")
 
 
 def _backward(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

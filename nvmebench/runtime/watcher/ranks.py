@@ -15,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import job_ram
+from ..job_ram import LOADERS
 from . import parent
 
 _GATHER_TIMEOUT = timedelta(minutes=10)
@@ -55,6 +55,12 @@ def require_all_watched() -> None:
             parent.refuse(f"Rank {other} was given another --steps than rank 0. Give every node the same.")
 
 
+def count_ram(step: int) -> dict[str, int]:
+    """Has nvmebench count the node's RAM now. Returns this rank's peak so far, and what the node's is beyond its ranks'."""
+    figures: dict[str, int] = parent.ask("ram", count=step, later_bytes=LOADERS.later_bytes())
+    return figures
+
+
 def describe_process(device: Any) -> dict[str, Any]:
     on_gpu = device.type == "cuda"
     versions = {name: str(sys.modules[name].__version__) for name in ("deepspeed", "torch")}
@@ -63,9 +69,7 @@ def describe_process(device: Any) -> dict[str, Any]:
         "host": socket.gethostname(),
         # Two launchers on one host are two nodes.
         "node": os.environ.get("GROUP_RANK") or os.environ.get("CROSS_RANK") or "",
-        "peak_ram_bytes": job_ram.own_memory()["VmHWM"],
-        "loaders_ram_bytes": job_ram.loaders_bytes(),
-        "launchers_ram_bytes": job_ram.launchers_bytes(parent.FOLDER),
+        "second_epoch_ram_bytes": LOADERS.later_bytes(),
         "gpu": torch.cuda.get_device_name(device) if on_gpu else None,
         "peak_gpu_bytes": torch.cuda.max_memory_reserved(device) if on_gpu else None,
         "threads": torch.get_num_threads(),

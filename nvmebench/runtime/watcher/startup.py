@@ -81,9 +81,11 @@ def _install_python_guard() -> None:
 
 
 def _watch_deepspeed(deepspeed: Any) -> None:
+    from ..job_ram import LOADERS
     from . import configs, engines
 
     parent.tell("imported")
+    LOADERS.watch()
     configs.install()
     engines.install(deepspeed)
 
