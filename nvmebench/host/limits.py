@@ -3,6 +3,7 @@
 import os
 import platform
 import resource
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -10,6 +11,7 @@ import psutil
 from nvmebench.findings import Finding
 from nvmebench.host.drives import Drive
 from nvmebench.host.sysfs import ROOT, read_value
+from nvmebench.runtime.node_ram import cgroup_folders
 from nvmebench.units import GIB, KIB, format_size, round_up
 
 HUGE_PAGES_VARIABLE, HUGE_PAGES_VALUE = "GLIBC_TUNABLES", "glibc.malloc.hugetlb=1"
@@ -108,10 +110,24 @@ def limit_findings() -> list[Finding]:
     ]
 
 
+def _cpu_quotas() -> Iterator[int]:
+    """The whole CPUs that each cgroup above this process has time for, as `docker run --cpus` sets it."""
+    for folder in cgroup_folders("cpu"):
+        of_v1 = [read_value(folder / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        quota, period = read_value(folder / "cpu.max").split() or of_v1
+        if quota.isdigit():
+            yield int(quota) // int(period)
+
+
+def usable_cpus() -> int:
+    """How many threads can run all the time. A quota does not show in the CPUs that a process may run on."""
+    return max(1, min([len(os.sched_getaffinity(0)), *_cpu_quotas()]))
+
+
 def usable_cores() -> int:
     """Counts physical cores, since Adam gains nothing from a core's second thread."""
     threads_a_core = (psutil.cpu_count() or 1) // (psutil.cpu_count(logical=False) or psutil.cpu_count() or 1)
-    return max(1, len(os.sched_getaffinity(0)) // max(1, threads_a_core))
+    return max(1, min(usable_cpus(), len(os.sched_getaffinity(0)) // max(1, threads_a_core)))
 
 
 def cpus_beside(drive: Drive, allowed: set[int], root: Path = ROOT) -> list[int]:

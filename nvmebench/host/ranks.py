@@ -60,7 +60,7 @@ def describe_rank(rank: int, directory: Path, drive: Drive, findings: Sequence[F
         limits.memlock_bytes(hard=True),
         limits.free_aio_slots(),
         limits.huge_pages_obstacle(),
-        len(os.sched_getaffinity(0)),
+        limits.usable_cpus(),
         versions,
         tuple(findings),
         gpu,
