@@ -20,13 +20,14 @@ from pathlib import Path
 import psutil
 from packaging.version import Version
 
-from nvmebench.findings import Finding
+from nvmebench.findings import Finding, Severity
 from nvmebench.host.drives import describe_drive
 from nvmebench.shell import command_line, with_variables
 
 OLDEST_DEEPSPEED = Version("0.16.3")
 RENAMED_THREAD_COUNT = Version("0.16.4")
-_OPERATORS = ("async_io", "pin_memory", "cpu_adam", "gds", "deepspeed_shm_comm")
+# Those that nvmebench's own workers and jobs load.
+_OPERATORS = ("async_io", "pin_memory", "cpu_adam", "fused_adam", "gds", "deepspeed_shm_comm")
 _LONGEST_COMPILE_SECONDS = 900
 _INSTALLERS = {
     "debian": ("apt-get install", {"compiler": "g++", "libaio": "libaio-dev", "python": "python3-dev"}),
@@ -39,6 +40,14 @@ _WITHOUT_ROOT = {
     "libaio": "`conda install -c conda-forge libaio`, or `make setup` in nvmebench's checkout",
     "python": "a Python from conda or pyenv",
 }
+_OLD_LIBAIO = (
+    "The libaio that the compiler finds is too old. DeepSpeed needs io_pgetevents, which takes libaio 0.3.112 or "
+    "newer, and some distributions, such as RHEL 9, have only an older one."
+)
+_NEWER_LIBAIO = (
+    "Get a newer one with `conda install -c conda-forge libaio`, or build it from its source. With that in PREFIX, "
+    "export CFLAGS=-IPREFIX/include, LDFLAGS=-LPREFIX/lib and LD_LIBRARY_PATH=PREFIX/lib, for your jobs too."
+)
 # (first release with the fault, first without, what happens)
 _KNOWN_FAULTS = (
     ("0", "0.20", "reports failed and short writes as success"),
@@ -152,17 +161,18 @@ def _build_findings() -> list[Finding]:
     if not compiler:
         return findings
     main = "int main(void) { return 0; }"
-    call = "int io_pgetevents(); int main(void) { return io_pgetevents(); }"
     include = f"-I{sysconfig.get_path('include')}"
     probes = (
         ("Python headers", "#include <patchlevel.h>", ("-E", include), "Python.h", "python"),
         ("libaio header", "#include <libaio.h>\nio_context_t context;", ("-fsyntax-only",), "libaio.h", "libaio"),
         ("libaio library", main, ("-laio",), "libaio.so", "libaio"),
-        ("io_pgetevents", call, ("-laio",), "io_pgetevents (libaio 0.3.111 or newer)", "libaio"),
     )
     for key, source, flags, name, package in probes:
         found = _compiles(compiler, source, *flags)
         findings.append(outcome(key, found, f"{name} was found.", f"{name} was not found.", install_fix(package)))
+    if findings[-1].severity == "ok":
+        found = _compiles(compiler, "int io_pgetevents(); int main(void) { return io_pgetevents(); }", "-laio")
+        findings.append(outcome("io_pgetevents", found, "libaio has io_pgetevents.", _OLD_LIBAIO, _NEWER_LIBAIO))
     return findings
 
 
@@ -174,18 +184,31 @@ def _is_open(lock: Path) -> bool:
     return False
 
 
-def _lock_finding() -> Finding:
-    """torch waits for ever on the lock file that a killed build leaves behind."""
-    folders = [*_operator_folders(os.environ), *_operator_folders(child_environment())]
-    for lock in (folder.resolve() / name / "lock" for folder in folders for name in _OPERATORS):
-        with contextlib.suppress(OSError):
-            made = lock.stat().st_mtime
-            # On a shared home directory, another node may be the one compiling.
-            elsewhere = describe_drive(lock).is_network and time.time() - made < _LONGEST_COMPILE_SECONDS
-            if not elsewhere and not _is_open(lock) and lock.stat().st_mtime == made:
-                seen = f"An interrupted build left {lock} behind, and DeepSpeed would wait on it for ever."
-                return Finding("error", "build lock", seen, f"Run `{command_line('rm', lock)}`.", code="build-lock")
-    return Finding("ok", "build lock", "No stale build lock.", code="build-lock")
+def _is_stale(lock: Path) -> bool:
+    with contextlib.suppress(OSError):
+        made = lock.stat().st_mtime
+        # On a shared home directory, another node may be the one compiling.
+        elsewhere = describe_drive(lock).is_network and time.time() - made < _LONGEST_COMPILE_SECONDS
+        return not elsewhere and not _is_open(lock) and lock.stat().st_mtime == made
+    return False
+
+
+def _lock_finding(needed: Sequence[str]) -> Finding:
+    """torch waits for ever on the lock file that a killed build leaves behind.
+
+    That is an error for the operators that are `needed`. Only a job tells which of the others it loads.
+    """
+    folders = {folder.resolve() for env in (os.environ, child_environment()) for folder in _operator_folders(env)}
+    locks = sorted(filter(_is_stale, (lock for folder in folders for lock in folder.glob("*/lock"))))
+    if not locks:
+        return Finding("ok", "build lock", "No stale build lock.", code="build-lock")
+    operators = sorted({lock.parent.name for lock in locks})
+    severity: Severity = "error" if set(operators) & set(needed) else "warning"
+    seen = (
+        f"An interrupted build left {' and '.join(map(str, locks))} behind, and a job that builds "
+        f"{' or '.join(operators)} would wait on it for ever."
+    )
+    return Finding(severity, "build lock", seen, f"Run `{command_line('rm', *locks)}`.", code="build-lock")
 
 
 def _deepspeed_finding() -> Finding:
@@ -214,8 +237,9 @@ def toolchain_findings() -> list[Finding]:
         return [
             _deepspeed_finding(),
             Finding("ok", "compiler", "DeepSpeed's operator is prebuilt; none is needed.", code="compiler"),
+            _lock_finding(needed=()),
         ]
-    return [_deepspeed_finding(), *_build_findings(), _lock_finding()]
+    return [_deepspeed_finding(), *_build_findings(), _lock_finding(needed=_OPERATORS)]
 
 
 _COMPILERS = {"cc1plus", "clang++", "nvcc"}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from nvmebench.host.toolchain import child_environment
+from nvmebench.host.toolchain import child_environment, toolchain_findings
 from tests.support import cli
 
 
@@ -54,11 +54,32 @@ def test_a_failing_build_shows_the_compilers_own_words(tmp_path):
     assert "out of cheese" in checks["operator"]["seen"]
 
 
-def test_a_stale_build_lock_is_reported_instead_of_waited_for(tmp_path):
-    lock = tmp_path / "async_io/lock"
+@pytest.mark.parametrize("operator", ["async_io", "fused_adam"])
+def test_a_stale_build_lock_is_reported_instead_of_waited_for(tmp_path, operator):
+    lock = tmp_path / operator / "lock"
     lock.parent.mkdir()
     lock.touch()
     assert f"rm {lock}" in doctor(env={"TORCH_EXTENSIONS_DIR": str(tmp_path)}, expect=1)["build lock"]["fix"]
+
+
+def test_the_stale_locks_of_other_operators_are_all_named_and_stop_no_sweep(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    lion, own, building = locks = [tmp_path / name / "lock" for name in ("cpu_lion", "my_kernel", "cpu_adam")]
+    for lock in locks:
+        lock.parent.mkdir()
+        lock.touch()
+    with building.open():
+        (finding,) = (finding for finding in toolchain_findings() if finding.key == "build lock")
+    assert (finding.severity, finding.fix) == ("warning", f"Run `rm {lion} {own}`.")
+
+
+def test_a_libaio_without_io_pgetevents_is_called_too_old_and_not_missing(tmp_path):
+    source = b"int io_getevents(void) { return 0; }"
+    subprocess.run(["cc", "-x", "c", "-", "-shared", "-fPIC", "-o", "libaio.so"], input=source, check=True)
+    checks = doctor(env={"LDFLAGS": f"-L{tmp_path}"}, expect=1)
+    assert (checks["libaio library"]["severity"], checks["io_pgetevents"]["severity"]) == ("ok", "error")
+    assert "too old" in checks["io_pgetevents"]["seen"] and "0.3.112" in checks["io_pgetevents"]["seen"]
+    assert "libaio-dev" not in checks["io_pgetevents"]["fix"]
 
 
 def test_a_file_system_without_direct_io_fails_the_round_trip(drive):
