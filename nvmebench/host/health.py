@@ -35,7 +35,8 @@ class Health:
     # Of the writes that the maker rates it for.
     percent_used: int
     written_bytes: int
-    temperature_celsius: int
+    # None for a drive without a sensor, which reports 0 K.
+    temperature_celsius: int | None
     # How often it has slowed down to cool. smartctl's JSON does not have that.
     throttle_count: int | None
     hot_minutes: int
@@ -46,8 +47,9 @@ class Health:
 
     def __str__(self) -> str:
         throttled = "" if self.throttle_count is None else f", throttled {counted(self.throttle_count, 'time')}"
+        temperature = "" if self.temperature_celsius is None else f", at {self.temperature_celsius} °C"
         return (
-            f"{self.disk} is {self.percent_used}% worn, at {self.temperature_celsius} °C{throttled}, "
+            f"{self.disk} is {self.percent_used}% worn{temperature}{throttled}, "
             f"with {self.hot_minutes} min too hot and {counted(self.media_errors, 'media error')}"
         )
 
@@ -66,15 +68,20 @@ def _document(program: str, *arguments: str) -> Any:
     return json.loads(done.stdout)
 
 
+def _count(value: Any) -> int:
+    """nvme-cli prints its large counts as numbers or as text, and release 2.1 as in "123.000000"."""
+    return int(float(value))
+
+
 def _through_nvme(program: str, device: str) -> dict[str, Any]:
     log = _document(program, "smart-log", device, "--output-format=json")
     warning = log["critical_warning"]
     return {
         **log,
         "critical_warning": warning["value"] if isinstance(warning, dict) else warning,
-        "temperature": int(log["temperature"]) - _ZERO_CELSIUS,
+        "temperature": _count(log["temperature"]) - _ZERO_CELSIUS,
         "percentage_used": log["percent_used"],
-        "throttle_count": int(log["thm_temp1_trans_count"]) + int(log["thm_temp2_trans_count"]),
+        "throttle_count": _count(log["thm_temp1_trans_count"]) + _count(log["thm_temp2_trans_count"]),
     }
 
 
@@ -83,16 +90,17 @@ def _through_smartctl(program: str, device: str) -> dict[str, Any]:
 
 
 def _health(log: dict[str, Any], disk: str, serial: str, write_share: float) -> Health:
+    celsius = _count(log.get("temperature", -_ZERO_CELSIUS))  # smartctl leaves out a temperature of 0 K.
     return Health(
         disk=disk,
         serial=serial,
-        percent_used=int(log["percentage_used"]),
-        written_bytes=int(log["data_units_written"]) * _BYTES_PER_UNIT,
-        temperature_celsius=int(log["temperature"]),
+        percent_used=_count(log["percentage_used"]),
+        written_bytes=_count(log["data_units_written"]) * _BYTES_PER_UNIT,
+        temperature_celsius=None if celsius == -_ZERO_CELSIUS else celsius,
         throttle_count=log.get("throttle_count"),
-        hot_minutes=sum(int(log.get(name, 0)) for name in ("warning_temp_time", "critical_comp_time")),
-        media_errors=int(log["media_errors"]),
-        critical_warning=int(log["critical_warning"]),
+        hot_minutes=sum(_count(log.get(name, 0)) for name in ("warning_temp_time", "critical_comp_time")),
+        media_errors=_count(log["media_errors"]),
+        critical_warning=_count(log["critical_warning"]),
         write_share=write_share,
     )
 
@@ -129,7 +137,7 @@ def read_health(drive: Drive) -> tuple[tuple[Health, ...], list[Finding]]:
     for read, program in readers:
         try:
             found = tuple(_health(read(program, f"/dev/{one.name}"), one.name, one.serial, share) for one in disks)
-        except (OSError, subprocess.SubprocessError, ValueError, KeyError, TypeError):
+        except (OSError, subprocess.SubprocessError, ValueError, OverflowError, KeyError, TypeError):
             continue
         return found, health_findings(found)
     if os.geteuid():

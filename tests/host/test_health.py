@@ -32,11 +32,27 @@ def programs(monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "printed", [NVME, {**NVME, "data_units_written": "200000000"}, {**NVME, "critical_warning": {"value": 0}}]
+    "printed",
+    [
+        NVME,
+        {**NVME, "data_units_written": "200000000"},
+        {**NVME, "data_units_written": "200000000.000000", "media_errors": "0.000000"},
+        {**NVME, "critical_warning": {"value": 0}},
+    ],
 )
 def test_each_form_of_nvme_clis_json_is_read(programs, printed):
     programs(printed)
     assert read_health(DRIVE)[0] == (HEALTH,)
+
+
+@pytest.mark.parametrize("program", ["nvme", "smartctl"])
+def test_a_drive_that_reports_0_kelvin_has_no_temperature(programs, program):
+    without = {name: value for name, value in SMARTCTL.items() if name != "temperature"}
+    printed = {"nvme": {**NVME, "temperature": 0}, "smartctl": {"nvme_smart_health_information_log": without}}
+    programs(**{program: printed[program]})
+    (health,), (finding,) = read_health(DRIVE)
+    assert (health.temperature_celsius, health.percent_used) == (None, 10)
+    assert "°C" not in finding.seen
 
 
 def test_smartctl_is_read_although_a_failing_drive_sets_its_exit_status(programs):
