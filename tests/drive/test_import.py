@@ -1,5 +1,7 @@
 import contextlib
 import json
+import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,8 @@ from nvmebench import import_logs
 from nvmebench.aio_setting import Setting
 from nvmebench.commands.tune.logs import parse_log
 from nvmebench.errors import InputError
-from nvmebench.units import GIB, MIB
+from nvmebench.host.toolchain import child_environment
+from nvmebench.units import GIB, KIB, MIB
 from tests.support import cli
 
 LOGS = Path("_aio_bench_logs")
@@ -52,7 +55,7 @@ def test_empty_cut_off_and_differently_sized_logs_are_listed_and_not_ranked():
     assert best.aio == Setting(MIB, 32, 2)
     assert "p8.txt: it is empty" in said
     assert "p16.txt: it ends without a speed" in said
-    assert "are ranked without 1 log of 1 MiB on 1 drive." in said
+    assert "are ranked without 1 log of 1 MiB on 1 rank." in said
 
 
 def test_the_printed_depth_wins_over_a_wrong_name_and_gds_is_not_taken_on_trust():
@@ -62,6 +65,37 @@ def test_the_printed_depth_wins_over_a_wrong_name_and_gds_is_not_taken_on_trust(
     )
     log("read", 4, 9.0, extra="use_gds=True\n")
     assert import_logs(LOGS).best.aio == Setting(MIB, 32, 4)
+
+
+def test_the_logs_of_the_real_ds_io_are_read_by_what_ran_whatever_their_names_say(drive):
+    speeds = {}
+    for op, name, flags in (("write", "", []), ("read", "read_cpu_", ["--read"])):
+        command = ["ds_io", "--io_size=4M", "--block_size=256K", "--queue_depth=16", "--single_submit", *flags]
+        command += ["--io_parallel=4", "--folder_to_device_mapping", f"{drive}:0", f"{drive}:1"]
+        text = subprocess.run(command, env=child_environment(), capture_output=True, text=True, check=True).stdout
+        Path(f"sweep/{op}s").mkdir(parents=True)
+        Path(f"sweep/{op}s/{name}single_overlap_t2_p8_d16_bs256K.txt").write_text(text)
+        speeds[op] = float(re.search(r"E2E \w+ Speed = (\S+)", text)[1]) * GIB
+    best = import_logs("sweep").best
+    assert (best.aio, best.ranks) == (Setting(256 * KIB, 16, 4, True, True), 2)
+    assert {"read": best.read_bytes_per_second, "write": best.write_bytes_per_second} == pytest.approx(speeds)
+
+
+@pytest.mark.parametrize(
+    ("name", "printed", "expected"),
+    [
+        ("block_sequential_t8_p4", "", (8, 4)),
+        ("write_400MB_block_overlap_t8_p2", "Namespace(handle=True, io_parallel=2, threads=8)", (2, 8)),
+        ("write_block_overlap_t8_p1", "Namespace(io_parallel=None)\nConfiguring 1 process to folder mapping", (1, 1)),
+        ("write_block_overlap_t8_p1", "", "does not tell the threads from the processes"),
+        ("block_overlap_t1_p1", "Namespace(engine='torch_io')", "did not measure aio_handle"),
+        ("write_block_overlap_t1_p1", "Namespace(gpu=False, handle=False)", "did not measure aio_handle"),
+    ],
+)
+def test_a_ds_io_log_gives_its_threads_and_ranks_or_the_reason_why_not(name, printed, expected):
+    with pytest.raises(InputError, match=expected) if isinstance(expected, str) else contextlib.nullcontext():
+        found = parse_log(f"{name}_d128_bs2M.txt", f"{printed}\nE2E Write Speed = 2.5 GB/sec\n")
+        assert (found.op, found.setting.intra_op_parallelism, found.conditions.ranks) == ("write", *expected)
 
 
 def test_a_folder_without_logs_exits_2():

@@ -147,7 +147,7 @@ def run_tune(options: TuneOptions, observer: Observer = SILENT) -> RunResult[Tun
 
 
 def import_(options: ImportOptions, observer: Observer) -> RunResult[ImportPlan, Best]:
-    """Turn existing logs of ds_nvme_tune into a run. That needs neither a drive nor torch."""
+    """Turn existing logs of ds_nvme_tune or ds_io into a run. That needs neither a drive nor torch."""
     logs, findings = read_logs(options.log_dir)
     conditions = logs[0].conditions
     measured = {op: {log.setting for log in logs if log.op == op} for op in {log.op for log in logs}}
@@ -161,13 +161,13 @@ def import_(options: ImportOptions, observer: Observer) -> RunResult[ImportPlan,
         findings.append(Finding("warning", "GDS", seen, "`sweep --engine gds` settles it.", code="gds-logs"))
     with start_run(IMPORT, options, observer) as run:
         common = run.plan_fields(options.with_values(log_dir=options.log_dir.absolute()))
-        common["ranks"] = conditions.directories
+        common["ranks"] = conditions.ranks
         plan = ImportPlan(
             **common,
             workload=_workload_of(ops),
             baseline=DEFAULTS.key,
             settings=tuple(sorted({log.setting.key for log in logs})),
-            limits=Limits(conditions.size_bytes, conditions.directories, conditions.size_bytes),
+            limits=Limits(conditions.size_bytes, conditions.ranks, conditions.size_bytes),
             strategy="grid",
             device="cuda" if conditions.on_gpu else "cpu",
             findings=tuple(findings),
