@@ -1,7 +1,11 @@
 """The model that nvmebench trains in place of a user's must behave under ZeRO-3 as a real one does."""
 
 import json
+from contextlib import ExitStack
 
+from nvmebench import load_run
+from nvmebench.jobs.synthetic import SyntheticJob, launch_line, script_environment
+from nvmebench.zero.models.model import JobFlags
 from tests.support import cli
 from tests.support.jobs import needs_memlock, write_json, zero3
 
@@ -21,6 +25,12 @@ for config in sys.argv[1:]:
     losses.append([synthetic.train_step(engine, batch).item() for _ in range(5)])
 print("LOSSES", json.dumps(losses))
 """
+# DeepSpeed allows fp16 only on CPUs that have instructions for it, but torch computes it on any.
+WITH_FP16 = """
+import deepspeed, {module}
+deepspeed.get_accelerator().is_fp16_supported = lambda: True
+{module}.main()
+"""
 
 
 @needs_memlock
@@ -32,3 +42,18 @@ def test_its_losses_are_the_same_with_the_parameters_on_nvme_as_in_ram(drive):
     assert done.returncode == 0, done.stderr[-3000:]
     swapped, resident = json.loads(done.stdout.rpartition("LOSSES")[2].splitlines()[0])
     assert swapped == resident and resident[-1] < resident[0]
+
+
+@needs_memlock
+def test_the_steps_that_fp16_skips_are_not_timed(drive):
+    """A step that is skipped does not swap Adam's states, which have 12 bytes for each parameter."""
+    config = zero3(drive, param=None, bf16={}, fp16={"enabled": True, "initial_scale_power": 32, "hysteresis": 1})
+    shapes = {f"layers.{number}.weight": (1024, 1024) for number in range(2)}
+    job = SyntheticJob(config=config, flags=JobFlags(), ranks=1, shapes=shapes, tokens=2, width=1024)
+    with ExitStack() as stack:
+        python, _, module, path = launch_line(job, stack)
+        command = [python, "-c", WITH_FP16.format(module=module), path]
+        result = cli.run_json("profile", "--steps=3", "--out=run", "--", *command, env=script_environment())
+    assert "overflows-skipped" in [finding["code"] for finding in result["findings"]]
+    moved = load_run("run").moved_bytes
+    assert len(moved) == 3 and (moved >= 2 * 12 * 2 * 1024**2).all()
