@@ -1,7 +1,8 @@
-"""What the installed DeepSpeed accepts in a config, read from its source without importing it."""
+"""What the installed DeepSpeed, torch and transformers accept, read from their source without importing them."""
 
 import ast
 import math
+import re
 from dataclasses import dataclass
 from functools import cache
 from importlib.util import find_spec
@@ -46,12 +47,25 @@ class Accepted:
 
 
 @cache
-def _statements(package: str, file: str) -> list[ast.stmt]:
+def _source(package: str, file: str) -> str:
     spec = find_spec(package)
     try:
-        return ast.parse((Path(spec.origin).parent / file).read_bytes()).body if spec and spec.origin else []
-    except (OSError, SyntaxError):
+        return (Path(spec.origin).parent / file).read_text("utf-8") if spec and spec.origin else ""
+    except (OSError, UnicodeError):
+        return ""
+
+
+@cache
+def _statements(package: str, file: str) -> list[ast.stmt]:
+    try:
+        return ast.parse(_source(package, file)).body
+    except SyntaxError:
         return []
+
+
+def in_runtime(file: str, pattern: str) -> bool:
+    """Whether this file of DeepSpeed's runtime/ matches. Refusals come and go, so no range of releases says it."""
+    return bool(re.search(pattern, _source("deepspeed", f"runtime/{file}")))
 
 
 def _classes(package: str, file: str) -> dict[str, list[ast.stmt]]:
@@ -132,3 +146,32 @@ def scheduler_parameters() -> dict[str, dict[str, bool]]:
 @cache
 def torch_schedulers() -> tuple[str, ...]:
     return tuple(_classes("torch", "optim/lr_scheduler.py"))
+
+
+@dataclass(frozen=True)
+class Quantizer:
+    """What transformers allows for a quantization method, whatever its settings."""
+
+    never_trains: bool
+    # Without adapters.
+    may_train_in_full: bool
+    # Whether from_pretrained can turn the model into an ordinary one.
+    may_dequantize: bool
+
+
+@cache
+def quantizer(method: str) -> Quantizer | None:
+    """None for a method that transformers does not know."""
+    table = _assigned("transformers", "quantizers/auto.py").get("AUTO_QUANTIZER_MAPPING")
+    rows = zip(table.keys, table.values, strict=True) if isinstance(table, ast.Dict) else ()
+    name = next((ast.unparse(value) for key, value in rows if _constant(key) == method), None)
+    for node in _statements("transformers", "quantizers/auto.py"):
+        if isinstance(node, ast.ImportFrom) and any(alias.name == name for alias in node.names):
+            file = f"quantizers/{node.module}.py"
+            body = _classes("transformers", file).get(str(name), ())
+            methods = {each.name: each for each in body if isinstance(each, ast.FunctionDef)}
+            trainable = ast.walk(methods["is_trainable"]) if "is_trainable" in methods else ()
+            answers = {_constant(each.value) for each in trainable if isinstance(each, ast.Return)}
+            may_dequantize = "quantization_config.dequantize" in _source("transformers", file)
+            return Quantizer(answers == {False}, "is_qat_trainable" in methods, may_dequantize)
+    return None

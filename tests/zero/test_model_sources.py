@@ -121,7 +121,6 @@ def test_a_config_that_transformers_refuses_is_a_guess_with_the_reason(models):
 @pytest.mark.parametrize(
     ("name", "said"),
     [
-        ("quantized", "quantization"),
         ("no-checkpointing", "no layer that gradient checkpointing would repeat"),
         ("other-inputs", "order of their definition"),
         ("hub-kernel", "LlamaForCausalLM is assumed"),
@@ -129,6 +128,12 @@ def test_a_config_that_transformers_refuses_is_a_guess_with_the_reason(models):
 )
 def test_what_is_assumed_is_noted(models, name, said):
     assert models[name].exact and any(said in note for note in models[name].notes)
+
+
+def test_a_quantized_model_keeps_its_settings_and_has_the_shapes_without_them(models):
+    assert models["quantized"].quantization == {"quant_method": "awq"}
+    assert models["quantized"].shapes == models["hub-kernel"].shapes
+    assert models["hub-kernel"].quantization is None
 
 
 def test_without_a_forward_pass_the_calls_still_cover_every_parameter(models):

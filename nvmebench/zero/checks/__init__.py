@@ -6,6 +6,7 @@ A new check goes into the module for what it judges, and its code into `findings
     combinations  values that it refuses together
     offload       the `aio` block, and the paths of the offload blocks
     launchers     what depends on the framework and the ranks: "auto", and the batch sizes
+    quantization  a model whose config asks for it
     resources     swap buffers, RAM, the drive and the kernel's limits
 """
 
@@ -18,6 +19,7 @@ from nvmebench.findings import Finding
 from nvmebench.zero.checks.combinations import combination_findings
 from nvmebench.zero.checks.launchers import batch_findings, framework_findings
 from nvmebench.zero.checks.offload import aio_findings, offload_findings
+from nvmebench.zero.checks.quantization import quantization_findings, unless_quantized
 from nvmebench.zero.checks.resources import buffer_findings, memory_findings
 from nvmebench.zero.checks.values import block_findings, training_findings
 from nvmebench.zero.estimate import Machine
@@ -54,9 +56,12 @@ def job_findings(
     job: Job, machine: Machine | None = None, *, text: DictEditor | None = None, gate: Gate | None = None
 ) -> list[Finding]:
     """All that a change to the config might repair: its values, its buffers and, given a machine, its RAM."""
-    if machine is None:
-        return [*config_findings(job, text), *buffer_findings(job)]
-    return [*config_findings(job, text, machine.nvme_path), *memory_findings(job, machine, gate)]
+    of_sizes = memory_findings(job, machine, gate) if machine else buffer_findings(job)
+    return [
+        *config_findings(job, text, machine.nvme_path if machine else None),
+        *quantization_findings(job),
+        *(unless_quantized(finding, job) for finding in of_sizes),
+    ]
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,16 @@ def _fraction(job: Job, key: str, default: float) -> float:
     return default
 
 
+def precision_of(job: Job) -> str | None:
+    """Of the parameters: "fp16", "bf16" or "fp32". None where a launcher decides it, and --dtype does not tell."""
+    keys = {"fp16.enabled": "fp16", "bf16.enabled": "bf16", "bfloat16.enabled": "bf16"}
+    if given := next((name for key, name in keys.items() if job.switch(key)), None):
+        return given
+    is_open = any(job.get(key) == "auto" or job.is_unknown(key) for key in keys)
+    is_left_out = all(job.get(key) is None for key in keys) and job.launcher.frameworks != ("DeepSpeed",)
+    return job.flags.dtype if is_open or is_left_out else "fp32"
+
+
 def _deprecated(job: Job) -> Iterator[Finding]:
     replaced = [(name_of(old), name_of(block), "deprecated-offload-key") for block, old in LEGACY_KEYS.items()]
     replaced += [(_OLD_GATHER, new, "key-twice") for new in (_GATHER, f"stage3_{_GATHER}")]

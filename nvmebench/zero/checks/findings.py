@@ -27,9 +27,10 @@ CHECK_CODES = (
     "null-value", "nvme-needless", "optimizer-buffer-count", "parallelism-changes", "param-buffer-count",
     "param-buffer-count-unsure", "param-buffer-oversized", "param-buffer-size", "path-absent", "path-encoding",
     "path-list", "path-missing", "path-not-expanded", "path-not-writable", "path-several", "persistent-overwritten",
-    "ram", "ram-unsure", "ranks-inferred", "rejected-key", "rejected-value", "removed-feature", "requires-run",
-    "sector-size", "sector-size-unsure", "stage-not-3", "swap-space", "swift-preset", "trainer-mismatch",
-    "variable-not-expanded", "yaml-number-as-text", "zero-unknown-key", "zero-value",
+    "quantized-model", "quantized-model-unsure", "ram", "ram-unsure", "ranks-inferred", "rejected-key",
+    "rejected-value", "removed-feature", "requires-run", "sector-size", "sector-size-unsure", "stage-not-3",
+    "swap-space", "swift-preset", "trainer-mismatch", "variable-not-expanded", "yaml-number-as-text",
+    "zero-unknown-key", "zero-value",
 )  # fmt: skip
 # YAML 1.1, which Hydra reads, takes these words for booleans.
 YAML_SWITCHES = ("yes", "no", "on", "off")

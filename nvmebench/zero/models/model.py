@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 from nvmebench.arguments import argument, optional, parse_flag
 from nvmebench.errors import InputError
@@ -96,6 +96,8 @@ class Model:
     from_transformers: bool = False
     # torch's `use_reentrant` for gradient checkpointing, if a profile saw it.
     reentrant: bool | None = None
+    # The quantization_config of its config. The shapes are those of the model without it.
+    quantization: dict[str, Any] | None = None
     # What else was assumed, as sentences for the user: the modules that LoRA adapts, for example.
     notes: tuple[str, ...] = ()
 

@@ -166,17 +166,21 @@ def _without_transformers(name: str, source: _Source, failure: str) -> Model:
     return replace(model, exact=False, guessed_because=failure) if failure else model
 
 
+def _quantization(config: dict[str, Any]) -> dict[str, Any] | None:
+    """transformers also looks into the text part of a multimodal model's config."""
+    given = (part.get("quantization_config") for part in (config, config.get("text_config")) if isinstance(part, dict))
+    return next((settings for settings in given if settings and isinstance(settings, dict)), None)
+
+
 def _finish(wanted: _ModelToRead, answer: Answer) -> Model:
     model = answer.model or _without_transformers(wanted.name, wanted.source, answer.failure)
     model = replace(model, name=wanted.name, flags=wanted.flags)
     if wanted.lora and not answer.has_adapters:
         model = with_adapters(model, wanted.lora)
     notes = list(model.notes)
-    if (wanted.source.config or {}).get("quantization_config"):
-        notes.append("Its config asks for quantization. The sizes are those of the model without it.")
     if wanted.flags.gradient_checkpointing and model.forward and not any(c.checkpointed for c in model.forward.walk()):
         notes.append("It has no layer that gradient checkpointing would repeat, so that flag changes nothing here.")
-    return replace(model, notes=tuple(notes))
+    return replace(model, notes=tuple(notes), quantization=_quantization(wanted.source.config or {}))
 
 
 def build_request(name: str, flags: JobFlags) -> Request | None:
