@@ -52,10 +52,8 @@ KINDS: dict[str, dict[str, Any]] = {
     "LoRA, checkpointed": {"lora": 16, "gradient_checkpointing": True},
 }
 # TinyLlama's sizes.
-BILLION = {
-    **{"model_type": "llama", "hidden_size": 2048, "intermediate_size": 5632, "vocab_size": 32000},
-    **{"num_hidden_layers": 22, "num_attention_heads": 32, "num_key_value_heads": 4},
-}
+BILLION = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 5632, "vocab_size": 32000}
+BILLION |= {"num_hidden_layers": 22, "num_attention_heads": 32, "num_key_value_heads": 4}
 _SAVE_WEIGHTS = (
     "from transformers import AutoConfig, AutoModelForCausalLM as Model;"
     "Model.from_config(AutoConfig.from_pretrained('.'), dtype='bfloat16').save_pretrained('.')"

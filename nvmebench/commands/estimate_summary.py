@@ -204,7 +204,7 @@ def _launch_estimate(estimate: Estimate, speeds: Speeds | None) -> LaunchEstimat
 
 def _launches(estimate: Estimate, speeds: Speeds | None) -> tuple[LaunchEstimate, ...]:
     job, machine = estimate.job, estimate.machine
-    if not (job.layout.swapped_groups and job.suits_our_swapper):
+    if not (job.layout.swapped_group_elements and job.suits_our_swapper):
         return ()
     limit_bytes = job.ram_limit_bytes or machine.offered_ram_bytes
     ways = ((False, None), (True, None), (True, limit_bytes))

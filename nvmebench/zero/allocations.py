@@ -1,6 +1,7 @@
 """What DeepSpeed allocates on one rank, from its source: in RAM, and on the device, which is a GPU or else RAM too."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -69,32 +70,36 @@ class Allocations(ABC):
         default = not job.is_before(_PINS_BY_DEFAULT_SINCE)
         return self.on_gpu and job.offloads(block) and job.switch(f"{block}.pin_memory", default=default)
 
-    @cached_property
+    @property
     def _largest_gradient(self) -> int:
-        model = self.layout.model
-        return max((model.elements[name] for name in model.trainable), default=0)
+        return max(self.layout.tensor_sizes[0], default=0)
 
-    @cached_property
+    @property
+    def _trained_elements(self) -> int:
+        """Of the whole model."""
+        return sum(elements * count for elements, count in self.layout.tensor_sizes[0].items())
+
+    @property
     def _filled_bucket(self) -> int:
         """The most elements that a bucket gets."""
-        model = self.layout.model
-        return min(self.layout.bucket_elements, sum(model.elements[name] for name in model.trainable))
+        return min(self.layout.bucket_elements, self._trained_elements)
 
     @property
     def _largest_group(self) -> int:
-        return self.layout.elements(self.layout.largest_sub_group)
+        return max(self.layout.group_elements, default=0)
 
     def _bucket_bytes(self) -> int:
         """In RAM, pages that are never touched take no room."""
         layout = self.layout
         return (layout.bucket_elements if self.on_gpu else self._filled_bucket) * layout.element_bytes * layout.trains
 
-    def _states(self, elements: int, *, on_device: bool) -> Iterator[Allocation]:
+    def _states(self, elements: int, count: int = 1, *, on_device: bool) -> Iterator[Allocation]:
         """On the device, fp32 parameters are their own master copy."""
         layout, job = self.layout, self.layout.job
         if not (on_device and layout.element_bytes == layout.master_bytes):
-            yield Allocation(STATES, elements * layout.master_bytes, on_device, self._pins(OPTIMIZER) and not on_device)
-        yield Allocation(STATES, elements * layout.moment_bytes, on_device, count=job.states - 1)
+            pinned = self._pins(OPTIMIZER) and not on_device
+            yield Allocation(STATES, elements * layout.master_bytes, on_device, pinned, count)
+        yield Allocation(STATES, elements * layout.moment_bytes, on_device, count=count * (job.states - 1))
 
     def _moments_bytes(self, elements: int) -> int:
         """They are made in the first step."""
@@ -115,8 +120,7 @@ class _PartitionedModel(Allocations):
     def _unswapped_groups(self) -> tuple[list[int], list[int]]:
         """The elements of each sub-group whose states are on the device, and of each whose states are in RAM."""
         layout, job = self.layout, self.layout.job
-        swapped = {group[0] for group in layout.swapped_groups}
-        sizes = [layout.elements(group) for group in layout.sub_groups if group[0] not in swapped]
+        sizes = [elements for elements in layout.group_elements if not layout.is_swapped(elements)]
         on_device = int((1 - job.offloaded_share) * len(sizes))
         return sizes[:on_device], sizes[on_device:]
 
@@ -132,10 +136,11 @@ class _PartitionedModel(Allocations):
         layout, job, size, pinned = self.layout, self.layout.job, self.layout.element_bytes, self._pins(PARAM)
         on_device = not job.offloads(PARAM)
         # Pages that were never touched are resident only if they are pinned.
-        flat = layout.resident_elements if self.on_gpu else layout.elements(layout.resident_params)
+        flat = layout.resident_elements if self.on_gpu else layout.touched_resident_elements
         yield Allocation(PARAMETERS, flat * size, on_device, self.on_gpu and not on_device)
-        for elements, count in layout.unswapped_partitions(also_resident=pinned).items():
-            # Pinned memory is never given back, so a partition's first place stays beside the flat buffer.
+        resident, others = layout.unswapped_partitions
+        # Pinned memory is never given back, so a partition's first place stays beside the flat buffer.
+        for elements, count in (resident + others if pinned else others).items():
             yield Allocation(PARAMETERS, elements * size, on_device, pinned, count, is_rewritten=False)
         if (sharing := job.count(HPZ, 1)) > 1:
             yield Allocation(PARAMETERS, layout.model.parameters * size // sharing, on_device=True)
@@ -150,13 +155,13 @@ class _PartitionedModel(Allocations):
         layout, job, pinned = self.layout, self.layout.job, self._pins(OPTIMIZER)
         is_offloaded = job.offloads(OPTIMIZER)
         yield Allocation(GRADIENTS, self._flat_gradient_bytes, not is_offloaded, pinned, is_exact=bool(layout.pieces))
-        for group in layout.sub_groups if job.uses_reflow else ():
-            yield Allocation(GRADIENTS, layout.elements(group) * layout.element_bytes, pinned=pinned, count=2)
+        for elements in layout.group_elements if job.uses_reflow else ():
+            yield Allocation(GRADIENTS, elements * layout.element_bytes, pinned=pinned, count=2)
         for on_device, groups in zip((True, False), self._unswapped_groups, strict=True):
-            for elements in groups:
-                if is_offloaded and not job.uses_reflow:
-                    yield Allocation(GRADIENTS, elements * layout.master_bytes, on_device, pinned and not on_device)
-                yield from self._states(elements, on_device=on_device)
+            for elements, count in Counter(groups).items():
+                size = elements * layout.master_bytes * (is_offloaded and not job.uses_reflow)
+                yield Allocation(GRADIENTS, size, on_device, pinned and not on_device, count)
+                yield from self._states(elements, count, on_device=on_device)
         is_contiguous = job.switch(f"{ZERO}.contiguous_gradients", default=True)
         yield Allocation(BUCKETS, self._bucket_bytes() * is_contiguous, on_device=True)
 
@@ -195,7 +200,7 @@ class _PartitionedModel(Allocations):
         waiting = layout.unswapped_gradient_bytes * (self.on_gpu or layout.gradient_bytes != FP32_BYTES)
         yield Passing(device_bytes=max(self._gathered_bytes, waiting) + self._reducing_bytes)
         # In the first step, the moments are made outside the buffers. The pipelined swapper never frees them.
-        swapped = [layout.elements(group) for group in layout.swapped_groups if not layout.pieces]
+        swapped = [] if layout.pieces else layout.swapped_group_elements
         moments = self._moments_bytes(sum(swapped) if job.pipelines else max(swapped, default=0))
         yield Passing(moments, waiting if job.offloads(OPTIMIZER) else self._widened_group_bytes)
 
@@ -203,13 +208,9 @@ class _PartitionedModel(Allocations):
 class _WholeModel(Allocations):
     """Stages 0 to 2, in which every rank has all parameters on its device."""
 
-    @property
-    def _groups(self) -> list[int]:
-        return [self.layout.elements(group) for group in self.layout.sub_groups]
-
     def _offloaded(self) -> Iterator[Allocation]:
         layout, pinned, size = self.layout, self._pins(OPTIMIZER), self.layout.element_bytes
-        for elements in self._groups:
+        for elements in layout.group_elements:
             yield Allocation(GRADIENTS, elements * layout.master_bytes, pinned=pinned)
             yield Allocation(GRADIENTS, elements * size * (layout.accumulation > 1), pinned=pinned)
             yield Allocation(PARAMETERS, elements * size, pinned=pinned)
@@ -218,18 +219,18 @@ class _WholeModel(Allocations):
 
     def lasting(self) -> Iterator[Allocation]:
         layout, model, size = self.layout, self.layout.model, self.layout.element_bytes
-        trained = sum(model.elements[name] for name in model.trainable)
+        trained = self._trained_elements
         yield Allocation(PARAMETERS, trained * size, on_device=True)
         yield Allocation(PARAMETERS, (model.parameters - trained) * size, on_device=True, is_rewritten=False)
         is_offloaded = layout.job.offloads(OPTIMIZER)
         yield from self._offloaded() if is_offloaded else ()
-        for elements in self._groups:
+        for elements in layout.group_elements:
             yield from self._states(elements, on_device=not is_offloaded)
 
     def start_up(self) -> Iterator[Passing]:
         """Each group's partition is cloned on the device to make its master copy, which is pinned by copying too."""
         layout, largest = self.layout, self._largest_group
-        moments, clone = self._moments_bytes(sum(self._groups)), largest * layout.element_bytes
+        moments, clone = self._moments_bytes(layout.trainable_elements), largest * layout.element_bytes
         if layout.job.offloads(OPTIMIZER):
             copies = largest * (layout.master_bytes + layout.element_bytes) * self._pins(OPTIMIZER)
             yield Passing(copies - moments, clone - self._largest_gradient * layout.element_bytes)
@@ -240,7 +241,7 @@ class _WholeModel(Allocations):
         layout, job, size = self.layout, self.layout.job, self.layout.element_bytes
         is_offloaded, largest = job.offloads(OPTIMIZER), self._largest_gradient
         # Below stage 2, a rank has all gradients until the step.
-        elements = sum(layout.model.elements[name] for name in layout.model.trainable)
+        elements = self._trained_elements
         kept = layout.gradient_bytes * (elements if job.stage < 2 else layout.trainable_elements * (not is_offloaded))
         is_contiguous = job.stage > 0 and (is_offloaded or job.switch(f"{ZERO}.contiguous_gradients", default=True))
         has_second = job.switch(OVERLAP) and (self.on_gpu or elements > layout.bucket_elements)

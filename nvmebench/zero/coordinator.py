@@ -9,7 +9,7 @@ import math
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
@@ -139,6 +139,8 @@ class Parameters:
     frozen: Set[str]
     # The modules that are fetched as a whole.
     leaves: Set[str]
+    # For how many others each one stands, which are left out of the trace.
+    stands_for: Counter[str] = field(default_factory=Counter)
 
 
 @dataclass(frozen=True)
@@ -186,6 +188,8 @@ class Trace:
         own = [() if call.module in parameters.leaves else call.params for call in calls]
         self.uses = _Uses(own, parameters.elements)
         self.uses_for_leaf = _Uses([params_within(call) for call in calls if parameters.leaves], parameters.elements)
+        traced = {name for name, _ in self.queue} if parameters.stands_for else parameters.persistent
+        self.persistent = parameters.persistent & traced
         self.trains = any(event.phase == "backward" for event in events)
 
 
@@ -350,7 +354,7 @@ class _Coordinator:
         self._users.clear()
         for name in list(self._gathered):
             self._release(name)
-        self._gather(self._parameters.persistent, keeps_buffers=True)
+        self._gather(self._trace.persistent, keeps_buffers=True)
         self._in_flight.clear()
 
 
@@ -369,4 +373,9 @@ def replay(trace: Trace, limits: Limits, accumulation: int) -> Replay:
                 coordinator.step()
     except _OutOfBuffers:
         ran_out = True
-    return Replay(ran_out, coordinator.most_buffers, coordinator.most_gathered, +reads, coordinator.overwritten)
+    known = trace.parameters
+    left_out = sum(known.stands_for[name] * known.elements[name] for name in trace.persistent)
+    all_reads = {name: count * (1 + known.stands_for[name]) for name, count in (+reads).items()}
+    return Replay(
+        ran_out, coordinator.most_buffers, coordinator.most_gathered + left_out, all_reads, coordinator.overwritten
+    )

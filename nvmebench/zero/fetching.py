@@ -1,33 +1,35 @@
 """Whether a job's parameter buffers suffice, as far as that can be known without running it."""
 
-from collections import Counter
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Literal
 
 from nvmebench.zero.coordinator import Limits, Parameters, Replay, Trace, pass_events, replay, variants, with_leaves
 from nvmebench.zero.keys import ZERO
-from nvmebench.zero.layout import Layout
-from nvmebench.zero.models.model import Call, Model
+from nvmebench.zero.layout import Layout, ModelKey
+from nvmebench.zero.models.model import Call
+from nvmebench.zero.shortening import shortened
 
 Outcome = Literal["runs", "fails", "unknown"]
 # The classes that are leaf modules unless the config lists its own, and the version that brought them.
 _DEFAULT_LEAVES = ("MixtralSparseMoeBlock", "Qwen2MoeSparseMoeBlock", "Qwen3MoeSparseMoeBlock")
 _LEAVES_SINCE = (0, 18)
+# A model with more tensors, as one with a module for each expert has, is replayed without most of its repetitions.
+MOST_REPLAYED_TENSORS = 4000
 
 
 @dataclass(frozen=True)
 class _TraceInputs:
     """All that a trace depends on. The configs that are tried for a remedy mostly have it in common."""
 
-    model: Model = field(compare=False)
-    # A model has no hash, and comparing two would be slow.
-    model_id: int
+    key: ModelKey
     swapped: frozenset[str]
     persistent: frozenset[str]
     leaf_classes: tuple[str, ...]
     leaf_names: tuple[str, ...]
     leaf_suffixes: tuple[str, ...]
+    # How far ahead the limits let DeepSpeed look, in elements. None keeps every module in the trace.
+    reach_elements: int | None
 
     def is_leaf(self, call: Call) -> bool:
         is_named = call.module in self.leaf_names or call.module.endswith(self.leaf_suffixes)
@@ -36,24 +38,18 @@ class _TraceInputs:
 
 @lru_cache(maxsize=8)
 def _traces(inputs: _TraceInputs) -> list[Trace]:
-    model = inputs.model
+    model = inputs.key.model
     root = model.forward or Call("", children=tuple(Call(name, params=(name,)) for name in model.shapes))
-    root = with_leaves(root, inputs.is_leaf)
     leaves = {call.module for call in root.walk() if inputs.is_leaf(call)}
+    root = with_leaves(root, inputs.is_leaf) if leaves else root
     parameters = Parameters(model.elements, inputs.swapped, inputs.persistent, model.frozen, leaves)
+    if inputs.reach_elements is not None:
+        root, stands_for = shortened(root, parameters, inputs.reach_elements)
+        parameters = replace(parameters, stands_for=stands_for)
     return [Trace(pass_events(root, model, variant), parameters) for variant in variants(model)]
 
 
 _replay = lru_cache(maxsize=256)(replay)
-
-
-def _initialized_together(layout: Layout) -> int:
-    """transformers' `from_config` gathers a module's parameters with its children's. `from_pretrained` does not."""
-    together = Counter[str]()
-    for name in layout.param_files if layout.model.from_transformers else ():
-        module = name.replace(".base_layer.", ".").rpartition(".")[0]
-        together.update({module, module.rpartition(".")[0]})
-    return max(together.values(), default=0)
 
 
 class Fetching:
@@ -81,7 +77,10 @@ class Fetching:
         classes = tuple(name.rpartition(".")[2] for name in self._listed("classes", _DEFAULT_LEAVES))
         tensors = frozenset(layout.swapped_params), frozenset(layout.persistent)
         leaves = classes, self._listed("names"), self._listed("name_suffixes")
-        return _traces(_TraceInputs(layout.model, id(layout.model), *tensors, *leaves))
+        # Reads go ahead by twice what is being gathered. The limits that are tried for a remedy are only lower.
+        reach = max(self.limits.reuse_distance, self.limits.live) + 3 * self.limits.live
+        is_long = len(layout.model.shapes) > MOST_REPLAYED_TENSORS
+        return _traces(_TraceInputs(ModelKey.of(layout.model), *tensors, *leaves, reach if is_long else None))
 
     def _replay(self, variant: int, limits: Limits) -> Replay:
         return _replay(self._traces[variant], limits, self._layout.accumulation)
@@ -90,8 +89,8 @@ class Fetching:
     def start_up_buffers(self) -> int:
         """The most that building the model may take. A profile can show that the script needs fewer."""
         layout, seen, observed = self._layout, self._layout.job.profiled, self._layout.model.observed
-        needs_fewer = seen and observed and observed.param_buffers_in_use < _initialized_together(seen.layout)
-        return max(0 if needs_fewer else _initialized_together(layout), min(1, len(layout.param_files)))
+        needs_fewer = seen and observed and observed.param_buffers_in_use < seen.layout.initialized_together
+        return max(0 if needs_fewer else layout.initialized_together, min(1, len(layout.param_files)))
 
     @property
     def ample_buffers(self) -> int:

@@ -4,11 +4,13 @@ Below stage 3, only the optimizer's part of a tensor is partitioned, and nothing
 """
 
 import sys
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cached_property
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache, wraps
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from nvmebench.change import Changes
 from nvmebench.runtime.swapper import Pieces
@@ -34,6 +36,50 @@ FP32_BYTES = 4
 DTYPE_BYTES = {"bf16": 2, "fp16": 2, "fp32": FP32_BYTES}
 
 
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class ModelKey:
+    """For caches. A model has no hash, and comparing two would be slow."""
+
+    model: Model = field(compare=False)
+    identity: int
+
+    @staticmethod
+    def of(model: Model) -> "ModelKey":
+        return ModelKey(model, id(model))
+
+
+@lru_cache(maxsize=4)
+def _worked_out(_: ModelKey) -> dict[object, Any]:
+    return {}
+
+
+def _shared(*inputs: str) -> Callable[[Callable[["Layout"], T]], "cached_property[T]"]:
+    """For what takes a pass over all tensors: the layouts of one model share it where they agree in these attributes.
+
+    A search tries hundreds of configs, and a model may have a hundred thousand tensors.
+    """
+
+    def decorate(work_out: Callable[["Layout"], T]) -> "cached_property[T]":
+        @wraps(work_out)
+        def look_up(layout: "Layout") -> Any:
+            known, key = _worked_out(ModelKey.of(layout.model)), (work_out, *(getattr(layout, each) for each in inputs))
+            if key not in known:
+                known[key] = work_out(layout)
+            return known[key]
+
+        return cached_property(look_up)
+
+    return decorate
+
+
+_GROUPING = ("_parts", "_group_limit")
+_PARAM_FILES = ("_parts", "element_bytes", "_threshold", "_alignment", "_swaps_parameters")
+_RESIDENCE = (*_GROUPING, "resident_elements")
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     """Reached as `job.layout`. Sizes are for one rank."""
@@ -51,6 +97,22 @@ class Layout:
     @cached_property
     def _threshold(self) -> int:
         return self.job.aio.swap_threshold_bytes
+
+    @cached_property
+    def _parts(self) -> int:
+        return self.job.world_size if self.job.stage else 1
+
+    @cached_property
+    def _group_limit(self) -> int:
+        return self.job.sub_group_elements if self.job.stage == 3 else sys.maxsize
+
+    @cached_property
+    def _swaps_parameters(self) -> bool:
+        return self.job.swaps(PARAM)
+
+    @cached_property
+    def _swaps_optimizer(self) -> bool:
+        return self.job.swaps(OPTIMIZER)
 
     @property
     def trains(self) -> bool:
@@ -103,23 +165,28 @@ class Layout:
     def bucket_elements(self) -> int:
         return self._count(BUCKET, 5 * 10**8)
 
-    @cached_property
+    @_shared()
+    def tensor_sizes(self) -> tuple[Counter[int], Counter[int]]:
+        """How many whole tensors have each number of elements: of those that train, and of the others."""
+        trained = Counter(self.model.elements[name] for name in self.model.trainable)
+        return trained, Counter(self.model.elements.values()) - trained
+
+    @_shared("_parts")
     def partitions(self) -> dict[str, int]:
         """Elements of each parameter on this rank."""
-        parts = self.job.world_size if self.job.stage else 1
-        return {name: -(-elements // parts) for name, elements in self.model.elements.items()}
+        return {name: -(-elements // self._parts) for name, elements in self.model.elements.items()}
 
     def elements(self, names: Iterable[str]) -> int:
-        return sum(self.partitions[name] for name in names)
+        return sum(map(self.partitions.__getitem__, names))
 
-    @cached_property
+    @_shared(*_GROUPING)
     def sub_groups(self) -> list[list[str]]:
         """Of the trainable parameters. One closes once it has reached sub_group_size, so it can exceed that.
 
         Below stage 3, they are the optimizer's parameter groups.
         """
         groups: list[list[str]] = []
-        limit, trainable = self.job.sub_group_elements if self.job.stage == 3 else sys.maxsize, self.model.trainable
+        limit, trainable = self._group_limit, self.model.trainable
         for names in (self.model.groups if trainable else ()) or [trainable]:
             filled = limit
             for name in names:
@@ -130,67 +197,75 @@ class Layout:
                 filled += self.partitions[name]
         return groups
 
+    @_shared(*_GROUPING)
+    def group_elements(self) -> list[int]:
+        """Those of each sub-group."""
+        return list(map(self.elements, self.sub_groups))
+
     @cached_property
     def trainable_elements(self) -> int:
-        return sum(map(self.elements, self.sub_groups))
+        return sum(self.group_elements)
 
     @cached_property
     def largest_sub_group(self) -> list[str]:
-        return max(self.sub_groups, key=self.elements, default=[])
+        return self.sub_groups[self.group_elements.index(max(self.group_elements))] if self.trains else []
 
-    @cached_property
+    @_shared(*_PARAM_FILES)
     def param_files(self) -> dict[str, int]:
         """Bytes of each parameter that is written to NVMe at start-up, even if max_in_cpu then takes it back."""
-        size = self.element_bytes
-        large = {name: n * size for name, n in self.partitions.items() if n * size >= self._threshold}
-        return {name: self.padded(size_bytes) for name, size_bytes in large.items()} if self.job.swaps(PARAM) else {}
+        sizes = {name: n * self.element_bytes for name, n in self.partitions.items()} if self._swaps_parameters else {}
+        return {name: self.padded(size) for name, size in sizes.items() if size >= self._threshold}
 
     @cached_property
     def resident_elements(self) -> int:
         """The size of the flat buffer in RAM. Only trainable parameters go there, whatever max_in_cpu allows."""
         everything = self.trainable_elements
-        return min(everything, self.job.count(MAX_IN_CPU, 10**9)) if self.job.swaps(PARAM) else everything
+        return min(everything, self.job.count(MAX_IN_CPU, 10**9)) if self._swaps_parameters else everything
 
-    @cached_property
+    @_shared(*_RESIDENCE)
     def beyond_ram(self) -> list[list[str]]:
         """The sub-groups whose parameters do not fit into max_in_cpu."""
-        filled = 0
-        for position, group in enumerate(self.sub_groups):
-            filled += self.elements(group)
-            if filled > self.resident_elements:
-                return self.sub_groups[position:]
-        return []
+        return self.sub_groups[bisect_right(list(accumulate(self.group_elements)), self.resident_elements) :]
 
-    @cached_property
+    @property
+    def touched_resident_elements(self) -> int:
+        """Those of the flat buffer that hold a parameter."""
+        return sum(self.group_elements[: len(self.sub_groups) - len(self.beyond_ram)])
+
+    @_shared(*_RESIDENCE)
     def resident_params(self) -> set[str]:
         """Those in the flat buffer."""
         return {name for group in self.sub_groups[: len(self.sub_groups) - len(self.beyond_ram)] for name in group}
 
-    def unswapped_partitions(self, *, also_resident: bool) -> Counter[int]:
-        """How many partitions of each size are never written to NVMe, with or without those in the flat buffer."""
-        others = self.param_files.keys() | (() if also_resident else self.resident_params)
-        return Counter(elements for name, elements in self.partitions.items() if name not in others)
+    @_shared(*_PARAM_FILES, *_RESIDENCE)
+    def unswapped_partitions(self) -> tuple[Counter[int], Counter[int]]:
+        """How many of each size are never written to NVMe: of those in the flat buffer, and of the others."""
+        unswapped = self.partitions.keys() - self.param_files.keys()
+        resident, others = unswapped & self.resident_params, unswapped - self.resident_params
+        return Counter(map(self.partitions.__getitem__, resident)), Counter(map(self.partitions.__getitem__, others))
 
-    @cached_property
+    @_shared(*_PARAM_FILES, *_RESIDENCE)
     def swapped_params(self) -> dict[str, int]:
         """Bytes of each parameter that is read from NVMe in every step."""
         return {name: size for name, size in self.param_files.items() if name not in self.resident_params}
 
-    @cached_property
+    @_shared(*_PARAM_FILES, *_RESIDENCE)
     def written_params(self) -> dict[str, int]:
         """Those of them that train, and so are written back."""
         return {name: self.param_files[name] for group in self.beyond_ram for name in group if name in self.param_files}
 
-    @cached_property
-    def swapped_groups(self) -> list[list[str]]:
-        """The sub-groups whose optimizer states are on NVMe."""
-        groups = self.sub_groups if self.job.swaps(OPTIMIZER) else []
-        return [group for group in groups if self.elements(group) * FP32_BYTES >= self._threshold]
+    def is_swapped(self, group_elements: int) -> bool:
+        """Whether the optimizer states of a sub-group of this size are on NVMe."""
+        return self._swaps_optimizer and group_elements * FP32_BYTES >= self._threshold
+
+    @_shared(*_GROUPING, "_swaps_optimizer", "_threshold")
+    def swapped_group_elements(self) -> list[int]:
+        return list(filter(self.is_swapped, self.group_elements))
 
     @cached_property
     def pieces(self) -> Pieces | None:
         """How nvmebench's swapper cuts up their states, if the job uses it."""
-        job, sizes = self.job, list(map(self.elements, self.swapped_groups))
+        job, sizes = self.job, self.swapped_group_elements
         if not (sizes and job.uses_our_swapper):
             return None
         return Pieces.of(sizes, job.optimizer_buffers, max(1, job.aio.intra_op_parallelism))
@@ -198,30 +273,36 @@ class Layout:
     @cached_property
     def state_files(self) -> list[int]:
         """Bytes of one state of each of those sub-groups, with DeepSpeed's own swapper."""
-        return [self.padded(self.elements(group) * FP32_BYTES) for group in self.swapped_groups if not self.pieces]
-
-    @property
-    def _groups_with_gradient_files(self) -> list[list[str]]:
-        return [] if self.pieces or self.job.uses_reflow else self.swapped_groups
+        return [] if self.pieces else [self.padded(elements * FP32_BYTES) for elements in self.swapped_group_elements]
 
     @cached_property
+    def _swaps_gradients(self) -> bool:
+        return self._swaps_optimizer and not self.pieces and not self.job.uses_reflow
+
+    @_shared(*_GROUPING, "_swaps_gradients", "_threshold", "_alignment")
     def gradient_files(self) -> list[int]:
         """A gradient's unaligned tail stays in RAM."""
-        sizes = (self.partitions[name] * FP32_BYTES for group in self._groups_with_gradient_files for name in group)
+        groups = zip(self.sub_groups, self.group_elements, strict=True) if self._swaps_gradients else ()
+        sizes = (
+            self.partitions[name] * FP32_BYTES for group, size in groups if self.is_swapped(size) for name in group
+        )
         return [aligned for size in sizes if (aligned := size - size % self._alignment) >= self._threshold]
 
     @cached_property
     def unswapped_gradient_bytes(self) -> int:
         """fp32 copies of those that are too small to swap. They wait on the accelerator for the optimizer's step."""
-        in_swapped_groups = sum(map(self.elements, self._groups_with_gradient_files)) * FP32_BYTES
-        return in_swapped_groups - sum(self.gradient_files)
+        return sum(self.swapped_group_elements) * FP32_BYTES * self._swaps_gradients - sum(self.gradient_files)
 
     @cached_property
+    def _persistence_limits(self) -> tuple[int, int]:
+        """For one parameter, and for all."""
+        each = self._count(self.job.stage3_key("param_persistence_threshold"), 10**5)
+        return each, self.job.stage3("model_persistence_threshold", sys.maxsize)
+
+    @_shared("_persistence_limits")
     def persistent(self) -> set[str]:
         """The parameters that stay gathered."""
-        job, found = self.job, set()
-        limit = self._count(job.stage3_key("param_persistence_threshold"), 10**5)
-        room = job.stage3("model_persistence_threshold", sys.maxsize)
+        (limit, room), found = self._persistence_limits, set()
         for name, elements in self.model.elements.items():
             if elements <= min(limit, room):
                 found.add(name)
@@ -231,11 +312,24 @@ class Layout:
     @property
     def unswapped_trainable_elements(self) -> int:
         """Those whose optimizer states stay in RAM."""
-        return self.trainable_elements - sum(map(self.elements, self.swapped_groups))
+        return self.trainable_elements - sum(self.swapped_group_elements)
+
+    @_shared(*_PARAM_FILES)
+    def _largest_swapped_partition(self) -> int:
+        return max(map(self.partitions.__getitem__, self.param_files), default=0)
+
+    @_shared(*_PARAM_FILES)
+    def initialized_together(self) -> int:
+        """transformers' `from_config` gathers a module's parameters with its children's. `from_pretrained` does not."""
+        together = Counter[str]()
+        for name in self.param_files if self.model.from_transformers else ():
+            module = name.replace(".base_layer.", ".").rpartition(".")[0]
+            together.update({module, module.rpartition(".")[0]})
+        return max(together.values(), default=0)
 
     @property
     def least_param_buffer_elements(self) -> int:
-        least = max((self.partitions[name] for name in self.param_files), default=0)
+        least = self._largest_swapped_partition
         if self.job.switch(FAST_INIT) and self.beyond_ram and self.state_files:
             least = max(least, max(self.state_files) // FP32_BYTES)
         # Before 0.17.1 the buffer had to be strictly larger.
@@ -255,7 +349,7 @@ class Layout:
     def staging_bytes(self) -> int:
         """For writing parameters back. DeepSpeed sizes this by whole parameters, not by partitions."""
         if self.job.uses_our_swapper and self.beyond_ram:
-            return self.padded(max(self.partitions[name] for name in self.model.trainable) * self.element_bytes)
+            return self.padded(-(-max(self.tensor_sizes[0]) // self._parts) * self.element_bytes)
         sizes = (self.padded(self.model.elements[name] * self.element_bytes) for name in self.largest_sub_group)
         return sum(sizes) if self.beyond_ram else 0
 

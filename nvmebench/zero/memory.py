@@ -69,13 +69,19 @@ class Memory:
     @cached_property
     def _heap_bytes(self) -> int:
         """Of one rank. There is little on a GPU, or in inference."""
-        layout, model = self.job.layout, self.job.layout.model
+        layout = self.job.layout
         if self.on_gpu or not layout.trains:
             return 0
-        sizes = {name: elements * layout.element_bytes for name, elements in model.elements.items()}
         frozen_share = _HEAP_FROZEN_SHARE * (self.job.world_size > 1 and self.job.stage == 3)
-        shares = {name: frozen_share if name in model.frozen else 1 for name in sizes}
-        small = int(sum(size * shares[name] for name, size in sizes.items() if size < _HEAP_BLOCK_BYTES))
+        trained, frozen = (
+            sum(
+                size * count
+                for elements, count in sizes.items()
+                if (size := elements * layout.element_bytes) < _HEAP_BLOCK_BYTES
+            )
+            for sizes in layout.tensor_sizes
+        )
+        small = trained + int(frozen * frozen_share)
         first = min(small, _HEAP_FIRST_BYTES) * (self.job.stage == 3)
         return first * _HEAP_COPIES_AT_FIRST + (small - first) * _HEAP_COPIES_LATER
 

@@ -136,8 +136,8 @@ def test_the_small_job_swaps_more_sub_groups_than_its_buffers_hold(tmp_path, ran
     synthetic = proof_model(job, JobFlags(), ranks, 0, has_frozen=False)
     config, _ = proof_config(job, synthetic, {PARAM: tmp_path, OPTIMIZER: tmp_path}, ranks, 3)
     layout = Job(config, None, model=replace(synthetic, biases=False).model, ranks=ranks).layout
-    assert len(layout.swapped_groups) == len(layout.swapped_params) == len(synthetic.rows) >= 6
-    assert 3 * len(layout.swapped_groups) > job.optimizer_buffers
+    assert len(layout.swapped_group_elements) == len(layout.swapped_params) == len(synthetic.rows) >= 6
+    assert 3 * len(layout.swapped_group_elements) > job.optimizer_buffers
     assert Job(control_config(config), None).swapping == []
 
 

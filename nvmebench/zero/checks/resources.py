@@ -281,12 +281,14 @@ class _MemoryCheck:
         finding = Finding("error", "RAM", seen, code="ram")
         if peak <= ram:
             finding = Finding("warning", "RAM", f"{seen} That is within the estimate's error.", code="ram-unsure")
-        elif (on_gpus := estimate.on_gpus().least_ram_bytes) <= ram:
-            seen += f" That is without a GPU, as none is visible here. With GPUs it is about {format_size(on_gpus)}."
+        elif not self._machine.on_gpu:
+            on_gpus = estimate.on_gpus().least_ram_bytes
+            seen += " That is without a GPU, as none is visible here. With GPUs, which --gpu-memory plans for, "
+            seen += f"it is about {format_size(on_gpus)}."
             finding = replace(finding, seen=seen)
-            if not job.offloads(PARAM) or (job.trains and not job.offloads(OPTIMIZER)):
+            if on_gpus <= ram and (not job.offloads(PARAM) or (job.trains and not job.offloads(OPTIMIZER))):
                 # The config leaves something on the GPU, so it is meant for another machine.
-                yield warning("RAM", seen, "Give --gpu-memory, or run check where the job will run.", code="ram-unsure")
+                yield warning("RAM", seen, "Give that flag, or run check where the job will run.", code="ram-unsure")
                 return
         finding = _with_doubts(self._with_remedy(finding, self._remedy), job, "ram-unsure")
         if not job.layout.model.exact:
