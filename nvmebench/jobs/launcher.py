@@ -94,6 +94,8 @@ class Launcher:
     env: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
     # A scratch folder that the job may write to for real.
     shared_folder: Path | None = None
+    # What the launches that worked have shown: whether the job trains.
+    trains: set[bool] = field(default_factory=set)
     # Differs after resuming, so that a pair that an interruption split is taken again.
     worker: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
 
@@ -104,6 +106,7 @@ class Launcher:
         trial = TrialSetup(
             changes=change.changes,
             env={**self.env, **{name: added_to(name, value, self.env) for name, value in change.env.items()}},
+            only_infers=self.trains == {False},
             ram_bytes=ram_bytes,
             written_bytes=left.written_bytes,
             deadline=began + left.seconds,
@@ -117,6 +120,8 @@ class Launcher:
             watched.failure.args = (redaction.text(str(watched.failure)),)
         elif self.steps and (not watched.profile or len(nodes_of(watched.profile.processes)) > 1):
             raise InputError(_ONE_NODE)
+        if watched.profile:
+            self.trains.add(not watched.profile.model.inference)
         assert watched.usage
         spent = Budget(time.monotonic() - began - watched.usage.compile_seconds, watched.usage.written_bytes)
         return Launched(change, watched, spent, redaction.text(output))

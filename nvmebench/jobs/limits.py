@@ -26,6 +26,8 @@ class TrialSetup:
     seed: int = 0
     # By dotted key. None removes the key.
     changes: Mapping[str, Any] = field(default_factory=dict)
+    # Whether an earlier launch has shown that the job never trains, whatever its config and its script suggest.
+    only_infers: bool = False
     # The whole environment.
     env: Mapping[str, str]
     # For all of the job's processes together.

@@ -52,7 +52,9 @@ class Profile:
     config: dict[str, Any]
     model: ProfiledModel
     overflow_steps: int
+    # Forward calls without gradients in the timed steps, and those of evaluations, which were left out of them.
     evaluation_passes: int
+    untimed_passes: int = 0
     engines: int
     # Whether the job had the repairs of `nvmebench run`.
     is_repaired: bool = False
@@ -94,6 +96,7 @@ class Message:
     kind: Literal[
         "imported", "configured", "scratch", "alive", "started", "passes", "overflow", "step",
         "skipped", "kept", "raised", "refused", "finished", "given", "loaded", "cache", "program", "ram",
+        "evaluating", "inferred",
     ]  # fmt: skip
     # As nvmebench sees it. The job's own ids may be those of a namespace.
     pid: int
@@ -111,7 +114,9 @@ class Message:
     source: str = ""
     # In a trial: what the job gave DeepSpeed.
     config: dict[str, Any] | None = None
-    # Only rank 0 finishes with one.
+    # With `started`: whether the engine has an optimizer.
+    trains: bool = False
+    # Only rank 0 finishes with one. With `inferred`, it counts only if the job ends without having trained.
     profile: Profile | None = None
 
 

@@ -47,6 +47,10 @@ _MAX_OVERFLOWS = 100
 _MAX_CRASHES, _MAX_EARLY_CRASHES = 3, 20
 # What the job must leave free of the disk that holds its discarded writes, or half of what there was.
 _RESERVED_DISK_BYTES = GIB
+_RUNS_ON = (
+    "The job has no optimizer yet, but it has data or settings for training, so it runs on until it trains or ends. If "
+    "it never trains, leave out Trainer's train_dataset and the config's offload_optimizer to have it stopped here."
+)
 
 
 @dataclass
@@ -82,7 +86,10 @@ class Watched:
             )
         if profile.evaluation_passes:
             passes = counted(profile.evaluation_passes, "forward call")
-            notes["evaluation-timed"] = f"The timed steps include {passes} without gradients, as in an evaluation."
+            notes["evaluation-timed"] = f"The timed steps include {passes} without gradients, in training mode."
+        if profile.untimed_passes:
+            passes = counted(profile.untimed_passes, "forward call")
+            notes["evaluation-skipped"] = f"Evaluation is not in the times and bytes: {passes} between the timed steps."
         if later_bytes := sum(process.second_epoch_ram_bytes for process in nodes_of(profile.processes)[0]):
             notes["second-epoch-counted"] = (
                 f"The peak of RAM includes {format_size(later_bytes)} that the data loaders will keep from the second "
@@ -132,10 +139,15 @@ class _Watcher:
         # By a message's text and the step: the processes that were alive each time that the job sent it.
         self._rounds: dict[tuple[str, int], list[set[int]]] = {}
         self._started: set[int] = set()
+        # Those of them whose engine has an optimizer.
+        self._trainers: set[int] = set()
         self._finished: set[int] = set()
         self._has_run_to_its_end = False
+        # From a job that has taken its steps without an optimizer, and runs on because it may yet train.
+        self._inferred: Message | None = None
         of_trial = trial and {"seed": trial.seed, "changes": trial.changes}
         settings = {"warm_up_steps": WARM_UP_STEPS, "steps": steps, "trial": of_trial, "guard": guard.kind}
+        settings["only_infers"] = bool(trial and trial.only_infers)
         self._folder = stack.enter_context(launch_folder(settings))
         self._reserved_disk_bytes = min(_RESERVED_DISK_BYTES, shutil.disk_usage(self._folder.path).free // 2)
         self._listener = stack.enter_context(socket.socket(socket.AF_UNIX))
@@ -157,6 +169,13 @@ class _Watcher:
             rounds.append({message.pid, *(process.pid for process in self.job.look())})
         return len(rounds)
 
+    def _start(self, message: Message) -> None:
+        if message.trains and not self._trainers:  # Any steps so far were those of an evaluation.
+            self._progress.latest.pop("step", None)
+            self._inferred = None
+        self._started.add(message.pid)
+        self._trainers |= {message.pid} if message.trains else set()
+
     def _note(self, message: Message) -> None:
         watched, steps_before = self.watched, self._progress.count("step")
         if message.kind != "step" or message.count > steps_before:
@@ -170,12 +189,16 @@ class _Watcher:
                 )
             case "configured":
                 watched.rank_pids.add(message.pid)
-            case "given":
+            case "given" if message.pid not in self._trainers:  # A reference model's config may follow.
                 watched.config = message.config
             case "loaded":
                 watched.loads_checkpoint = True
             case "started":
-                self._started.add(message.pid)
+                self._start(message)
+            case "inferred" if not self._inferred or message.profile:
+                if not self._inferred:
+                    self._observer.say(_RUNS_ON)
+                self._inferred = message
             case "finished":
                 self._finished.add(message.pid)
                 watched.profile = watched.profile or message.profile
@@ -283,6 +306,8 @@ class _Watcher:
             raise InputError(causes.unguarded(program))
         if status == 0 and not self._progress.wanted_steps:
             self._has_run_to_its_end = True
+        elif status == 0 and self._inferred and not any(map(psutil.pid_exists, self._started)):
+            self._has_run_to_its_end, self.watched.profile = True, self._inferred.profile
         elif status or (status is not None and not alive):  # A script may leave its ranks in the background.
             raise self._explain_end(status, refused_path)
         if seconds := self._activity.hung_seconds(alive, self._guard.timeout_seconds):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import time
 from collections.abc import Callable
 from typing import Any
@@ -83,6 +84,18 @@ class Clock:
             self._transfer(op, kind)[1] += (end - start) * size_bytes / total
         for op in {op for op, _ in sizes}:
             self._add_span(op, since, end)
+
+    def mark(self) -> Any:
+        """The step so far, for `rewind`."""
+        self._switch(self.phase)
+        return copy.deepcopy((self._phase_began, self._spans, self._transfers))
+
+    def rewind(self, mark: Any) -> None:
+        """Takes the time and the transfers since the mark out of the step."""
+        self.synchronize()
+        seconds, self._spans, self._transfers = copy.deepcopy(mark)
+        self._pending = {handle: (min(since, seconds), sizes) for handle, (since, sizes) in self._pending.items()}
+        self._phase_began, self._began = seconds, time.perf_counter() - seconds
 
     def end_step(self) -> dict[str, Any]:
         """The step that ends now. The next begins at once, so that no time goes uncounted."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import gc
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +24,18 @@ def _has_optimizer(engine: Any) -> bool:
     )
 
 
+def _may_train_later(engine: Any) -> bool:
+    """Whether an engine without an optimizer may only be evaluating before the job starts another, which trains."""
+    trainer_class = getattr(sys.modules.get("transformers.trainer"), "Trainer", ())
+    block = engine._config.zero_config.offload_optimizer
+    return (block is not None and block.device != "none") or any(
+        # accelerate makes a wrapper without groups of its own even for an engine that has no optimizer.
+        (issubclass(type(each), torch.optim.Optimizer) and "param_groups" in vars(each))
+        or (issubclass(type(each), trainer_class) and getattr(each, "train_dataset", None) is not None)
+        for each in gc.get_objects()
+    )
+
+
 class Watch:
     """A step is an optimizer step with all its micro-batches, or a forward pass where there is no optimizer."""
 
@@ -31,21 +45,49 @@ class Watch:
         self._warm_up_steps, self._wanted_steps = settings["warm_up_steps"], settings["steps"]
         self._steps: list[dict[str, Any]] = []
         self._counters = (0, 0)
-        self._overflows = self._tokens = self._passes = self._evaluations = 0
+        self._overflows = self._tokens = self._passes = self._passes_without_gradients = self._evaluations = 0
+        # The clock's mark from before an evaluation, until the job trains again.
+        self._before_evaluation: Any = None
+        self._has_finished = False
         self._recorder: CallRecorder | None = None
         if engine.device.type == "cuda":
             CLOCK.synchronize = functools.partial(torch.cuda.synchronize, engine.device)
-        parent.tell("started")
+        trials.forget_outputs()
+        parent.tell("started", trains=self.is_training)
         self._start_up_bytes = ranks.count_ram(0)["peak_ram_bytes"]
         CLOCK.end_step()
 
+    def begin_evaluation(self) -> None:
+        if self.is_training and not self._before_evaluation:
+            self._before_evaluation = CLOCK.mark()
+
+    def end_evaluation(self) -> None:
+        """What lies between two passes of an evaluation is taken out with the second."""
+        if self._before_evaluation:
+            CLOCK.rewind(self._before_evaluation)
+
     def begin_pass(self, args: Any, kwargs: Any) -> None:
+        if self._has_finished or (self.is_training and not torch.is_grad_enabled() and not self.engine.module.training):
+            self._evaluations += len(self._steps) >= self._warm_up_steps
+            self.begin_evaluation()
+            parent.tell("evaluating")
+            return
+        self._before_evaluation = None
         self._tokens = max(self._tokens, count_tokens(args, kwargs))
         self._passes += 1
         if self.is_training and not torch.is_grad_enabled() and len(self._steps) >= self._warm_up_steps:
-            self._evaluations += 1
+            self._passes_without_gradients += 1
         if self.is_training and not self._steps and self._passes & (self._passes - 1) == 0:
             parent.tell("passes", count=self._passes)
+
+    def end_pass(self, output: Any) -> None:
+        self.end_evaluation()
+        if not self.is_training and not self._has_finished and output is not None:
+            trials.record("outputs", first_floats(output))
+            self.end_step()
+
+    def begin_backward(self) -> None:
+        self._before_evaluation = None
 
     def end_backward(self) -> None:
         if self._recorder:
@@ -53,7 +95,7 @@ class Watch:
 
     def begin_update(self) -> None:
         """Loading a checkpoint moves these counters too."""
-        self._counters = (self.engine.global_steps, self.engine.skipped_steps)
+        self._counters, self._before_evaluation = (self.engine.global_steps, self.engine.skipped_steps), None
 
     def end_update(self) -> None:
         was_skipped = self.engine.skipped_steps > self._counters[1]  # A gradient was not finite.
@@ -82,7 +124,7 @@ class Watch:
         if done < self._warm_up_steps:  # A short epoch's data loaders may be gone by the last step.
             ranks.count_ram(done)
         if done == self._warm_up_steps - 1:
-            self._recorder = CallRecorder(self.engine.module)
+            self._recorder = CallRecorder(self.engine.module, is_training=self.is_training)
         parent.tell("step", count=done)
         if self._wanted_steps and done == self._warm_up_steps + self._wanted_steps:
             self._finish()
@@ -95,11 +137,12 @@ class Watch:
             "config": configs.resolved(self.engine),
             "model": {
                 **describe_model(self.engine, is_training=self.is_training),
-                **self._recorder.result(is_training=self.is_training),
+                **self._recorder.result(),
                 "tokens": self._tokens,
             },
             "overflow_steps": self._overflows,
-            "evaluation_passes": self._evaluations,
+            "evaluation_passes": self._passes_without_gradients,
+            "untimed_passes": self._evaluations,
             "engines": len(_engines),
             "is_repaired": repairs.is_enabled,
             "ram_limit_bytes": environment.ram_limit_bytes(),
@@ -108,7 +151,8 @@ class Watch:
         }
 
     def _finish(self) -> None:
-        budget = getattr(self.engine.optimizer, "budget", None)
+        """A job that may yet train runs on. If it ends without that, these figures are its profile."""
+        budget, self._has_finished = getattr(self.engine.optimizer, "budget", None), True
         try:
             record = {
                 **ranks.count_ram(len(self._steps)),
@@ -118,9 +162,12 @@ class Watch:
                 "optimizer_buffers_in_use": swapping.BUFFERS_IN_USE["optimizer"],
                 "steps": [summary(step) for step in self._steps[self._warm_up_steps :]],
             }
-            records = ranks.gather(record)
+            records = ranks.gather(record, "training" if self.is_training else "inference")
             steps = [record.pop("steps") for record in records]
-            parent.tell("finished", profile={**self._job(), "processes": records, "steps": steps} if records else None)
+            profile = {**self._job(), "processes": records, "steps": steps} if records else None
+            if not self.is_training and not parent.settings()["only_infers"] and _may_train_later(self.engine):
+                return parent.tell("inferred", profile=profile)
+            parent.tell("finished", profile=profile)
         except Exception as error:  # The job must not catch this and train on.
             parent.refuse(f"The steps ran, but their figures could not be gathered ({type(error).__name__}: {error}).")
         parent.wait_to_be_stopped()
@@ -134,8 +181,8 @@ class _ForwardHooks:
     """On the engine's module and not on the engine, since `generate` calls the module itself."""
 
     def __init__(self, engine: Any) -> None:
-        self._engine_id = id(engine)
         root = engine.module
+        self._root_id = id(root)  # Trainer's engines for evaluation and for training have the same module.
         # An adapter's or a user's wrapper passes `generate` on without being called.
         generating = [one for one in root.modules() if one is not root and hasattr(type(one), "generate")]
         for module in (root, *generating):
@@ -146,7 +193,7 @@ class _ForwardHooks:
         return self
 
     def _is_watched(self) -> bool:
-        return _watch is not None and id(_watch.engine) == self._engine_id
+        return _watch is not None and id(_watch.engine.module) == self._root_id
 
     def _enter(self, module: Any, args: Any, kwargs: Any) -> None:
         if _watch and CLOCK.phase == OTHER and self._is_watched():
@@ -154,9 +201,8 @@ class _ForwardHooks:
         CLOCK.enter("forward")
 
     def _leave(self, module: Any, args: Any, output: Any) -> None:
-        if CLOCK.leave() and _watch and self._is_watched() and not _watch.is_training and output is not None:
-            trials.record("outputs", first_floats(output))
-            _watch.end_step()
+        if CLOCK.leave() and _watch and self._is_watched():
+            _watch.end_pass(output)
 
 
 def _start_engine(real: Callable[..., None], engine: Any, *args: Any, **kwargs: Any) -> None:
@@ -177,6 +223,8 @@ def _start_engine(real: Callable[..., None], engine: Any, *args: Any, **kwargs: 
 def _backward(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if CLOCK.phase != "backward":
         trials.record("losses", first_floats((args, kwargs)))
+    if _watch:
+        _watch.begin_backward()
     CLOCK.enter("backward")
     try:
         return real(*args, **kwargs)
@@ -197,6 +245,22 @@ def _update(real: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) ->
     if watch:
         watch.end_update()
     return result
+
+
+def _evaluate(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Around its forward passes, Trainer also starts a data loader and computes metrics."""
+    if _watch:
+        _watch.begin_evaluation()
+    try:
+        return real(*args, **kwargs)
+    finally:
+        if _watch:
+            _watch.end_evaluation()
+
+
+def _watch_trainer(module: Any) -> None:
+    for name in ("evaluate", "predict"):
+        wrap(module.Trainer, name, _evaluate)
 
 
 def _load_checkpoint(real: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -230,4 +294,5 @@ def _watch_engines(module: Any) -> None:
 def install(deepspeed: Any) -> None:
     swapping.install()
     after_import("deepspeed.runtime.engine", _watch_engines)
+    after_import("transformers.trainer", _watch_trainer, is_optional=True)
     wrap(deepspeed, "init_inference", _start_kernel_inference)

@@ -47,8 +47,8 @@ class _Call:
 class CallRecorder:
     """Sees every module's call until it is stopped. It runs in a warm-up step, so its cost is never timed."""
 
-    def __init__(self, root: Any) -> None:
-        self._root = root
+    def __init__(self, root: Any, *, is_training: bool) -> None:
+        self._root, self._is_training = root, is_training
         self._names = {id(module): name for name, module in root.named_modules()}
         self._outermost: list[_Call] = []
         self._stack: list[_Call] = []
@@ -76,6 +76,8 @@ class CallRecorder:
         if CLOCK.phase == "backward":
             self._repeated.add(id(module))
             return
+        if self._is_training and not torch.is_grad_enabled() and not self._root.training and not self._stack:
+            return  # An evaluation is no part of the step.
         if self._stack:
             self._stack[-1].ends_in_dropout = False
         call = _Call(module, torch.is_grad_enabled())
@@ -115,10 +117,12 @@ class CallRecorder:
             "ends_in_dropout": call.ends_in_dropout,
         }
 
-    def result(self, *, is_training: bool) -> dict[str, Any]:
+    def result(self) -> dict[str, Any]:
         names = {id(param): name for name, param in self._root.named_parameters()}
         with_gradients = [call for call in self._outermost if call.has_gradients or call.module is not self._root]
-        calls = [self._describe(call, names, False) for call in (with_gradients if is_training else self._outermost)]
+        calls = [
+            self._describe(call, names, False) for call in (with_gradients if self._is_training else self._outermost)
+        ]
         return {
             "forward": calls[0] if len(calls) == 1 else {"module": "", "children": calls} if calls else None,
             "gradient_checkpointing": bool(self._repeated),

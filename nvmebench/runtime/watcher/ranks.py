@@ -56,7 +56,7 @@ def require_all_watched() -> None:
 
 
 def count_ram(step: int) -> dict[str, int]:
-    """Has nvmebench count the node's RAM now. Returns this rank's peak so far, and what the node's is beyond its ranks'."""
+    """nvmebench counts the node's RAM now. Returns this rank's peak, and what the node's is beyond its ranks'."""
     figures: dict[str, int] = parent.ask("ram", count=step, later_bytes=LOADERS.later_bytes())
     return figures
 
@@ -77,11 +77,11 @@ def describe_process(device: Any) -> dict[str, Any]:
     }
 
 
-def gather(record: dict[str, Any]) -> list[dict[str, Any]]:
+def gather(record: dict[str, Any], name: str) -> list[dict[str, Any]]:
     """All records on rank 0, and none elsewhere. No rank returns while another still needs the store."""
     if _size() == 1:
         return [record]
-    store = _store()
+    store = dist.PrefixStore(name, _store())
     if rank():
         store.set(f"record/{rank()}", json.dumps(record))
         with contextlib.suppress(RuntimeError):  # The store ends with the first node that is stopped.

@@ -26,6 +26,11 @@ def forget_losses(count: int) -> None:
     del _results["losses"][-count:]
 
 
+def forget_outputs() -> None:
+    """Those of an evaluation that came before the training."""
+    _results["outputs"].clear()
+
+
 def results() -> dict[str, list[float]]:
     return {kind: [value for each in tensors for value in each.tolist()] for kind, tensors in _results.items()}
 

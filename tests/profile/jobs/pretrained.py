@@ -40,5 +40,6 @@ trainer = Trainer(model, arguments, train_dataset=None if given.train == "withou
 if given.evaluate_first:
     trainer.evaluate()
     print("It has evaluated.", flush=True)
+    trainer.model_wrapped = trainer.model  # Otherwise Trainer keeps its engine without an optimizer, and crashes.
 if given.train == "yes":
     trainer.train()
