@@ -121,7 +121,11 @@ def record(name: str, directory: Path) -> dict[str, Any]:
         )
         flags = [*flag_words(job_flags(**case.flags)), "--tokens", str(case.tokens)]
         real = run_job(folder, *files, flags, variables={"OMP_NUM_THREADS": 2})
-    return {"name": name, **given, **{key: value for key, value in vars(real).items() if key != "seconds"}}
+    return {
+        "name": name,
+        **given,
+        **{key: value for key, value in vars(real).items() if key not in ("seconds", "peak")},
+    }
 
 
 def main() -> None:

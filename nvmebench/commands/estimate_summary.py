@@ -105,7 +105,7 @@ class EstimateSummary:
     # Of all nodes together.
     checkpoint_bytes: int = 0
     # What forked data loaders would add to the peak, if the job is not known to have any.
-    loader_copies_bytes: int = 0
+    loader_copies_bytes: int = field(default=0, repr=False)
 
     @property
     def drive_life(self) -> str:

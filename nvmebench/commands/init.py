@@ -26,9 +26,10 @@ from nvmebench.runtime.node_ram import spare_ram_bytes
 from nvmebench.shell import launch_lines, run_line
 from nvmebench.units import format_size
 from nvmebench.zero.aio import target_version
-from nvmebench.zero.checks.resources import activations_in_words, capacity_findings, gathering_findings
+from nvmebench.zero.checks.quantization import quantization_findings
+from nvmebench.zero.checks.resources import activations_in_words, capacity_findings, gathering_findings, gpu_findings_of
 from nvmebench.zero.estimate import RAM_TOLERANCE, Estimate, Machine
-from nvmebench.zero.fitting import NEW_SUB_GROUP_SIZE, Placement, place
+from nvmebench.zero.fitting import NEW_SUB_GROUP_SIZE, Placement, place, with_room_for_a_batch
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import (
@@ -127,13 +128,13 @@ def _shortfall(placement: Placement, estimate: Estimate) -> str:
     """What is short with a placement that does not fit, or not with a margin."""
     machine, ram = estimate.machine, estimate.least_ram_bytes
     where = f"With {placement.described(trains=estimate.job.trains)}"
-    if not estimate.fits_gpu:
+    if not estimate.fits_drive and ram <= machine.ram_bytes and estimate.gpu_left_bytes != 0:
+        swapped, room = format_size(estimate.disk_bytes), format_size(machine.drive_bytes or 0)
+        return f"{where}, a node would swap about {swapped}, and its drive has {room}."
+    if not estimate.fits_gpu and (ram * RAM_TOLERANCE <= machine.ram_bytes or not estimate.gpu_left_bytes):
         needed = estimate.gpu_needed_bytes
         short = format_size(needed - (machine.gpu_bytes or 0))
         return f"{where}, each GPU would need about {format_size(needed)} with activations, {short} more than it has."
-    if not estimate.fits_drive and ram <= machine.ram_bytes:
-        swapped, room = format_size(estimate.disk_bytes), format_size(machine.drive_bytes or 0)
-        return f"{where}, a node would swap about {swapped}, and its drive has {room}."
     needs = f"{where}, a node would need about {format_size(ram)} of RAM"
     if ram > machine.ram_bytes:
         return (
@@ -207,12 +208,10 @@ def _left_to_the_user(job: Job) -> Reason:
 
 def _nothing_fits(placement: Placement, nearest: Estimate, compared: Comparison | None) -> NvmebenchError:
     job = nearest.job
-    saves_activations = job.trains and not nearest.fits_gpu and not job.flags.gradient_checkpointing
     more = " or train fewer parameters (--lora)" if job.trains and not job.flags.lora_rank else ""
     return NvmebenchError(
         f"Nothing fits, so no config was written. {_shortfall(placement, nearest)} "
         f"Use a larger machine, more nodes (--nodes){',' if more else ' or'} a smaller model{more}."
-        + " With --gradient-checkpointing, the activations take far less." * saves_activations
         + (f"\n\n{compared.table()}" if compared else "")
     )
 
@@ -237,7 +236,12 @@ def _findings(estimate: Estimate, nvme_path: str | None) -> list[Finding]:
             "estimate's error, and no config takes much less."
         )
         findings.append(Finding("warning", "RAM", seen, "`nvmebench profile` measures the peak.", code="ram-unsure"))
-    return [*estimate.checkpoint_risks, *findings, *gathering_findings(estimate.job, machine)]
+    return [
+        *estimate.checkpoint_risks,
+        *findings,
+        *gpu_findings_of(estimate),
+        *gathering_findings(estimate.job, machine),
+    ]
 
 
 def _in_place_of(output: Path | None, job: Job, *, fresh: bool, stock: bool) -> Job:
@@ -279,10 +283,11 @@ def init(options: InitOptions, observer: Observer) -> InitResult:
     limit_bytes = options.ram or machine.offered_ram_bytes
     gate = Gate.of(job, fresh=True, stock=stock)
     job = replace(gate.planned(job).changed({"aio": aio or None}), ram_limit_bytes=limit_bytes)
-    placed, speeds = place(job, machine), Speeds.of(options.drive_speed, measured)
+    placed, speeds = place(job, with_room_for_a_batch(job, machine)), Speeds.of(options.drive_speed, measured)
     compared = compare_placements(job, machine, speeds) if options.describes_hardware else None
+    tried = [(placement, Estimate(form.job, machine)) for placement, form in placed.tried]
     if not placed.estimate:
-        raise _nothing_fits(*placed.tried[-1], compared)
+        raise _nothing_fits(*tried[-1], compared)
     job = placed.estimate.job.changed(gate.mark_changes(placed.estimate.job))
     if job.requires_run and gathering_findings(job, machine.with_margin()):
         job = job.changed({_GATHER_ON_SAVE: False})
@@ -292,9 +297,7 @@ def init(options: InitOptions, observer: Observer) -> InitResult:
         config.pop("aio", None)
         on_aio = []
     elif not path:
-        raise InputError(
-            f"This job needs NVMe. {_shortfall(*placed.tried[0])} Give --nvme-path a directory on the drive."
-        )
+        raise InputError(f"This job needs NVMe. {_shortfall(*tried[0])} Give --nvme-path a directory on the drive.")
     env, of_env = usable_env(measured, job)
     exports, requires_run = launch_lines(env, None), job.requires_run
     ram_bytes = limit_bytes if job.uses_our_swapper else None
@@ -305,13 +308,13 @@ def init(options: InitOptions, observer: Observer) -> InitResult:
     result = InitResult(
         config,
         [
-            _placement_reason(estimate, placed.tried),
+            _placement_reason(estimate, tried),
             *_key_reasons(estimate, has_best=bool(recommended)),
             _left_to_the_user(job),
             *_elsewhere(estimate),
         ],
         summarize(estimate, speeds),
-        [*inferred, *on_aio, *of_env, *_findings(estimate, path)],
+        [*inferred, *quantization_findings(job), *on_aio, *of_env, *_findings(estimate, path)],
         job.ranks,
         job.nodes,
         exports,

@@ -30,8 +30,8 @@ class Allocation:
     count: int = 1
     # nvmebench's swapper pins this one itself, at its own size.
     is_exact: bool = False
-    # Whether the steps write to it. A forked process then keeps the old copy, unless it is pinned.
-    is_rewritten: bool = True
+    # Of its pages: those that the steps write to. A forked process keeps their old copy, unless they are pinned.
+    rewritten_share: float = 1.0
 
     @property
     def held_bytes(self) -> int:
@@ -127,9 +127,15 @@ class _PartitionedModel(Allocations):
     def _pools(self) -> Iterator[Allocation]:
         layout, job = self.layout, self.layout.job
         pinned, count = self.on_gpu and not job.mlocks, max(1, job.optimizer_buffers)
-        yield Allocation("parameter buffers", job.param_pool_bytes, job.aio.use_gds, pinned and not job.aio.use_gds)
+        pool_bytes, on_device = job.param_pool_bytes, job.aio.use_gds
+        # A buffer is written only as far as its partitions reach.
+        filled = min(1.0, layout.least_param_buffer_elements / max(1, job.param_buffer_elements))
+        yield Allocation("parameter buffers", pool_bytes, on_device, pinned and not on_device, rewritten_share=filled)
         yield Allocation("parameter buffers", layout.staging_bytes, pinned=pinned)
-        yield Allocation("optimizer buffers", layout.optimizer_pool_bytes // count, pinned=pinned, count=count)
+        used = min(1.0, (job.states + 1) * len(layout.state_files) / count)
+        yield Allocation(
+            "optimizer buffers", layout.optimizer_pool_bytes // count, False, pinned, count, rewritten_share=used
+        )
         yield Allocation("optimizer buffers", layout.pieces.buffer_bytes if layout.pieces else 0)
 
     def _parameters(self) -> Iterator[Allocation]:
@@ -141,7 +147,7 @@ class _PartitionedModel(Allocations):
         resident, others = layout.unswapped_partitions
         # Pinned memory is never given back, so a partition's first place stays beside the flat buffer.
         for elements, count in (resident + others if pinned else others).items():
-            yield Allocation(PARAMETERS, elements * size, on_device, pinned, count, is_rewritten=False)
+            yield Allocation(PARAMETERS, elements * size, on_device, pinned, count, rewritten_share=0)
         if (sharing := job.count(HPZ, 1)) > 1:
             yield Allocation(PARAMETERS, layout.model.parameters * size // sharing, on_device=True)
 
@@ -221,7 +227,7 @@ class _WholeModel(Allocations):
         layout, model, size = self.layout, self.layout.model, self.layout.element_bytes
         trained = self._trained_elements
         yield Allocation(PARAMETERS, trained * size, on_device=True)
-        yield Allocation(PARAMETERS, (model.parameters - trained) * size, on_device=True, is_rewritten=False)
+        yield Allocation(PARAMETERS, (model.parameters - trained) * size, on_device=True, rewritten_share=0)
         is_offloaded = layout.job.offloads(OPTIMIZER)
         yield from self._offloaded() if is_offloaded else ()
         for elements in layout.group_elements:

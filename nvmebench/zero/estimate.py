@@ -25,6 +25,8 @@ _CUDA_BYTES = 512 * MIB
 _GAPS_SHARE = 0.05
 # Without a profile, a GPU is to have room for sequences of this length.
 ASSUMED_TOKENS = 2048
+# RAM and GPUs are sold as up to this much larger than the system finds them.
+_NOMINAL_RATIO = 1.1
 # Of a node's RAM: what a job is offered where the user sets no limit.
 OFFERED_RAM_SHARE = 0.9
 
@@ -65,7 +67,9 @@ class Machine:
         """This machine as it is now, apart from what is given. With a drive, or more than it has, it is another."""
         gpus, own_ram_bytes = job_gpus(), node_ram.ram_bytes()
         own_gpu_bytes = min((gpu.total_bytes for gpu in gpus), default=0)
-        is_larger = (ram_bytes or 0) > own_ram_bytes or (gpu_bytes or 0) > own_gpu_bytes
+        is_larger = (ram_bytes or 0) > _NOMINAL_RATIO * own_ram_bytes or (
+            gpu_bytes or 0
+        ) > _NOMINAL_RATIO * own_gpu_bytes
         is_elsewhere = is_larger or drive_bytes is not None
         return Machine(
             ram_bytes=ram_bytes or own_ram_bytes,

@@ -48,6 +48,8 @@ _SMALL_BUCKET = 10**7
 _LEAST_SAVING_BYTES = 16 * MIB
 # Saving less RAM than this is not worth more offload.
 _SAME_RAM_RATIO = 1.02
+# Nor is gaining this share of the room for activations.
+_NEGLIGIBLE_GPU_SHARE = 0.05
 
 
 def in_words(changes: Changes) -> str:
@@ -261,6 +263,19 @@ def best_form(job: Job, placement: Placement, machine: Machine) -> Estimate:
     forms = (_placed(job, placement, variant, machine) for variant in variants)
     # It is to fit also if it is launched without `run --ram`.
     return next((form for form in forms if form.fits(safe_bytes - form.default_states_bytes)), leanest)
+
+
+def with_room_for_a_batch(job: Job, machine: Machine) -> Machine:
+    """If the assumed batch is too large even with everything offloaded: a machine whose GPUs have just room for it.
+
+    A job that fits that one leaves nearly the most room that it can for a smaller batch.
+    """
+    if not machine.gpu_bytes or Estimate(job, machine).fits_gpu:
+        return machine
+    least = _leanest(as_new(job), Placement("cpu", "cpu"), machine)
+    if least.fits_gpu or not least.gpu_left_bytes:
+        return machine
+    return replace(machine, gpu_bytes=least.gpu_needed_bytes + int(_NEGLIGIBLE_GPU_SHARE * least.gpu_left_bytes))
 
 
 def place(job: Job, machine: Machine) -> Placed:

@@ -88,7 +88,7 @@ class Memory:
     @property
     def rewritten_bytes(self) -> int:
         """What a node's data loaders keep an old copy of, once they are forked from ranks that have taken a step."""
-        rewritten = sum(each.held_bytes for each in self._in_ram if each.is_rewritten and not each.pinned)
+        rewritten = sum(int(each.held_bytes * each.rewritten_share) for each in self._in_ram if not each.pinned)
         return self.job.ranks * (rewritten + self._heap_bytes)
 
     @cached_property

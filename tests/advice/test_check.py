@@ -163,8 +163,10 @@ def test_with_best_it_gives_time_and_wear_and_warns_of_another_job(tmp_path):
 
 def test_it_asks_only_for_the_flags_that_are_missing(tmp_path):
     config = write_json("c.json", zero3(tmp_path, param=None))
-    assert "I/O time and wear: give --model, and --best with both speeds" in check_config(config).not_checked
-    assert "I/O time and wear: give --best with both speeds" in check_config(config, model="7B").not_checked
+    speeds = "--best with both speeds, or --drive-speed"
+    assert f"I/O time and wear: give --model, and {speeds}" in check_config(config).not_checked
+    assert f"I/O time and wear: give {speeds}" in check_config(config, model="7B").not_checked
+    assert "I/O time and wear: give --model" in check_config(config, drive_speed="3G").not_checked
 
 
 @pytest.mark.parametrize(("more", "severity"), [({}, "note"), ({"aio": {"queue_depth": 32}}, "warning")])

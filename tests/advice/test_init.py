@@ -49,7 +49,7 @@ def places(config):
     ],
 )
 def test_it_offloads_no_further_than_it_must(tmp_path, model, ram, gpu_memory, expected):
-    result = init_config(model, tmp_path, ram=ram, gpu_memory=gpu_memory)
+    result = init_config(model, tmp_path, ram=ram, gpu_memory=gpu_memory, gradient_checkpointing=bool(gpu_memory))
     assert places(result.config) == expected
     assert (str(tmp_path) in result.text) == ("nvme" in expected)
 
@@ -140,8 +140,9 @@ def test_it_trains_as_it_is_within_the_limit(drive, plain, ranks, ram):
 
 
 @pytest.mark.slow
-def test_a_drive_that_is_too_small_stops_it_but_one_that_is_not_mounted_here_does_not(tmp_path):
-    large = {"model": "9000B", "ram": "32T", "gpu_memory": "80G", "ranks": 8, "output": "ds.json"}
+def test_a_drive_that_is_too_small_stops_it_but_one_that_is_not_mounted_here_does_not(monkeypatch, tmp_path):
+    monkeypatch.setattr(node_ram, "ram_bytes", lambda: 1024 * 1024 * GIB)
+    large = {"model": "9000B", "ram": "100T", "ranks": 2, "output": "ds.json"}
     with pytest.raises(NvmebenchError, match=r"Nothing fits.* too little"):
         init_config(nvme_path=tmp_path, **large)
     result = init_config(nvme_path=tmp_path / "elsewhere", **large)

@@ -36,6 +36,11 @@ def write_job(drive, name, reuse_distance=0, **param):
     return {"model": write_json("config.json", shape), "ranks": ranks, **flags}
 
 
+def ranks_ram_bytes(estimates):
+    """These jobs are started without a launcher."""
+    return estimates.peak_ram_bytes - estimates.ram_parts["the launcher"]
+
+
 def really(name):
     return run_job(Path.cwd(), "ds.json", "config.json", flag_words(job_flags(**JOBS[name][1])), JOBS[name][2])
 
@@ -50,7 +55,7 @@ def test_a_repaired_job_runs_with_the_predicted_bytes_and_ram(drive, name):
     assert predicted.read_bytes_per_step == pytest.approx(real.read, rel=0.1)
     assert predicted.written_bytes_per_step == pytest.approx(real.written, rel=0.1, abs=100_000)
     # The smallest of these jobs are nearly all Python and its libraries, whose size differs from machine to machine.
-    assert predicted.peak_ram_bytes == pytest.approx(real.peak, rel=0.15, abs=120 * MIB)
+    assert ranks_ram_bytes(predicted) == pytest.approx(real.peak, rel=0.15, abs=120 * MIB)
 
 
 @needs_memlock
@@ -66,3 +71,20 @@ def test_buffers_that_would_do_for_the_steps_can_be_too_few_to_build_the_model(d
     result = check_config("ds.json", **write_job(drive, "inference", buffer_count=3, buffer_size=4000 * 768))
     assert result.verdict == "unknown" and "from_config takes 4 at start-up" in repr(result)
     assert "Not enough buffers 3 for swapping 4" in really("inference").error
+
+
+@needs_memlock
+@pytest.mark.parametrize(
+    ("stage", "device", "ranks", "flags"),
+    [(2, "cpu", 2, {}), (2, "cpu", 1, {"lora": 64}), (3, "cpu", 1, {"lora": 64}), (3, "nvme", 1, {})],
+)
+def test_the_ram_and_the_checkpoint_of_each_stage_are_the_predicted_size(drive, stage, device, ranks, flags):
+    zero = {"stage": stage, "offload_optimizer": {"device": device, "nvme_path": str(drive)}}
+    config = {"train_micro_batch_size_per_gpu": 1, "bf16": {"enabled": True}, "optimizer": {"type": "AdamW"}}
+    files = write_json("ds.json", {**config, "zero_optimization": zero}), write_json("config.json", LLAMA)
+    predicted = check_config(files[0], model=files[1], ranks=ranks, **flags).estimates
+    real = run_job(Path.cwd(), *files, ["--plain", "--save", *flag_words(job_flags(**flags))], ranks)
+    assert not real.error
+    saved_bytes = sum(file.stat().st_size for file in Path("out").rglob("*") if file.is_file())
+    assert predicted.checkpoint_bytes == pytest.approx(saved_bytes, rel=0.03)
+    assert ranks_ram_bytes(predicted) == pytest.approx(real.peak, rel=0.15, abs=120 * MIB)

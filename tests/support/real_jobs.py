@@ -9,7 +9,7 @@ from pathlib import Path
 
 from nvmebench.host.toolchain import child_environment
 from tests.support.cli import NVMEBENCH
-from tests.support.jobs import free_port
+from tests.support.jobs import free_port, torchrun
 
 SCRIPT = Path(__file__).with_name("trainer_job.py")
 
@@ -39,11 +39,18 @@ def run_job(folder, config, model, flags=(), ranks=1, variables=None, prefix=(),
     shared |= {"OMP_NUM_THREADS": 1} if ranks > 1 else {}  # As torchrun does.
     is_marked = "requires_nvmebench_run" in Path(folder, config).read_text()
     prefix, processes = prefix or ([*NVMEBENCH, "run", "--"] if is_marked else []), []
-    torchrun = f"-m torch.distributed.run --nproc-per-node {ranks} --master-port {shared['MASTER_PORT']}".split()
     for rank in range(1 if with_torchrun else ranks):
         env = {name: str(value) for name, value in {**shared, "RANK": rank, "LOCAL_RANK": rank}.items()}
         with Path(folder, f"rank{rank}.log").open("w") as log:
-            command = [*prefix, sys.executable, *torchrun * with_torchrun, SCRIPT, config, model, *flags]
+            command = [
+                *prefix,
+                sys.executable,
+                *(torchrun(ranks) if with_torchrun else ()),
+                SCRIPT,
+                config,
+                model,
+                *flags,
+            ]
             processes.append(subprocess.Popen(command, cwd=folder, env=child_environment(env), stdout=log, stderr=log))
     try:
         codes = [process.wait(1200) for process in processes]

@@ -19,7 +19,7 @@ parser.add_argument("--gradient-checkpointing", action="store_true")
 parser.add_argument("--lora", type=int)
 parser.add_argument("--plain", action="store_true", help="train under a bare deepspeed.initialize")
 parser.add_argument("--steps", type=int, default=4)
-parser.add_argument("--save", action="store_true", help="let Trainer save before the last step, and at the end")
+parser.add_argument("--save", action="store_true", help="save at the end; Trainer also before the last step")
 parser.add_argument("--tokens", type=int, default=4)
 parser.add_argument("--pretrained", action="store_true", help="load the weights that lie beside the model's config")
 parser.add_argument("--loader-workers", type=int, default=0, help="with any, an epoch has two steps")
@@ -66,6 +66,14 @@ def new_model():
     return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(given.model), dtype=dtype)
 
 
+def adapted(model):
+    if not given.lora:
+        return model
+    from peft import LoraConfig, get_peft_model
+
+    return get_peft_model(model, LoraConfig(r=given.lora, task_type="CAUSAL_LM"))
+
+
 def train():
     accumulation = config["gradient_accumulation_steps"]
     arguments = TrainingArguments(
@@ -82,11 +90,7 @@ def train():
         disable_tqdm=True,
         dataloader_num_workers=given.loader_workers,
     )
-    model = new_model()
-    if given.lora:
-        from peft import LoraConfig, get_peft_model
-
-        model = get_peft_model(model, LoraConfig(r=given.lora, task_type="CAUSAL_LM"))
+    model = adapted(new_model())
     count = 2 * arguments.world_size * arguments.gradient_accumulation_steps if given.loader_workers else 64
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(500, (count, TOKENS)).tolist()]
     Trainer(model, arguments, train_dataset=rows, callbacks=[Marking()]).train()
@@ -97,7 +101,7 @@ def new_engine():
     from transformers.integrations import HfDeepSpeedConfig
 
     _kept_alive = HfDeepSpeedConfig(config)
-    engine = deepspeed.initialize(model=new_model().train(not given.inference), config=config)[0]
+    engine = deepspeed.initialize(model=adapted(new_model()).train(not given.inference), config=config)[0]
     note_memory("after start-up")
     return engine
 
@@ -108,6 +112,8 @@ def train_plainly():
         engine.backward(engine(input_ids=ids, labels=ids).loss)
         engine.step()
         mark()
+    if given.save:
+        engine.save_checkpoint("out")
 
 
 def generate():

@@ -18,9 +18,18 @@ from nvmebench.host.gpu import gpu_findings
 from nvmebench.units import GIB, counted, format_size
 from nvmebench.zero.aio import THREADS
 from nvmebench.zero.checks.findings import error, unless_unknown, warning
+from nvmebench.zero.checks.quantization import unless_quantized
 from nvmebench.zero.estimate import ASSUMED_TOKENS, RAM_TOLERANCE, Estimate, Machine
 from nvmebench.zero.fetching import Fetching
-from nvmebench.zero.fitting import Remedy, buffer_changes, fit, in_words, least_changes, placed_anew
+from nvmebench.zero.fitting import (
+    Remedy,
+    buffer_changes,
+    fit,
+    in_words,
+    least_changes,
+    placed_anew,
+    with_room_for_a_batch,
+)
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job, is_unresolved
 from nvmebench.zero.keys import (
@@ -43,6 +52,7 @@ _GIVE_MODEL = "Give --model the model's config.json, folder or name for the exac
 # Stands for a directory in advice, where neither the config nor the machine names one.
 _SOME_DIRECTORY = "DIR"
 _GPU_UNSURE = "gpu-memory-unsure"
+_LESS_ON_THE_GPU = "No offload setting is enough. Use more GPUs or larger ones, or a smaller model."
 
 # The keys that each estimate is computed from, so that no error rests on a value that is filled in later. An unknown
 # switch is taken to be off and an unknown precision to be 16 bits, which need the least: no error follows from those.
@@ -179,6 +189,20 @@ def gathering_findings(job: Job, machine: Machine) -> list[Finding]:
     return [warning(next(filter(job.switch, job.gathering_keys)), seen, fix, code="ram-unsure")]
 
 
+def _building_findings(job: Job, machine: Machine) -> list[Finding]:
+    """For a job whose steps fit. How it comes by its model is up to its script."""
+    layout = job.layout
+    needed = job.ranks * layout.model.parameters * layout.element_bytes
+    if job.stage == 3 or layout.model.observed or needed * RAM_TOLERANCE <= machine.ram_bytes:
+        return []
+    seen = (
+        f"Below stage 3, each rank has the whole model in RAM before it goes to the GPU: {format_size(needed)} for "
+        f"{counted(job.ranks, 'rank')}, unless its files are only mapped; there are {format_size(machine.ram_bytes)}."
+    )
+    fix = "Load it from safetensors files in the precision that they have, or use stage 3."
+    return [warning("RAM", seen, fix, code="ram-unsure")]
+
+
 def _with_doubts(finding: Finding, job: Job, code: str) -> Finding:
     """No error rests on a feature whose memory is not worked out. `code` is that of the warning in its place."""
     if finding.severity != "error" or not job.unestimated_keys:
@@ -192,6 +216,22 @@ def activations_in_words(estimate: Estimate) -> str:
     if estimate.measured_activation_bytes is not None:
         return f"the profiled job's took {size}"
     return f"{counted(estimate.sequences, 'sequence')} of {ASSUMED_TOKENS:,} tokens would take about {size}"
+
+
+def gpu_findings_of(estimate: Estimate) -> Iterator[Finding]:
+    total, left, parts = estimate.machine.gpu_bytes, estimate.gpu_left_bytes, estimate.memory.gpu_parts
+    if not total or left is None or estimate.fits_gpu:
+        return
+    largest = max(parts, key=parts.__getitem__)
+    seen = f"Without activations, each GPU holds an estimated {format_size(estimate.gpu_bytes)}, with "
+    seen += f"{format_size(parts[largest])} of {largest}; it has {format_size(total)}."
+    if estimate.gpu_bytes > total:
+        yield Finding("error", "GPU", seen, _LESS_ON_THE_GPU, code="gpu-memory")
+    else:
+        seen += f" That leaves {format_size(left)} for activations, and {activations_in_words(estimate)}."
+        fix = "Use shorter sequences" if estimate.job.flags.gradient_checkpointing else "Use gradient checkpointing"
+        fix = f"{fix if estimate.job.trains else 'Use shorter sequences'}, or a smaller micro-batch."
+        yield Finding("warning", "GPU", seen, f"{fix} `nvmebench profile` measures the peak.", code=_GPU_UNSURE)
 
 
 def _without_nvme(job: Job, machine: Machine) -> Iterator[Finding]:
@@ -239,8 +279,7 @@ class _MemoryCheck:
     def _with_remedy(self, finding: Finding, remedy: Remedy) -> Finding:
         repair = None
         if remedy.cost_bytes == sys.maxsize:
-            fix = "No offload setting leaves room for the activations. Use more or larger GPUs, or a smaller batch."
-            fix += " Gradient checkpointing saves most of them." * (not self._job.flags.gradient_checkpointing)
+            fix = finding.fix or "No offload setting fits both the GPUs and the drive. Use more nodes."
         elif remedy.cost_bytes > self._machine.ram_bytes:
             fix = f"Nothing fits: the leanest offload settings still take about {format_size(remedy.cost_bytes)}."
             fix += " Use more nodes or more RAM, or train fewer parameters."
@@ -297,22 +336,14 @@ class _MemoryCheck:
             yield finding if peak > ram else replace(finding, repair=None)
 
     def _gpu(self) -> Iterator[Finding]:
-        job, estimate = self._job, Estimate(self._job, self._machine)
-        total, left = self._machine.gpu_bytes, estimate.gpu_left_bytes
-        if not total or left is None or estimate.fits_gpu:
-            return
-        parts = estimate.memory.gpu_parts
-        largest = max(parts, key=parts.__getitem__)
-        seen = f"Without activations, each GPU holds an estimated {format_size(estimate.gpu_bytes)}, with "
-        seen += f"{format_size(parts[largest])} of {largest}; it has {format_size(total)}."
-        if estimate.gpu_bytes > total:
-            finding = Finding("error", "GPU", seen, code="gpu-memory")
-        else:
-            seen += f" That leaves {format_size(left)} for activations, and {activations_in_words(estimate)}."
-            finding = Finding("warning", "GPU", seen, code=_GPU_UNSURE)
-        remedy = placed_anew(job, self._with_a_drive, must_fit_gpu=True)
-        finding = _with_doubts(self._with_remedy(finding, remedy), job, _GPU_UNSURE)
-        yield finding if job.layout.model.exact else _as_guess(finding, finding.fix)
+        job, machine = self._job, self._with_a_drive
+        for finding in gpu_findings_of(Estimate(job, machine)):
+            # An error is worth mending also if the assumed batch would still be too large.
+            remedy = placed_anew(
+                job, with_room_for_a_batch(job, machine) if finding.severity == "error" else machine, must_fit_gpu=True
+            )
+            finding = _with_doubts(self._with_remedy(finding, remedy), job, _GPU_UNSURE)
+            yield finding if job.layout.model.exact else _as_guess(finding, finding.fix)
 
     def findings(self) -> list[Finding]:
         """No repair of the buffers takes the job beyond its RAM if another would fit."""
@@ -322,7 +353,10 @@ class _MemoryCheck:
         remedy = self._remedy if is_tight and job.layout.model.exact else None
         if remedy and remedy.cost_bytes <= machine.ram_bytes and not remedy.is_placed_anew:
             found = [self._with_remedy(each, remedy) if each.repair else each for each in found]
-        found += [*self._gpu(), *(list(self._peak()) or gathering_findings(job, machine))]
+        found += [
+            *self._gpu(),
+            *(list(self._peak()) or gathering_findings(job, machine) or _building_findings(job, machine)),
+        ]
         is_known = job.swapping and not any(map(job.is_unknown, _MEMORY_KEYS)) and not job.unestimated_keys
         return [*found, *persistence_findings(job, machine), *(_without_nvme(job, machine) if is_known else ())]
 
@@ -402,14 +436,14 @@ def _drives(job: Job, *, in_scratch: bool) -> Iterator[Finding]:
                 f"which is {format_size(needed - drive.free_bytes - old)} too little."
             )
             finding = Finding("error", key, seen, "Free some space, or use a larger drive.", code="swap-space")
-            yield unless_unknown(finding, job, _SPACE_KEYS)
+            yield unless_unknown(unless_quantized(finding, job), job, _SPACE_KEYS)
 
 
 def _drive_size(job: Job, machine: Machine) -> Iterator[Finding]:
     if job.has_layout and machine.drive_bytes and (needed := Estimate(job, machine).disk_bytes) > machine.drive_bytes:
         seen = f"A node swaps an estimated {format_size(needed)}; its drive has {format_size(machine.drive_bytes)}."
         finding = error("--drive-size", seen, "Use a larger drive, or more nodes.", code="swap-space")
-        yield unless_unknown(finding, job, _SPACE_KEYS)
+        yield unless_unknown(unless_quantized(finding, job), job, _SPACE_KEYS)
 
 
 def _memlock(job: Job, limit: int | None) -> Iterator[Finding]:
