@@ -11,6 +11,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -155,6 +156,23 @@ class Module:
         while scope is not None and (scope, name) not in self._locals:
             scope = self.scopes[scope]
         return scope, name
+
+    def home_of(self, call: ast.Call) -> str | None:
+        """The module that the called class comes from, or "" for this file. None if no import says."""
+        first = self.source(call.func).partition(".")[0]
+        return self._homes.get(first)
+
+    @cached_property
+    def _homes(self) -> dict[str, str]:
+        homes = {}
+        for node in self.nodes:
+            if isinstance(node, ast.ClassDef):
+                homes[node.name] = ""
+            elif isinstance(node, ast.Import):
+                homes |= {each.asname or each.name.partition(".")[0]: each.name for each in node.names}
+            elif isinstance(node, ast.ImportFrom):
+                homes |= {each.asname or each.name: "." * node.level + (node.module or "") for each in node.names}
+        return homes
 
     def assigned(self, target: ast.AST) -> ast.expr | None:
         """The value, if this is the left side of an assignment."""

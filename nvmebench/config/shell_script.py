@@ -3,6 +3,7 @@
 import os
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import tree_sitter
@@ -21,7 +22,8 @@ _WRITTEN = re.compile(
     rf"|\b(?:cp|mv)(?:[ \t]+(?=({_WORD}))\2){{2,}}(?=[ \t]*(?:[\r\n;&|)]|\Z))"
     r"|\bopen\(\s*\\?[\"']([^\"'\\\r\n]+)\\?[\"'],\s*\\?[\"']w"
 )
-_FLAG = re.compile(r"(?<![\w-])--(?P<name>[\w-]+)(?:(?:=|(?:[ \t]|\\\r?\n)+(?!-))(?P<value>" + _WORD + "))?")
+_GAP = r"(?:[ \t]|\\\r?\n)+"
+_FLAG = re.compile(rf"(?<![\w-])--(?P<name>[\w-]+)(?:(?:=|{_GAP}(?!-))(?P<value>{_WORD}))?")
 _PYTHON = re.compile(r"(?i)\bpython[0-9.]*\}?\"? +(-u +)?(- .*)?<<")
 # Not the first of several quoted pieces.
 _WHOLE_JSON_STRING = re.compile(r"'\s*\{[^']*'(?![^\s;&|)>])")
@@ -211,8 +213,26 @@ class Script:
         spans = [(0, len(text))]
         if command:
             spans = [found.span() for found in re.finditer(rf"{command}(?:\\\r?\n|(?!\.py\b)[^\n])*", text)]
+        return self._flags_in(spans)
+
+    def count(self, command: str) -> int:
+        return len(re.findall(command, self._without_comments))
+
+    def complete_flags(self, command: str, switches: Sequence[str]) -> dict[str, list[Flag]] | None:
+        """All flags that the command gets before the name of its program. `switches` are those without a value.
+
+        It is None if the script has the command more than once, or if a variable may hold more of its flags.
+        """
+        switch = rf"--?(?:{'|'.join(switches).replace('_', '[_-]')})(?![\w=-])"
+        flag = rf"{switch}|(?!{switch})--[\w-]+(?:=|{_GAP}){_WORD}"
+        found = re.search(
+            rf"{command}(?:{_GAP}(?:{flag}))*(?={_GAP}(?:[\w./]|[^\s-]\S*\.py\b))", self._without_comments
+        )
+        return self._flags_in([found.span()]) if found and self.count(command) == 1 else None
+
+    def _flags_in(self, spans: list[tuple[int, int]]) -> dict[str, list[Flag]]:
         flags = defaultdict(list)
-        for found in (found for span in spans for found in _FLAG.finditer(text, *span)):
+        for found in (found for span in spans for found in _FLAG.finditer(self._without_comments, *span)):
             value = self.filled(found["value"] or "")
             flag = Flag(Placeholder(value) if "$" in value else value, self._line(found.start()))
             flags[found["name"].replace("-", "_")].append(flag)

@@ -8,6 +8,17 @@ from typing import Any
 
 from nvmebench.config.document import Document, KeyPath, lookup
 from nvmebench.config.editor import plain_copy
+from nvmebench.config.launchers.accelerate_launch import (
+    BLOCK,
+    CONFIG_FILE,
+    FILE_KEYS,
+    FLAT_KEYS,
+    PARTS,
+    PRECISION,
+    REMEDY,
+    launch_findings,
+    settings_of,
+)
 from nvmebench.config.launchers.found import (
     IDENTIFYING_KEYS,
     LAUNCHER,
@@ -25,16 +36,9 @@ from nvmebench.config.launchers.found import (
 )
 from nvmebench.findings import Finding, Severity
 
-BLOCK, CONFIG_FILE, _PRECISION = "deepspeed_config", "deepspeed_config_file", "mixed_precision"
-_PARTS = ("optimizer", "param")
-FLAT_KEYS = (
-    *("zero_stage", "gradient_accumulation_steps", "gradient_clipping", "zero3_save_16bit_model"),
-    *(f"offload_{part}_{what}" for part in _PARTS for what in ("device", "nvme_path")),
-)
 _ELEMENT_BYTES = {"no": 4, "fp16": 2, "bf16": 2, "fp8": 2}
 _DEFAULT_STAGE = 2
 _WHY = "has accelerate's own DeepSpeed options, which cannot carry `aio`"
-_REMEDY = "`nvmebench apply BEST CONFIG --output ds_config.json` writes a JSON file, and says which lines to change."
 
 
 def is_accelerate_file(data: Any) -> bool:
@@ -43,7 +47,9 @@ def is_accelerate_file(data: Any) -> bool:
     block = mapping_at(data, BLOCK)
     if "distributed_type" in data or "compute_environment" in data:
         return BLOCK in data or ZERO not in data or "num_processes" in data
-    if "zero3_init_flag" in block or (block and "num_processes" in data):
+    if not set(data) <= {*FILE_KEYS, *IDENTIFYING_KEYS}:  # Other programs use the name of that block too.
+        return False
+    if "zero3_init_flag" in block or (data.get(BLOCK) and "num_processes" in data):
         return True
     return ZERO not in block and any(key in block for key in (*FLAT_KEYS, CONFIG_FILE))
 
@@ -51,7 +57,7 @@ def is_accelerate_file(data: Any) -> bool:
 def _rules(precision: str, config: Mapping[str, Any]) -> Iterator[Finding]:
     other = {"fp16": "bf16", "bf16": "fp16", "fp8": "fp16"}.get(precision)
     if other and typed(lookup(config, (other, "enabled"))) is True:
-        seen = f"accelerate refuses this beside its {_PRECISION} of {precision}."
+        seen = f"accelerate refuses this beside its {PRECISION} of {precision}."
         yield Finding("error", f"{other}.enabled", seen, 'Write "auto".', code="accelerate-precision")
 
 
@@ -59,7 +65,7 @@ def flat_config(options: Mapping[str, Any], precision: object) -> dict[str, Any]
     """The config that `DeepSpeedPlugin` builds."""
     given = {key: value for key, value in options.items() if value is not None}
     zero: dict[str, Any] = {"stage": typed(given.get("zero_stage", _DEFAULT_STAGE))}
-    for part in _PARTS:
+    for part in PARTS:
         device, path = typed(given.get(f"offload_{part}_device", "none")), given.get(f"offload_{part}_nvme_path")
         if device != "none":
             zero[f"offload_{part}"] = {"device": device} | ({"nvme_path": path} if path and device != "cpu" else {})
@@ -81,13 +87,13 @@ def launched_options(
 ) -> tuple[LauncherOptions, list[Finding]]:
     """The launcher exports every flat option but the two paths. Without their variables, both are "none"."""
     findings, passed = [], dict(options)
-    for part in _PARTS:
+    for part in PARTS:
         key = f"offload_{part}_nvme_path"
         variable = f"ACCELERATE_DEEPSPEED_{key.upper()}"
         passed[key] = os.environ.get(variable)
         if not passed[key] and typed(options.get(f"offload_{part}_device")) == "nvme":
             seen = f"`accelerate launch` passes no {key} on, even if one is set, so the job swaps into ./none."
-            fix = f"Export {variable}, or use a config file. {_REMEDY}"
+            fix = f"Export {variable}, or use a config file. {REMEDY}"
             findings.append(Finding("error", LAUNCHER, seen, fix, code="accelerate-path-dropped"))
     meant = {**passed, **{key: value for key, value in options.items() if value is not None}}
     return LauncherOptions(flat_config(passed, precision), flat_config(meant, precision), _WHY, steps), findings
@@ -96,7 +102,7 @@ def launched_options(
 def launch_of(settings: Mapping[str, Any]) -> Launch:
     total, nodes = count_of(settings.get("num_processes")), count_of(settings.get("num_machines", 1))
     ranks = max(1, total // nodes) if total and nodes else None
-    precision = str(settings.get(_PRECISION)).lower()
+    precision = str(settings.get(PRECISION)).lower()
     parallelism = mapping_at(settings, "parallelism_config")
     return Launch(
         "accelerate",
@@ -113,27 +119,10 @@ def launch_of(settings: Mapping[str, Any]) -> Launch:
 
 
 def _is_ignored(key: str) -> bool:
-    return key not in (*FLAT_KEYS, "zero3_init_flag", _PRECISION) and not key.startswith("deepspeed_")
+    return key not in (*FLAT_KEYS, "zero3_init_flag", PRECISION) and not key.startswith("deepspeed_")
 
 
-def _file_findings(document: Document, block: Mapping[str, Any], flags: Mapping[str, str]) -> Iterator[Finding]:
-    data, path = document.data, document.origin.path
-    kind = data.get("distributed_type")
-    if kind is None:
-        seen = f"accelerate refuses {path} without distributed_type."
-        yield Finding("error", LAUNCHER, seen, "Set it to DEEPSPEED.", code="accelerate-distributed-type")
-    elif kind != "DEEPSPEED" and "use_deepspeed" not in flags and not any(mark in str(kind) for mark in "${@<"):
-        seen = f"With distributed_type {kind}, accelerate does not start DeepSpeed, and ignores {BLOCK}."
-        fix = "Set it to DEEPSPEED, or launch with --use_deepspeed."
-        yield Finding("error", LAUNCHER, seen, fix, code="accelerate-distributed-type")
-    member = document.root.find(_PRECISION)
-    if member and document.text[member.value_start : member.end].lower() == "no" and _PRECISION not in flags:
-        seen = f"accelerate reads `{_PRECISION}: no` as false, and crashes on it."
-        yield Finding("error", LAUNCHER, seen, "Write 'no' in quotes.", code="accelerate-unquoted-no")
-    for key in IDENTIFYING_KEYS:
-        if key in data:
-            seen = f"accelerate refuses the unknown key {key} in {path}."
-            yield Finding("error", LAUNCHER, seen, _REMEDY, code="accelerate-unknown-key")
+def _ignored_keys(block: Mapping[str, Any]) -> Iterator[Finding]:
     ignored = list(filter(_is_ignored, block))
     if ignored:
         seen = f"accelerate ignores {', '.join(ignored)} under {BLOCK}"
@@ -142,19 +131,19 @@ def _file_findings(document: Document, block: Mapping[str, Any], flags: Mapping[
             offload = "the flat options' offload" if any(key.startswith("offload") for key in zero) else "no offload"
             seen += f", so the job runs at stage {zero['stage']} with {offload}"
         severity: Severity = "error" if set(ignored) & set(IDENTIFYING_KEYS) else "warning"
-        yield Finding(severity, LAUNCHER, f"{seen}.", _REMEDY, code="accelerate-ignored-key")
+        yield Finding(severity, LAUNCHER, f"{seen}.", REMEDY, code="accelerate-ignored-key")
 
 
 def _steps(document: Document, block: Mapping[str, Any], name: str) -> list[str]:
     data, path = document.data, document.origin.path
     removed: list[KeyPath] = [
-        (BLOCK, key) for key in block if key in (*FLAT_KEYS, _PRECISION, CONFIG_FILE) or _is_ignored(key)
+        (BLOCK, key) for key in block if key in (*FLAT_KEYS, PRECISION, CONFIG_FILE) or _is_ignored(key)
     ]
-    removed += [(key,) for key in (_PRECISION, *IDENTIFYING_KEYS) if data.get(key) is not None]
+    removed += [(key,) for key in (PRECISION, *IDENTIFYING_KEYS) if data.get(key) is not None]
     lines = sorted((line_of(document, keys), keys[-1]) for keys in removed)
     steps = [f"{path}, line {line}: remove {key}" for line, key in lines]
     steps.append(f"{path}, line {line_of(document, (BLOCK,))}: under {BLOCK}, add `{CONFIG_FILE}: {yaml_string(name)}`")
-    if data.get(_PRECISION) == "fp8":
+    if data.get(PRECISION) == "fp8":
         steps.append("launch with `--mixed_precision fp8`")
     return steps
 
@@ -163,33 +152,26 @@ def read_file(document: Document, flags: Mapping[str, str]) -> FoundConfig | Non
     """`flags` are those of the `accelerate launch` command, where that is known. They win over the file."""
     data = document.data
     block = mapping_at(data, BLOCK)
-    if not block and data.get("distributed_type") != "DEEPSPEED" and ZERO not in data:
+    if not block and data.get("distributed_type") != "DEEPSPEED" and ZERO not in data and "use_deepspeed" not in flags:
         return None
-    settings = {**data, **block, **flags}
-    findings = list(_file_findings(document, block, flags))
+    settings = settings_of(data, flags)
+    findings = [*launch_findings(document, flags), *_ignored_keys(block)]
     target, line = settings.get(CONFIG_FILE), line_of(document, (BLOCK, CONFIG_FILE))
     if isinstance(target, str) and target not in ("", "none"):
-        refused = [key for key in (*FLAT_KEYS, _PRECISION) if key in block]
-        if data.get(_PRECISION) is not None and _PRECISION not in flags:
-            refused.append(_PRECISION)
-        if refused:
-            seen = f"accelerate refuses {', '.join(refused)} beside {CONFIG_FILE}."
-            fix = f"Remove that from {document.origin.path}, and set it in the DeepSpeed config."
-            findings.append(Finding("error", "file", seen, fix, code="accelerate-conflict"))
         launch = replace(launch_of(settings), findings=tuple(findings))
         return FoundConfig(
             named_config(target, f"{document.origin.path}, line {line}", CONFIG_FILE), BLOCK, line, launch
         )
 
     flat = {key: settings.get(key) for key in FLAT_KEYS}
-    options, more = launched_options(flat, settings.get(_PRECISION), lambda name: _steps(document, block, name))
+    options, more = launched_options(flat, settings.get(PRECISION), lambda name: _steps(document, block, name))
     inline = {key: data[key] for key in IDENTIFYING_KEYS if key in data} | {
         k: block[k] for k in filter(_is_ignored, block)
     }
     if isinstance(target, dict):
         inline |= target
         seen = f"accelerate fails on a mapping as {CONFIG_FILE}."
-        more.append(Finding("error", LAUNCHER, seen, _REMEDY, code="accelerate-inline-config"))
+        more.append(Finding("error", LAUNCHER, seen, REMEDY, code="accelerate-inline-config"))
     if set(inline) & set(IDENTIFYING_KEYS):
         why = f"has {ZERO if ZERO in inline else 'aio'} where accelerate does not read it, so no edit there would count"
         options = replace(options, meant=options.meant | plain_copy(inline), why=why)

@@ -51,6 +51,8 @@ class Launch:
     frameworks: tuple[Framework, ...] = FRAMEWORKS
     # The ranks that share one micro-batch and count as one in train_batch_size. None if the script decides it.
     model_parallel: int | None = 1
+    # The file that a script gives to `accelerate launch --config_file`.
+    accelerate_file: "Pointer | None" = None
 
     @property
     def uses_accelerate(self) -> bool:
@@ -70,6 +72,7 @@ class Launch:
             frameworks=tuple(name for name in own.frameworks if name in other.frameworks) or own.frameworks,
             model_parallel=other.model_parallel if own.model_parallel == 1 else own.model_parallel,
             options=own.options | other.options,
+            accelerate_file=own.accelerate_file or other.accelerate_file,
             **added,
         )
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from nvmebench.config.document import Document, KeyPath
 from nvmebench.config.launchers import accelerate, lightning, trainers
+from nvmebench.config.launchers.accelerate_launch import BLOCK
 from nvmebench.config.launchers.found import (
     ZERO,
     FoundConfig,
@@ -21,7 +22,7 @@ _MAX_CONFIGS = 100
 
 def _nested(data: dict[str, Any], path: KeyPath) -> Iterator[KeyPath]:
     for key, value in data.items():
-        if isinstance(value, dict) and (ZERO in value or (key == accelerate.BLOCK and is_deepspeed_config(value))):
+        if isinstance(value, dict) and (ZERO in value or (key == BLOCK and is_deepspeed_config(value))):
             yield (*path, key)
         elif isinstance(value, dict):
             yield from _nested(value, (*path, key))
@@ -37,9 +38,9 @@ def configs_in_data(document: Document, flags: Mapping[str, str]) -> list[FoundC
         launched = trainers.read_file(document) or lightning.read_file(document)
         if launched:
             return [launched]
-        target = data.get(accelerate.BLOCK)
+        target = data.get(BLOCK)
         if isinstance(target, str) and target.lower() not in ("", "none"):
-            return [FoundConfig(Pointer(target), target, line_of(document, (accelerate.BLOCK,)))]
+            return [FoundConfig(Pointer(target), target, line_of(document, (BLOCK,)))]
         nested = list(_nested(data, ()))
         if len(nested) > _MAX_CONFIGS:
             raise InputError(

@@ -11,6 +11,7 @@ from typing import Any
 
 from nvmebench.config.document import AT_RUN_TIME, KeyPath, Origin, parse_fragment
 from nvmebench.config.launchers import accelerate, lightning, trainers
+from nvmebench.config.launchers.accelerate_launch import FLAT_KEYS
 from nvmebench.config.launchers.found import (
     CERTAIN_KEYS,
     FRAMEWORKS,
@@ -25,6 +26,7 @@ from nvmebench.config.launchers.found import (
     count_of,
     generated,
 )
+from nvmebench.config.launchers.lookalikes import other_class
 from nvmebench.config.placeholders import Placeholder
 from nvmebench.config.python_script import (
     Flow,
@@ -54,6 +56,18 @@ _TAKERS = {
     _PLUGIN: ("hf_ds_config", None),
     lightning.STRATEGY: ("config",),
 }
+# The packages whose classes of these names are the ones that nvmebench knows.
+_HOMES = {
+    **dict.fromkeys((lightning.STRATEGY, "Trainer", "Fabric"), lightning.PACKAGES),
+    **dict.fromkeys(("TrainingArguments", "Seq2SeqTrainingArguments"), ("transformers",)),
+    _PLUGIN: ("accelerate",),
+}
+
+
+def _is_known_class(module: Module, call: ast.Call) -> bool:
+    """A class of another package, or of the file itself, may have other arguments and defaults under the same name."""
+    home = module.home_of(call)
+    return callee(call) in _HOMES and (home is None or home.startswith(_HOMES[callee(call)]))
 
 
 def _arguments_of(module: Module, call: ast.Call) -> dict[str, Any]:
@@ -132,7 +146,7 @@ def _accelerate(module: Module, plugin: ast.Call) -> Launch:
 def _trainer(module: Module, call: ast.Call) -> Launch:
     arguments = _settings(module, call)
     has_all = len(call.args) <= 1 and all(word.arg for word in call.keywords)
-    if has_all and callee(call) in ("TrainingArguments", "Seq2SeqTrainingArguments"):
+    if has_all and callee(call).endswith("TrainingArguments") and _is_known_class(module, call):
         arguments = trainers.DEFAULTS | arguments
     # What the file assigns later, as in `args.bf16 = True`, replaces the argument.
     assigned = {node.attr for node in module.nodes if isinstance(node, ast.Attribute) and type(node.ctx) is ast.Store}
@@ -145,9 +159,9 @@ def _launch_of(module: Module, call: ast.Call) -> Launch:
     """For the call that takes the config."""
     names = {word.arg for word in call.keywords}
     launch = Launch()
-    if callee(call) == lightning.STRATEGY:
+    if callee(call) == lightning.STRATEGY and _is_known_class(module, call):
         launch = lightning.launch_of(_arguments_of(module, call), _lightning_trainer(module))
-    elif callee(call) == _PLUGIN:
+    elif callee(call) == _PLUGIN and _is_known_class(module, call):
         launch = _accelerate(module, call)
     elif trainers.KEY in names:
         launch = _trainer(module, call)
@@ -270,13 +284,16 @@ def _options(module: Module, call: ast.Call) -> FoundConfig | None:
     """A strategy or a plugin that builds the config from its own arguments."""
     arguments, argument = _arguments_of(module, call), str(_TAKERS[callee(call)][0])
     is_plugin = callee(call) == _PLUGIN
-    if arguments.get(argument) is not None or (is_plugin and not set(arguments) & set(accelerate.FLAT_KEYS)):
+    if not _is_known_class(module, call) and (arguments.get(argument) is None or ZERO in arguments):
+        where = f"{module.origin.path}, line {module.line(call)}"
+        return FoundConfig(other_class(where, f"this {callee(call)}"), callee(call), module.line(call))
+    if arguments.get(argument) is not None or (is_plugin and not set(arguments) & set(FLAT_KEYS)):
         return None
     if _has_hidden_arguments(call):
         return _assembled(module, call, f"some arguments of {callee(call)} come from elsewhere")
 
     def steps(name: str) -> list[str]:
-        keys = accelerate.FLAT_KEYS if is_plugin else lightning.DEFAULTS
+        keys = FLAT_KEYS if is_plugin else lightning.DEFAULTS
         return _replace_arguments(module, call, keys, argument, name)
 
     if is_plugin:
@@ -287,6 +304,13 @@ def _options(module: Module, call: ast.Call) -> FoundConfig | None:
     else:
         options = lightning.options_of(arguments, steps)
     return FoundConfig(options, callee(call), module.line(call), _launch_of(module, call))
+
+
+def _is_preset(module: Module, word: ast.keyword) -> bool:
+    call, name = module.parents[word], string_of(word.value)
+    if not isinstance(call, ast.Call) or name not in lightning.PRESETS:
+        return False
+    return _is_known_class(module, call) or lightning.is_preset(name, [each.arg for each in call.keywords])
 
 
 def _preset(module: Module, word: ast.keyword) -> FoundConfig:
@@ -333,7 +357,7 @@ def configs_in_python(text: str, origin: Origin) -> list[FoundConfig]:
     calls = [call for name in (lightning.STRATEGY, _PLUGIN) for call in module.calls.get(name, ())]
     found += filter(None, (_options(module, call) for call in calls))
     words = (node for node in module.nodes if isinstance(node, ast.keyword) and node.arg == "strategy")
-    found += [_preset(module, word) for word in words if string_of(word.value) in lightning.PRESETS]
+    found += [_preset(module, word) for word in words if _is_preset(module, word)]
     named, unknown, rewritten, written = [], [], {}, _written_files(module)
     for call, value in _given(module):
         path = string_of(module.only_value(value))

@@ -7,12 +7,23 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from nvmebench.config.document import AT_RUN_TIME, JSON_SUFFIXES, YAML_SUFFIXES, Origin, parse_fragment, syntax_of
 from nvmebench.config.launchers import accelerate, trainers
+from nvmebench.config.launchers.accelerate_launch import (
+    BLOCK,
+    CONFIG_FILE,
+    FLAT_KEYS,
+    OWN_FILE,
+    PROGRAM,
+    PROGRAMS_CONFIG,
+    SWITCHES,
+    launch_findings,
+)
 from nvmebench.config.launchers.found import (
     CERTAIN_KEYS,
     ZERO,
@@ -32,6 +43,8 @@ from nvmebench.errors import InputError
 from nvmebench.shell import command_line
 
 _ACCELERATE_LAUNCH = "accelerate[ .](commands.)?launch"
+# That command, with the Trainer's flag for a config further on in it.
+_WITH_TRAINER = rf"{_ACCELERATE_LAUNCH}(?:\\\r?\n|[^\n;&|])*?--deepspeed[ =]+(?![ \\-]|[Tt]rue|[Ff]alse)"
 _TORCHRUN = r"\btorchrun\b|\btorch\.distributed\.(?:run|launch)\b"
 _DEEPSPEED = r"(?<![\w-])deepspeed(?=[ \t]+(?:--|\\))"
 # Megatron's. It gives DeepSpeed the number of data-parallel ranks, not that of all.
@@ -40,8 +53,8 @@ _MODEL_PARALLEL = (
     *("ds_sequence_parallel_size", "context_parallel_size"),
 )
 _MENTIONS_CONFIG = re.compile(rf"{ZERO}|train_(micro_)?batch_size|\baio\b|deepspeed|distributed_type", re.IGNORECASE)
-# Beside --deepspeed_config, --deepspeed is only a switch.
-_CONFIG_FLAGS = (accelerate.BLOCK, accelerate.CONFIG_FILE, trainers.KEY, "ds_config")
+# Beside --deepspeed_config, --deepspeed is only a switch. The Trainer's own config wins over accelerate's.
+_CONFIG_FLAGS = (BLOCK, trainers.KEY, CONFIG_FILE, "ds_config")
 
 
 def _values(flags: Mapping[str, list[Flag]]) -> dict[str, Any]:
@@ -142,12 +155,12 @@ def _in_embedded(script: Script, embedded: Embedded, flags: Mapping[str, str]) -
 
 
 def _flat_flags(script: Script, flags: Mapping[str, list[Flag]], values: Mapping[str, str]) -> FoundConfig:
-    path, given = script.origin.path, [key for key in accelerate.FLAT_KEYS if key in flags]
+    path, given = script.origin.path, [key for key in FLAT_KEYS if key in flags]
     line = flags["use_deepspeed"][-1].line
 
     def steps(name: str) -> list[str]:
         removed = [f"{path}, line {flags[key][-1].line}: remove --{key}" for key in given]
-        return [*removed, f"{path}, line {line}: add `{command_line(f'--{accelerate.CONFIG_FILE}', Path(name))}`"]
+        return [*removed, f"{path}, line {line}: add `{command_line(f'--{CONFIG_FILE}', Path(name))}`"]
 
     flat = {key: values[key] for key in given}
     options, findings = accelerate.launched_options(flat, values.get("mixed_precision"), steps)
@@ -158,7 +171,7 @@ def _named_by_flags(script: Script, own: Mapping[str, list[Flag]], values: Mappi
     """`own` and `values` are the flags of `accelerate launch`."""
     flags = script.flags()
     for name in _CONFIG_FLAGS:
-        launch = accelerate.launch_of(values) if name == accelerate.CONFIG_FILE else Launch()
+        launch = accelerate.launch_of(values) if name == CONFIG_FILE else Launch()
         found = [
             trainers.from_argument(flag.value, f"{script.origin.path}, line {flag.line}", flag.line, launch)
             for flag in flags.get(name, ())
@@ -166,8 +179,8 @@ def _named_by_flags(script: Script, own: Mapping[str, list[Flag]], values: Mappi
         ]
         if found:
             return found
-    if "config_file" in own:
-        return [FoundConfig(Pointer(flag.value, values), flag.value, flag.line) for flag in own["config_file"]]
+    if OWN_FILE in own:
+        return [FoundConfig(Pointer(flag.value, values), flag.value, flag.line) for flag in own[OWN_FILE]]
     return [_flat_flags(script, own, values)] if "use_deepspeed" in own and "zero_stage" in own else []
 
 
@@ -178,10 +191,42 @@ def _is_other(name: str, configs: list[FoundConfig]) -> bool:
     )
 
 
-def _candidates(script: Script) -> list[FoundConfig]:
-    origin = script.origin
-    own = script.flags(_ACCELERATE_LAUNCH)
+def _accelerate_flags(script: Script) -> tuple[dict[str, list[Flag]], dict[str, str]]:
+    """Those of `accelerate launch`, and their values. Of several commands, none is known to have a certain flag."""
+    complete = script.complete_flags(_ACCELERATE_LAUNCH, SWITCHES)
+    own = script.flags(_ACCELERATE_LAUNCH) if complete is None else complete
     values = {name: each[-1].value for name, each in own.items()}
+    if complete is not None:
+        values[PROGRAM] = ""
+    if script.count(_ACCELERATE_LAUNCH) > 1:
+        values = {name: value for name, value in values.items() if name not in SWITCHES or name == "use_deepspeed"}
+    if own and any(name in script.flags() for name in _CONFIG_FLAGS if name != CONFIG_FILE):
+        values[PROGRAMS_CONFIG] = "--deepspeed" if complete is not None and script.count(_WITH_TRAINER) else ""
+    return own, values
+
+
+def _with_accelerate(
+    script: Script, launch: Launch, own: Mapping[str, list[Flag]], values: Mapping[str, str]
+) -> Launch:
+    """accelerate has to accept its flags and its own file, wherever the DeepSpeed config is."""
+    if OWN_FILE not in own:
+        is_in_charge = PROGRAMS_CONFIG in values or any(name in own for name in ("use_deepspeed", CONFIG_FILE))
+        return replace(launch, findings=tuple(launch_findings(None, values)) if is_in_charge else ())
+    flag = own[OWN_FILE][-1]
+    if script.count(_ACCELERATE_LAUNCH) > 1:
+        return launch
+    if os.path.normpath(flag.value) not in script.written_files():
+        return replace(launch, accelerate_file=Pointer(flag.value, values, script.directory_at(flag.line)))
+    for embedded in (each for each in script.embedded if each.target == flag.value):
+        text = script.text[embedded.start : embedded.end]
+        with suppress(InputError):
+            document = parse_fragment(text, embedded.origin, syntax_of(text, os.path.splitext(flag.value)[1]))
+            return replace(launch, findings=tuple(launch_findings(document, values)))
+    return launch
+
+
+def _candidates(script: Script, own: Mapping[str, list[Flag]], values: Mapping[str, str]) -> list[FoundConfig]:
+    origin = script.origin
     found = [candidate for embedded in script.embedded for candidate in _in_embedded(script, embedded, values)]
     named = _named_by_flags(script, own, values)
     # A script often writes a launcher's file too, which names the config that it has just written.
@@ -202,7 +247,7 @@ def _candidates(script: Script) -> list[FoundConfig]:
     written = script.written_files()
     if configs:
         # accelerate's own file may well name the config that the script writes.
-        launchers = {os.path.normpath(flag.value) for flag in own.get("config_file", ())}
+        launchers = {os.path.normpath(flag.value) for flag in own.get(OWN_FILE, ())}
         others = (name for name in pointers if name not in written and name not in launchers)
         return [*configs, *(pointers[name] for name in others if _is_other(name, configs))]
     files = (generated(origin.path, written[name], name) if name in written else pointers[name] for name in pointers)
@@ -223,5 +268,6 @@ def configs_in_shell(text: str, origin: Origin) -> list[FoundConfig]:
     if "\n" not in text and "\r" in text.rstrip():
         raise InputError(f"{origin.path} ends its lines with a bare CR, so to a shell it is one line. Save it with LF.")
     script = Script(text, origin)
-    launch = _launch_of(script)
-    return [_in_directory(script, replace(each, launch=each.launch.within(launch))) for each in _candidates(script)]
+    own, values = _accelerate_flags(script)
+    launch, found = _with_accelerate(script, _launch_of(script), own, values), _candidates(script, own, values)
+    return [_in_directory(script, replace(each, launch=each.launch.within(launch))) for each in found]

@@ -1,6 +1,7 @@
 """What Lightning's `DeepSpeedStrategy` makes of its arguments, as of Lightning 2.6."""
 
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from nvmebench.config.launchers.found import (
     Launch,
     LauncherOptions,
     Pointer,
+    Unreadable,
     Written,
     count_of,
     is_unknown,
@@ -19,9 +21,14 @@ from nvmebench.config.launchers.found import (
     mapping_at,
     yaml_string,
 )
+from nvmebench.config.launchers.lookalikes import other_class
 from nvmebench.findings import Finding
 
 STRATEGY = "DeepSpeedStrategy"
+# How the names of its packages start: lightning, pytorch_lightning and lightning_fabric.
+PACKAGES = ("lightning", "pytorch_lightning")
+_OWN_CLASS = re.compile(rf"(?:(?:{'|'.join(PACKAGES)}|pl\.|L\.)[\w.]*)?{STRATEGY}")
+_TRAINER_ARGUMENTS = ("devices", "accelerator", "num_nodes", "max_epochs", "accumulate_grad_batches")
 _ZERO_DEFAULTS = {
     "stage": 2,
     "contiguous_gradients": True,
@@ -165,27 +172,34 @@ def _steps(document: Document, path: KeyPath, arguments: Mapping[str, Any], name
     return [*steps, f"{file}, line {line_of(document, path)}: under {path[-1]}, set `{setting}`"]
 
 
+def is_preset(name: str | None, beside: Collection[str | None]) -> bool:
+    """Many programs have a strategy that is just called deepspeed, so Lightning's must stand beside its arguments."""
+    return name in PRESETS and (name != "deepspeed" or any(key in beside for key in _TRAINER_ARGUMENTS))
+
+
 def read_file(document: Document) -> FoundConfig | None:
     """A file of LightningCLI's, or of Hydra's with `_target_`."""
     data = document.data
     path: KeyPath = ("trainer", "strategy") if lookup(data, ("trainer", "strategy")) else ("strategy",)
     strategy = lookup(data, path)
     trainer = data["trainer"] if len(path) > 1 else None
-    if isinstance(strategy, str) and strategy in PRESETS:
+    class_name = str(strategy.get("class_path") or strategy.get("_target_")) if isinstance(strategy, dict) else ""
+    if isinstance(strategy, str) and is_preset(strategy, trainer or data):
         arguments = PRESETS[strategy]
-    elif (
-        isinstance(strategy, dict) and "deepspeed" in f"{strategy.get('class_path')} {strategy.get('_target_')}".lower()
-    ):
+    elif "deepspeed" in class_name.lower():
         path += ("init_args",) if "init_args" in strategy else ()
         arguments = mapping_at(data, *path)
     else:
         return None
-    config, launch = arguments.get("config"), launch_of(arguments, trainer)
-    content: Written | Pointer | LauncherOptions
+    is_lightnings = not class_name or bool(_OWN_CLASS.fullmatch(class_name))
+    config, launch = arguments.get("config"), launch_of(arguments, trainer) if is_lightnings else Launch()
+    content: Written | Pointer | LauncherOptions | Unreadable
     if isinstance(config, dict):
         content = Written(document, (*path, "config"))
     elif isinstance(config, str):
         content = Pointer(config)
+    elif not is_lightnings:
+        content = other_class(f"{document.origin.path}, line {line_of(document, path)}", class_name)
     else:
         content = options_of(arguments, lambda name: _steps(document, path, arguments, name))
     return FoundConfig(content, "strategy", line_of(document, path), launch)

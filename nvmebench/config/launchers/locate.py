@@ -12,6 +12,7 @@ from typing import Any
 from nvmebench.config.document import AT_RUN_TIME, JSON_SUFFIXES, YAML_SUFFIXES, Origin, parse_fragment, syntax_of
 from nvmebench.config.editor import Editor, plain_copy
 from nvmebench.config.launchers.accelerate import is_accelerate_file
+from nvmebench.config.launchers.accelerate_launch import launch_findings
 from nvmebench.config.launchers.found import (
     LAUNCHER,
     ZERO,
@@ -26,6 +27,7 @@ from nvmebench.config.launchers.found import (
 )
 from nvmebench.config.launchers.in_data import configs_in_data
 from nvmebench.config.launchers.in_python import configs_in_python
+from nvmebench.config.launchers.lookalikes import lookalike
 from nvmebench.config.placeholders import Placeholder
 from nvmebench.config.spans import line_number
 from nvmebench.errors import InputError
@@ -113,6 +115,12 @@ def _refuse_result(data: Any, name: object) -> None:
         raise InputError(f"{name} {_SWAPPED}")
 
 
+def _refuse_lookalike(data: Mapping[str, Any], name: object, *, is_named: bool) -> None:
+    if found := lookalike(data, is_named=is_named):
+        what, fix = found
+        raise InputError(f"{name} holds {what}. That is not a DeepSpeed config, and it is unchanged. {fix}")
+
+
 def config_in_dict(config: Any) -> dict[str, Any]:
     """A copy of a caller's mapping, which has to be the DeepSpeed config itself."""
     try:
@@ -124,6 +132,7 @@ def config_in_dict(config: Any) -> dict[str, Any]:
     if ZERO not in data and (inner or is_accelerate_file(data)):
         part = f"its {inner[0]!r}" if inner else "the dict that DeepSpeed gets"
         raise InputError(f"The dict holds a launcher's settings, and is no DeepSpeed config itself. Pass {part}.")
+    _refuse_lookalike(data, "The dict", is_named=True)
     return data
 
 
@@ -275,6 +284,18 @@ def _follow(pointer: Pointer, source: Path, line: int, directories: list[Path]) 
     )
 
 
+def _with_accelerate_file(launch: Launch, script: Path) -> Launch:
+    """It counts also where the way to the DeepSpeed config does not lead through it. It may be on another machine."""
+    if pointer := launch.accelerate_file:
+        with suppress(InputError):
+            file = read_text(_follow(pointer, script, 1, _launch_directories(script))[0])
+            syntax = syntax_of(file.text, file.path.suffix.lower())
+            document = parse_fragment(file.text, Origin(file.path, placeholders=True), syntax)
+            findings = (*launch.findings, *launch_findings(document, pointer.flags))
+            return replace(launch, findings=tuple(dict.fromkeys(findings)))
+    return launch
+
+
 def _split_choice(path: Path) -> tuple[Path, str | None]:
     """`train.py:NAME` and `train.py:LINE` choose one of a file's configs."""
     text = str(path)
@@ -302,7 +323,11 @@ def open_config(path: Path) -> Config:
         if isinstance(content, Unreadable):
             raise InputError(content.message)
         if not isinstance(content, Pointer):
-            return Config(file, content, launch, named_by)
+            config = Config(file, content, _with_accelerate_file(launch, (*named_by, path)[0]), named_by)
+            if isinstance(content, Written):
+                is_named = not content.prefix and (bool(named_by) or config.is_script)
+                _refuse_lookalike(content.data, path, is_named=is_named)
+            return config
         if content.target.startswith("~") and launch.name:
             seen = f"{launch.name} does not expand the ~ in {content.target}."
             finding = Finding("error", LAUNCHER, seen, "Write the path out.", code="config-path-not-expanded")

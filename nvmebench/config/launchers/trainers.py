@@ -1,6 +1,6 @@
 """What transformers' Trainer, and the tools that are built on it, make of their arguments.
 
-Read from Axolotl 0.21, LLaMA-Factory 0.9.5 and ms-swift 4.6.
+Read from Axolotl 0.21, LLaMA-Factory 0.9.5 and ms-swift 4.6, and from the sources of Oumi and of LLaMA-Factory's v1.
 """
 
 import json
@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any
 
 from nvmebench.config.document import Document, KeyPath, lookup
+from nvmebench.config.launchers import accelerate
 from nvmebench.config.launchers.found import (
     LAUNCHER,
     ZERO,
@@ -28,6 +29,7 @@ from nvmebench.config.launchers.found import (
     named_config,
     typed,
 )
+from nvmebench.config.launchers.lookalikes import OUMI_PATH, OUMI_SWITCH
 from nvmebench.config.spans import Block
 from nvmebench.findings import Finding
 
@@ -217,9 +219,41 @@ def _tool(data: Mapping[str, Any]) -> str:
     return SWIFT if "model" in data and any(key in data for key in ("tuner_type", "train_type", "ENV")) else ""
 
 
+def _pointer_at(document: Document, path: KeyPath, launch: Launch) -> FoundConfig | None:
+    target = lookup(document.data, path)
+    return FoundConfig(Pointer(target), target, line_of(document, path), launch) if isinstance(target, str) else None
+
+
+def _of_llama_factory_v1(document: Document) -> FoundConfig | None:
+    """It has no Trainer. It hands the config to accelerate, and asks for bf16 unless the config turns that off."""
+    data, adapter = document.data, mapping_at(document.data, "peft_config")
+    launch = replace(
+        accelerate.launch_of({"mixed_precision": "bf16"}),
+        name=LLAMA_FACTORY,
+        frameworks=("accelerate",),
+        micro_batch=count_of(data.get("micro_batch_size", 1)),
+        lora_rank=count_of(adapter.get("r", DEFAULT_LORA_RANK)) if adapter.get("name") == "lora" else None,
+    )
+    return _pointer_at(document, ("dist_config", "config_file"), launch)
+
+
+def _of_oumi(document: Document) -> FoundConfig:
+    """Oumi uses either a config file or its own options, which are refused as a look-alike."""
+    training, rank = mapping_at(document.data, "training"), lookup(document.data, ("peft", "lora_r"))
+    arguments = {key: training.get(key) for key in (MICRO_BATCH, "gradient_accumulation_steps")}
+    arguments["gradient_checkpointing"] = training.get("enable_gradient_checkpointing")
+    launch = launch_of(arguments | {"use_lora": training.get("use_peft"), "lora_r": rank}, "Oumi")
+    named = _pointer_at(document, (KEY, OUMI_PATH), launch) if document.data[KEY][OUMI_SWITCH] is not False else None
+    return named or FoundConfig(Written(document, (KEY,)), KEY, line_of(document, (KEY,)))
+
+
 def read_file(document: Document) -> FoundConfig | None:
     data = document.data
     value = data.get(KEY)
+    if lookup(data, ("dist_config", "name")) == KEY:
+        return _of_llama_factory_v1(document)
+    if isinstance(value, dict) and OUMI_SWITCH in value and ZERO not in value:
+        return _of_oumi(document)
     tool = _tool(data)
     if not tool and isinstance(value, str) and SWIFT_PRESET.fullmatch(value):
         tool = SWIFT
