@@ -46,6 +46,10 @@ class Origin:
     strips_tabs: bool = False
     # In a shell's '...'.
     single_quoted: bool = False
+    # Whether a shell script's variables count with the values that it gives them, and not as placeholders.
+    fills_variables: bool = False
+    # Fills in those variables, in a heredoc of such a script.
+    expand: Callable[[str], str] | None = None
 
     def at(self, line: int | None) -> str:
         return f"{self.path}, line {self.first_line + line - 1}" if line else str(self.path)
@@ -67,6 +71,8 @@ class Document:
     # Whether it is JSON by the standard, once any placeholders are filled in.
     strict_json: bool = False
     is_template: bool = False
+    # Where `data` has the values of a script's variables, this has placeholders in their place.
+    unfilled: Any = None
 
     @cached_property
     def root(self) -> Block:
@@ -217,8 +223,13 @@ def parse_fragment(text: str, origin: Origin, syntax: Syntax) -> Document:
     """JSON, Hjson or YAML that is a whole file or a part of one."""
     if not text.strip():
         raise InputError(f"{origin.path} is empty. Check the path.")
+    read = _read_yaml if syntax == "yaml" else _read_hjson
     try:
-        return _read_yaml(text, origin) if syntax == "yaml" else _read_hjson(text, origin)
+        document = read(text, origin)
+        if not origin.shell_expands or not origin.expand:
+            return document
+        filled = read(origin.expand(text), origin)
+        return replace(document, data=filled.data, strict_json=filled.strict_json, unfilled=document.data)
     except RecursionError:
         raise InputError(
             f"{origin.path} is nested over {MAX_LEVELS} levels deep, so it is no config. Check the path."

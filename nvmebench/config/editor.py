@@ -227,7 +227,8 @@ class Editor(DictEditor):
 
     def literal(self, path: KeyPath) -> str | None:
         member = None if path in self._unwritten else self._locate(path)[1]
-        return self._text[member.value_start : member.end] if member else None
+        expand = self._original.origin.expand or str
+        return expand(self._text[member.value_start : member.end]) if member else None
 
     def set(self, path: KeyPath, value: Any) -> None:
         """A value that is already right, and spelled so that all loaders agree, stays."""

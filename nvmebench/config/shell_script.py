@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import tree_sitter
@@ -11,6 +11,7 @@ import tree_sitter_bash
 
 from nvmebench.config.document import Origin
 from nvmebench.config.placeholders import Placeholder
+from nvmebench.config.shell_variables import Assignment, Variables
 from nvmebench.config.spans import line_number
 
 _OPERATOR = r"<<(?P<dash>-?)[ \t]*(?P<word>(?:[^\s;&|<>()'\"]|'[^'\r\n]*'|\"[^\"\r\n]*\")+)"
@@ -32,6 +33,9 @@ _VARIABLE = re.compile(r"\$(?:\{(\w+)\}|(\w+))")
 _DIRNAME = r"\$\(dirname (?:-- )?(?:\$\((?:realpath|readlink -f) )?\$\{?(?:0|BASH_SOURCE(?:\[0\])?)\}?\)?\)"
 _OWN_FOLDER = rf"(?:\$\( ?cd (?:-- )?{_DIRNAME}[^()]*pwd[^()]*\)|{_DIRNAME})"
 _SUBMITTED_FROM = re.compile(r"^\$\{(SLURM_SUBMIT_DIR|PBS_O_WORKDIR)\}")
+# Commands that run other code in the script's own shell. Setting up Python is taken to change no job's values.
+_INCLUDE = re.compile(r"(?:source|\.|eval)\s(?!.*(?:activate|conda|mamba|bashrc|profile))")
+_SETS_DEFAULT = re.compile(r":[ \t]+\"?(\$\{(\w+):?=.*\})\"?")
 _REST_OF_COMMAND = re.compile(r"(?:\\\r?\n|[^\n])*\n?")
 
 
@@ -68,6 +72,23 @@ def _kinds_around(node: tree_sitter.Node) -> set[str]:
     return {node.parent.type, *_kinds_around(node.parent)} if node.parent else set()
 
 
+def _variables_of(code: str, nodes: Mapping[str, list[tree_sitter.Node]]) -> Variables:
+    """An assignment before a command, as in `A=1 run`, holds only within that command."""
+    assignments, includes = [], []
+    for node in (*nodes["variable_assignment"], *nodes["command"]):
+        spelled, within = code[node.start_byte : node.end_byte], _kinds_around(node)
+        is_certain = within <= {"program", "declaration_command", "variable_assignments"}
+        if node.type == "command":
+            includes += [node.start_byte] if _INCLUDE.match(spelled) else []
+            if default := _SETS_DEFAULT.fullmatch(spelled):
+                assignments.append(Assignment(default[2], default[1], node.start_byte, node.end_byte, is_certain))
+        elif node.parent and node.parent.type != "command":
+            name, _, value = spelled.partition("=")
+            plain = re.split(r"\W", name)[0]  # `A+=` and `A[0]=` change a part of it.
+            assignments.append(Assignment(plain, value, node.start_byte, node.end_byte, is_certain and plain == name))
+    return Variables(code, sorted(assignments, key=lambda each: each.start), max(includes, default=None))
+
+
 class Script:
     def __init__(self, text: str, origin: Origin) -> None:
         self.text, self.origin = text, origin
@@ -82,6 +103,12 @@ class Script:
             nodes[node.type].append(node)
             if node.type != "heredoc_body":
                 stack += node.children[::-1]
+        parts, position = [], 0
+        for node in nodes["comment"]:
+            parts += [text[position : node.start_byte], _blank(text[node.start_byte : node.end_byte])]
+            position = node.end_byte
+        self._without_comments = "".join(parts) + text[position:]
+        self.variables = _variables_of(self._without_comments, nodes) if origin.fills_variables else None
         assigned = defaultdict(list)
         for node in nodes["variable_assignment"]:
             name, _, value = text[node.start_byte : node.end_byte].partition("=")
@@ -102,13 +129,15 @@ class Script:
         heredocs = [self._heredoc(node.start_byte) for node in nodes["heredoc_start"]]
         strings = [node for node in nodes["raw_string"] if _WHOLE_JSON_STRING.match(text, node.start_byte)]
         self.embedded = [*filter(None, heredocs), *(self._string(node.start_byte, node.end_byte) for node in strings)]
-        parts, position = [], 0
-        for node in nodes["comment"]:
-            parts += [text[position : node.start_byte], _blank(text[node.start_byte : node.end_byte])]
-            position = node.end_byte
-        self._without_comments = "".join(parts) + text[position:]
         # The files that it adds to with `>>`.
         self.extended = {self.filled(word) for word in re.findall(rf">>[ \t]*({_WORD})", self._without_comments)}
+
+    def _expanded(self, text: str) -> str:
+        return self.variables.expand(text).text if self.variables else text
+
+    def flag_values(self) -> str:
+        """Those of all flags, as the script spells them."""
+        return " ".join(_unquoted(found["value"] or "") for found in _FLAG.finditer(self._without_comments))
 
     def filled(self, word: str) -> str:
         """Variables that are assigned once are replaced, and the others spelled in one way."""
@@ -117,7 +146,7 @@ class Script:
             name = found[1] or found[2]
             return self._constants.get(name, f"${{{name}}}")
 
-        filled = _VARIABLE.sub(fill, _unquoted(word))
+        filled = _VARIABLE.sub(fill, self._expanded(_unquoted(word)))
         return os.path.expanduser(filled) if word.startswith("~") else filled
 
     def written_files(self) -> dict[str, int]:
@@ -185,6 +214,7 @@ class Script:
             first_line=self._line(command.end()),
             shell_expands=delimiter == operator["word"],
             strips_tabs=bool(operator["dash"]),
+            expand=self._expanded if self.variables and delimiter == operator["word"] else None,
         )
         words = text[text.rfind("\n", 0, delimiter_start) + 1 : command.end()]
         end = closing.start() if closing else len(text)
@@ -202,7 +232,9 @@ class Script:
         text, line = self.text, self._line(start)
         rest = _REST_OF_COMMAND.match(text, end)
         target = self._target(f"{text[text.rfind(chr(10), 0, start) + 1 : start]} {rest[0] if rest else ''}")
-        return Embedded(start + 1, end - 1, replace(self.origin, first_line=line, single_quoted=True), line, target)
+        return Embedded(
+            start + 1, end - 1, replace(self.origin, first_line=line, single_quoted=True, expand=None), line, target
+        )
 
     def flags(self, command: str = "") -> dict[str, list[Flag]]:
         """Every `--name value` outside comments, also within strings, where scripts often collect them.

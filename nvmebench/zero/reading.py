@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nvmebench.config.keys import name_of
+from nvmebench.config.launchers.found import ASSUMED
 from nvmebench.config.launchers.locate import open_config
 from nvmebench.errors import InputError
 from nvmebench.findings import Finding
@@ -20,8 +21,13 @@ INFERENCE_ASSUMED = "inference-assumed"
 
 
 def read_known_job(path: Path, *, uses_paths: bool = True) -> Job:
-    """For measuring, which cannot do with a placeholder in the values that shape the I/O."""
-    job = read_job(path)
+    """For measuring, which cannot do with a placeholder in the values that shape the I/O.
+
+    A script's own assignments count. Its defaults do not, since nothing would say that they were assumed.
+    """
+    job = read_job(path, fills_variables=True)
+    if any(finding.key == ASSUMED for finding in job.launcher.findings):
+        job = read_job(path)
     unknown = [
         key for block in ("aio", ZERO) for key in job.placeholders(block) if uses_paths or name_of(key) != "nvme_path"
     ]
@@ -33,8 +39,8 @@ def read_known_job(path: Path, *, uses_paths: bool = True) -> Job:
     return job
 
 
-def read_job(path: Path) -> Job:
-    opened = open_config(path)
+def read_job(path: Path, *, fills_variables: bool = False) -> Job:
+    opened = open_config(path, fills_variables=fills_variables)
     return Job(opened.data, target_version(), opened.launch)
 
 

@@ -15,6 +15,8 @@ from nvmebench.findings import Finding
 ZERO = "zero_optimization"
 # The key of findings about what a launcher does with a file.
 LAUNCHER = "launcher"
+# That of the note on the variables that a script takes from its caller.
+ASSUMED = "assumed"
 # No program but DeepSpeed has keys of these names.
 IDENTIFYING_KEYS = (ZERO, "aio")
 # In a script, a mapping with one of these is a config. Others, such as train_batch_size, may be the script's own.

@@ -25,6 +25,7 @@ from nvmebench.config.launchers.accelerate_launch import (
     launch_findings,
 )
 from nvmebench.config.launchers.found import (
+    ASSUMED,
     CERTAIN_KEYS,
     ZERO,
     FoundConfig,
@@ -40,6 +41,7 @@ from nvmebench.config.launchers.in_python import configs_in_python
 from nvmebench.config.placeholders import Placeholder
 from nvmebench.config.shell_script import Embedded, Flag, Script
 from nvmebench.errors import InputError
+from nvmebench.findings import Finding
 from nvmebench.shell import command_line
 
 _ACCELERATE_LAUNCH = "accelerate[ .](commands.)?launch"
@@ -52,6 +54,7 @@ _MODEL_PARALLEL = (
     *("tensor_model_parallel_size", "pipeline_model_parallel_size"),
     *("ds_sequence_parallel_size", "context_parallel_size"),
 )
+_FROM_SCRIPT = "job-from-launcher"
 _MENTIONS_CONFIG = re.compile(rf"{ZERO}|train_(micro_)?batch_size|\baio\b|deepspeed|distributed_type", re.IGNORECASE)
 # Beside --deepspeed_config, --deepspeed is only a switch. The Trainer's own config wins over accelerate's.
 _CONFIG_FLAGS = (BLOCK, trainers.KEY, CONFIG_FILE, "ds_config")
@@ -263,6 +266,28 @@ def _in_directory(script: Script, candidate: FoundConfig) -> FoundConfig:
     return replace(candidate, content=replace(candidate.content, directory=directory))
 
 
+def _with_variables(script: Script, candidate: FoundConfig) -> FoundConfig:
+    """Says which of the script's variables were used, so that the user can object."""
+    if not script.variables:
+        return candidate
+    content, path, notes = candidate.content, script.origin.path, []
+    is_expanded = isinstance(content, Written) and content.document.origin.shell_expands
+    text = content.document.text if isinstance(content, Written) and is_expanded else ""
+    values = script.variables.expand(text).values
+    if values:
+        seen = f"{path} fills in its config with {', '.join(f'{name}={value!r}' for name, value in values.items())}."
+        notes.append(Finding("note", "variables", seen, "Change such a value where it is set.", code=_FROM_SCRIPT))
+    if from_caller := script.variables.expand(f"{text} {script.flag_values()}").from_caller:
+        each = (
+            f"${name} {'has its default' if is_default else 'is as it is here'}"
+            for name, is_default in from_caller.items()
+        )
+        seen = f"{path} takes variables from its caller. It is assumed that {', '.join(each)}."
+        fix = "To check other values, export those variables as you do for the job."
+        notes.append(Finding("note", ASSUMED, seen, fix, code=_FROM_SCRIPT))
+    return replace(candidate, launch=replace(candidate.launch, findings=(*candidate.launch.findings, *notes)))
+
+
 def configs_in_shell(text: str, origin: Origin) -> list[FoundConfig]:
     """The configs that the script holds, and the other files that it names."""
     if "\n" not in text and "\r" in text.rstrip():
@@ -270,4 +295,5 @@ def configs_in_shell(text: str, origin: Origin) -> list[FoundConfig]:
     script = Script(text, origin)
     own, values = _accelerate_flags(script)
     launch, found = _with_accelerate(script, _launch_of(script), own, values), _candidates(script, own, values)
-    return [_in_directory(script, replace(each, launch=each.launch.within(launch))) for each in found]
+    found = [replace(each, launch=each.launch.within(launch)) for each in found]
+    return [_with_variables(script, _in_directory(script, each)) for each in found]

@@ -9,8 +9,18 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from nvmebench.config.document import AT_RUN_TIME, JSON_SUFFIXES, YAML_SUFFIXES, Origin, parse_fragment, syntax_of
+from nvmebench.change import Change
+from nvmebench.config.document import (
+    AT_RUN_TIME,
+    JSON_SUFFIXES,
+    YAML_SUFFIXES,
+    Origin,
+    lookup,
+    parse_fragment,
+    syntax_of,
+)
 from nvmebench.config.editor import Editor, plain_copy
+from nvmebench.config.keys import key_path
 from nvmebench.config.launchers.accelerate import is_accelerate_file
 from nvmebench.config.launchers.accelerate_launch import launch_findings
 from nvmebench.config.launchers.found import (
@@ -24,6 +34,7 @@ from nvmebench.config.launchers.found import (
     Written,
     is_deepspeed_config,
     is_result,
+    is_unknown,
 )
 from nvmebench.config.launchers.in_data import configs_in_data
 from nvmebench.config.launchers.in_python import configs_in_python
@@ -75,6 +86,14 @@ class Config:
                     "Use a path without quotes, backslashes or letters beyond ASCII, or edit it by hand."
                 )
         return text
+
+    def overwrites_variable(self, repair: Change | None) -> bool:
+        """Whether the repair would write a value where the script has one of its variables."""
+        if not repair or not isinstance(self.content, Written):
+            return False
+        unfilled = lookup(self.content.document.unfilled, self.content.prefix)
+        paths = map(key_path, repair.changes)
+        return any(is_unknown(lookup(unfilled, path[: n + 1])) for path in paths for n in range(len(path)))
 
     def notes(self, data: Mapping[str, Any]) -> list[Finding]:
         """About the file and its launcher. `data` is the config, which may have been edited."""
@@ -159,9 +178,9 @@ def _in_data(text: str, origin: Origin, suffix: str, flags: Mapping[str, str]) -
     return found
 
 
-def _candidates(file: TextFile, flags: Mapping[str, str]) -> list[FoundConfig]:
+def _candidates(file: TextFile, flags: Mapping[str, str], *, fills_variables: bool = False) -> list[FoundConfig]:
     """The last suffix that is known tells the language, as in `train.py.bak` and `ds.json.j2`."""
-    text, origin = file.text, Origin(file.path, placeholders=True)
+    text, origin = file.text, Origin(file.path, placeholders=True, fills_variables=fills_variables)
     known = (".py", ".ipynb", ".toml", *_SHELL_SUFFIXES, *JSON_SUFFIXES, *YAML_SUFFIXES)
     suffix = next((suffix.lower() for suffix in reversed(file.path.suffixes) if suffix.lower() in known), "")
     if not text.strip():
@@ -307,14 +326,18 @@ def _split_choice(path: Path) -> tuple[Path, str | None]:
     return path, None
 
 
-def open_config(path: Path) -> Config:
+def open_config(path: Path, *, fills_variables: bool = False) -> Config:
+    """With `fills_variables`, a shell script's variables have the values that it gives them. That is for judging a job.
+
+    For editing they stay placeholders, since the script may be run with other values too.
+    """
     path, choice = _split_choice(path)
     named_by: tuple[Path, ...] = ()
     launch, directories = Launch(), _launch_directories(path)
     flags: Mapping[str, str] = {}
     while True:
         file = read_text(path)
-        candidates = _candidates(file, flags)
+        candidates = _candidates(file, flags, fills_variables=fills_variables)
         if not candidates:
             raise _nothing_found(file)
         candidate = _choose(path, candidates, choice)
