@@ -1,4 +1,4 @@
-"""`check` against real jobs: pass or crash, bytes in a step, and peak RAM. Takes about twenty minutes, and needs root.
+"""`check` against real jobs: pass or crash, bytes in a step, and peak RAM. Takes about half an hour, and needs root.
 
 The jobs are drawn from a seed. Their parameter buffers are DeepSpeed's default, the least count that `check` names,
 one fewer, or what `--fix` writes. Each is started by torchrun in a cgroup of its own, and its true RAM is the most
@@ -70,6 +70,7 @@ class Case:
     buffers: str = "fixed"
     pretrained: bool = False
     loader_workers: int = 0
+    tokens: int = 4
 
     @property
     def name(self) -> str:
@@ -78,6 +79,7 @@ class Case:
             stage < 3 and f"stage {stage}",
             self.pretrained and "from_pretrained",
             self.loader_workers and "loaders",
+            self.tokens > 4 and f"{self.tokens} tokens",
         ]
         return ", ".join(filter(None, [self.kind, *traits]))
 
@@ -129,6 +131,8 @@ def cases(seed: int) -> Iterator[Case]:
     yield case("full", 1, _below_stage_3("full", 2, True, draw), pretrained=True, loader_workers=2)
     for kind, ranks in (("full", 1), ("full", 2), ("LoRA", 1)):
         yield case(kind, ranks, loader_workers=2)
+    for kind in ("LoRA", "checkpointed"):
+        yield case(kind, 1, pretrained=True, tokens=256)
     for kind in ("full", "LoRA"):
         config = _config(kind, draw)
         on_nvme = {"device": "nvme", "nvme_path": "swap"}
@@ -145,7 +149,7 @@ def predict(case: Case, folder: Path) -> CheckResult:
     write_json(folder / "config.json", case.model)
     config = write_json(folder / "ds.json", case.config)
     options = {"model": folder / "config.json", "ranks": case.ranks, "loader_workers": case.loader_workers}
-    options |= KINDS[case.kind]
+    options |= {"tokens": case.tokens, **KINDS[case.kind]}
     result = check_config(config, fix=case.buffers == "fixed", **options)
     if case.buffers in ("least", "one fewer") and result.estimates:
         count = max(1, result.estimates.param_buffer_count - (case.buffers == "one fewer"))
@@ -165,7 +169,7 @@ def run(case: Case, folder: Path) -> Real:
     if case.pretrained:
         subprocess.run([sys.executable, "-c", _SAVE_WEIGHTS], cwd=folder, check=True, capture_output=True)
     flags = [*flag_words(job_flags(**KINDS[case.kind])), *["--pretrained"] * case.pretrained]
-    flags += ["--loader-workers", str(case.loader_workers)]
+    flags += ["--loader-workers", str(case.loader_workers), "--tokens", str(case.tokens)]
     is_over, looks = threading.Event(), [0]
 
     def look(group: Path) -> None:

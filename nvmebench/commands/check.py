@@ -150,10 +150,11 @@ def _not_checked(job: Job, machine: Machine, best: Best | None, *, has_speeds: b
     assumed = "; the estimates assume stage 3 and DeepSpeed's defaults for them"
     if not model or not _offload_is_known(job):
         assumed = ""
-    script = "activations, and RAM for data" + " or without zero.Init" * (job.stage == 3)
+    script = "RAM for data" + ", or without zero.Init" * (job.stage == 3)
     speeds = "--best with both speeds, or --drive-speed"
     missing = [flag for flag, given in (("--model", model), (speeds, best or has_speeds)) if not given]
     may_not_last = best and best.may_be_a_burst and not has_speeds
+    is_without_activations = not (machine.on_gpu or job.known_tokens or job.profiled)
     unestimated = " and ".join(job.unestimated_keys)
     items = [
         ("memory, swap space and I/O: what is offloaded is not known until run time", not _offload_is_known(job)),
@@ -162,6 +163,7 @@ def _not_checked(job: Job, machine: Machine, best: Best | None, *, has_speeds: b
         ("whether it fits a GPU: give --gpu-memory", model and not machine.gpu_bytes),
         (f"the memory that {unestimated} takes or saves", model and unestimated),
         ("the model's real shapes: a typical decoder's were assumed", model and not model.exact),
+        ("RAM for activations, which are there without a GPU: give --tokens", model and is_without_activations),
         (f"{script}: `nvmebench profile` measures the real job", model and not model.observed),
         (f"I/O time and wear: give {', and '.join(missing)}", job.swapping and missing),
         ("I/O time and wear: the speeds of --best may not last", job.swapping and may_not_last),
@@ -252,7 +254,8 @@ def check(options: CheckOptions, observer: Observer) -> CheckResult:
     )
     tuned_env = measured.env if isinstance(measured, JobBest) else {}
     limit_bytes = options.ram or int(tuned_env.get(RAM, 0)) or None
-    before = replace(gate.planned(before), ram_limit_bytes=limit_bytes, loader_workers=options.loader_workers)
+    before = replace(gate.planned(before), ram_limit_bytes=limit_bytes)
+    before = before.with_data(tokens=options.tokens, loader_workers=options.loader_workers)
     if fix and (risk := gate.risk(before)):
         raise NvmebenchError(f"--stock {risk} The config is unchanged. Give --fresh if there is none to resume.")
     if fix:

@@ -158,7 +158,8 @@ def _placement_reason(estimate: Estimate, tried: Sequence[tuple[Placement, Estim
             f"and {activations_in_words(estimate)}."
         )
     else:
-        sentences.append("That is without a GPU, as none is visible, and without activations.")
+        without = "" if estimate.job.known_tokens else ", and without activations, which --tokens adds"
+        sentences.append(f"That is without a GPU, as none is visible{without}.")
         sentences.append("For a job on GPUs, give --gpu-memory.")
     sentences += [_shortfall(*each) for each in tried[:-1]]
     return Reason("offload_optimizer, offload_param" if layout.trains else "offload_param", "\n  ".join(sentences))
@@ -278,7 +279,9 @@ def init(options: InitOptions, observer: Observer) -> InitResult:
         nvme_path=path or os.sep,
         drive_bytes=options.drive_size,
     )
-    job = replace(_without_offload(job, plain=options.plain), loader_workers=options.loader_workers)
+    job = _without_offload(job, plain=options.plain).with_data(
+        tokens=options.tokens, loader_workers=options.loader_workers
+    )
     aio, on_aio = _aio_of(recommended, job, machine) if recommended else (None, [])
     limit_bytes = options.ram or machine.offered_ram_bytes
     gate = Gate.of(job, fresh=True, stock=stock)

@@ -406,6 +406,9 @@ class PlanningOptions(JobOptions):
 
     ranks: Annotated[int | None, _RANKS] = None
     nodes: Annotated[int, _count("Nodes like this one in the job.")] = 1
+    tokens: Annotated[
+        int | None, _count("Tokens in one rank's micro-batch. [default: a profile's; on a GPU, 2048 a sequence]")
+    ] = None
     loader_workers: Annotated[int, Flag(_parse_workers, "The processes that each rank's data loader forks.", "N")] = 0
     gpu_memory: Annotated[
         int | None, Flag(_parse_capacity, "The memory of each GPU. [default: that of the visible GPUs]", "SIZE")

@@ -23,8 +23,8 @@ RAM_TOLERANCE = 1.15
 _CUDA_BYTES = 512 * MIB
 # Of a GPU: what is taken to be lost in the gaps between torch's blocks.
 _GAPS_SHARE = 0.05
-# Without a profile, a GPU is to have room for sequences of this length.
-ASSUMED_TOKENS = 2048
+# Unless the user or a profile tells, a GPU is to have room for sequences of this length.
+_ASSUMED_TOKENS = 2048
 # RAM and GPUs are sold as up to this much larger than the system finds them.
 _NOMINAL_RATIO = 1.1
 # Of a node's RAM: what a job is offered where the user sets no limit.
@@ -172,28 +172,29 @@ class Estimate:
         """The most that DeepSpeed holds on one GPU, without activations."""
         return sum(self.memory.gpu_parts.values()) if self.machine.on_gpu else 0
 
-    @cached_property
-    def measured_activation_bytes(self) -> int | None:
-        """What torch reserved beyond `gpu_bytes` in a profile on a GPU."""
-        observed, seen = self.job.layout.model.observed, self.job.profiled
-        if not (observed and seen and observed.peak_gpu_bytes):
-            return None
-        return max(0, observed.peak_gpu_bytes - sum(Memory(seen, on_gpu=True).gpu_parts.values()))
+    @property
+    def tokens(self) -> int:
+        """In one rank's micro-batch on a GPU."""
+        return self.job.known_tokens or max(1, self.job.count(MICRO, 1)) * _ASSUMED_TOKENS
 
     @property
-    def sequences(self) -> int:
-        """In a micro-batch."""
-        return max(1, self.job.count(MICRO, 1))
+    def has_measured_activations(self) -> bool:
+        observed = self.job.layout.model.observed
+        return bool(observed and observed.peak_gpu_bytes)
 
     @cached_property
     def activation_bytes(self) -> int:
-        measured = self.measured_activation_bytes
-        return activation_bytes(self.job, self.sequences * ASSUMED_TOKENS) if measured is None else measured
+        """After a profile on a GPU, they are all that torch reserved beyond `gpu_bytes`."""
+        observed, seen = self.job.layout.model.observed, self.job.profiled
+        if not (observed and seen and self.has_measured_activations):
+            return activation_bytes(self.job, self.tokens)
+        more_bytes = activation_bytes(self.job, self.job.known_tokens - seen.known_tokens) if seen.known_tokens else 0
+        return max(0, observed.peak_gpu_bytes - sum(Memory(seen, on_gpu=True).gpu_parts.values()) + more_bytes)
 
     @property
     def _usable_gpu_share(self) -> float:
         """What a profile measured includes the gaps."""
-        return 1 - _GAPS_SHARE * (self.measured_activation_bytes is None)
+        return 1 - _GAPS_SHARE * (not self.has_measured_activations)
 
     @property
     def gpu_needed_bytes(self) -> int:
@@ -232,11 +233,8 @@ class Estimate:
             return 0
         trained = sum(model.elements[name] for name in model.trainable)
         states = trained * (layout.master_bytes + (job.states - 1) * layout.moment_bytes)
-        # DeepSpeed alone copies the optimizer's swap files, with those of the gradients.
-        gradients = 0 if job.is_repaired else job.world_size * sum(layout.gradient_files)
-        # Below stage 3, the whole model is saved, and its frozen part a second time.
-        weights = model.parameters * (job.stage < 3) + (model.parameters - trained) * (job.stage > 1)
-        return states + gradients + weights * layout.element_bytes
+        # Stage 3 saves the 16-bit values of frozen parameters only.
+        return states + (model.parameters - trained * (job.stage == 3)) * layout.element_bytes
 
     @cached_property
     def traffic(self) -> tuple[Traffic, ...]:

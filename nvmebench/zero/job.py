@@ -101,6 +101,8 @@ class Job:
     ram_limit_bytes: int | None = None
     # The processes that each rank's data loader forks.
     loader_workers: int = 0
+    # In one rank's micro-batch, if the user has said so.
+    tokens: int | None = None
 
     def __post_init__(self) -> None:
         if self.model:
@@ -135,7 +137,17 @@ class Job:
         if seen is None:
             return None
         others, under_run = seen.ranks * (seen.nodes - 1), seen.least_ram_bytes is not None
-        return replace(self, config=seen.config, ranks=seen.ranks, other_ranks=others, under_run=under_run)
+        return replace(self, config=seen.config, ranks=seen.ranks, other_ranks=others, under_run=under_run, tokens=None)
+
+    def with_data(self, *, tokens: int | None, loader_workers: int) -> "Job":
+        if loader_workers and self.profiled:
+            raise InputError("A profile has measured the job's data loaders already. Leave out --loader-workers.")
+        return replace(self, tokens=tokens, loader_workers=loader_workers)
+
+    @property
+    def known_tokens(self) -> int:
+        """In one rank's micro-batch, by the user or a profile. 0 if neither tells."""
+        return self.tokens or (self.model.tokens if self.model else 0)
 
     def changed(self, changes: Mapping[str, Any]) -> "Job":
         editor = DictEditor(self.config)

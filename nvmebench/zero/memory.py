@@ -99,6 +99,7 @@ class Memory:
         parts["the launcher"] = _LAUNCHER_BYTES
         for each in self._in_ram:
             parts[each.part] += job.ranks * each.held_bytes
+        parts["activations"] = 0 if self.on_gpu else job.ranks * activation_bytes(job, job.known_tokens)
         parts[HEAP] = job.ranks * self._heap_bytes
         if job.loader_workers:
             parts[LOADERS] = self.rewritten_bytes + job.ranks * job.loader_workers * _LOADER_BYTES
@@ -129,6 +130,8 @@ def least_ram_bytes(job: Job, *, on_gpu: bool) -> int:
 def activation_bytes(job: Job, tokens: int) -> int:
     """Roughly what a decoder of the job's sizes keeps on the device for one micro-batch of so many tokens."""
     model, size = job.layout.model, job.layout.element_bytes
+    if not tokens:
+        return 0
     width = model.hidden_size
     vocabulary = max((max(shape) for shape in model.shapes.values() if len(shape) == 2 and width in shape), default=0)
     layers = max(1, sum(call.checkpointed for call in model.forward.walk()) if model.forward else 0)

@@ -62,6 +62,7 @@ def test_little_room_for_activations_leaves_the_verdict_open_and_checkpointing_m
     result = check_config(given, **options)
     assert result.will_run and "it may not fit the GPUs" in result.doubts
     assert not found(check_config(given, gradient_checkpointing=True, **options), "gpu-memory-unsure")
+    assert not found(check_config(given, tokens=256, **options), "gpu-memory-unsure")
     larger_batch = {**given, "train_micro_batch_size_per_gpu": 8}
     assert found(check_config(larger_batch, gradient_checkpointing=True, **options), "gpu-memory-unsure")
 
@@ -142,9 +143,7 @@ def test_the_placements_are_side_by_side_with_the_drives_speed():
     stock, ours = (rows[3, "on NVMe", "on the GPU", under_run] for under_run in (False, True))
     assert stock.io_seconds_per_step == pytest.approx(16 * parameters / GIB * (1 / 8 + 1 / 4), rel=0.01)
     assert stock.written_bytes_per_day == pytest.approx(86400 * GIB / (1 / 8 + 1 / 4), rel=0.01)
-    assert (stock.checkpoint_bytes, ours.checkpoint_bytes) == pytest.approx(
-        (16 * parameters, 12 * parameters), rel=0.01
-    )
+    assert stock.checkpoint_bytes == ours.checkpoint_bytes == 12 * parameters
     assert (stock.lacks, ours.lacks) == (("drive",), ())
     assert ours.io_seconds_per_step == result.estimates.io_seconds_per_step < 0.6 * stock.io_seconds_per_step
     assert rows[3, "on the GPU", "on the GPU", False].lacks == ("GPU",)

@@ -19,7 +19,7 @@ from nvmebench.units import GIB, counted, format_size
 from nvmebench.zero.aio import THREADS
 from nvmebench.zero.checks.findings import error, unless_unknown, warning
 from nvmebench.zero.checks.quantization import unless_quantized
-from nvmebench.zero.estimate import ASSUMED_TOKENS, RAM_TOLERANCE, Estimate, Machine
+from nvmebench.zero.estimate import RAM_TOLERANCE, Estimate, Machine
 from nvmebench.zero.fetching import Fetching
 from nvmebench.zero.fitting import (
     Remedy,
@@ -213,9 +213,9 @@ def _with_doubts(finding: Finding, job: Job, code: str) -> Finding:
 
 def activations_in_words(estimate: Estimate) -> str:
     size = format_size(estimate.activation_bytes)
-    if estimate.measured_activation_bytes is not None:
-        return f"the profiled job's took {size}"
-    return f"{counted(estimate.sequences, 'sequence')} of {ASSUMED_TOKENS:,} tokens would take about {size}"
+    if estimate.has_measured_activations:
+        return f"by the profile they take {size}"
+    return f"{estimate.tokens:,} tokens in a micro-batch (--tokens) would take about {size}"
 
 
 def gpu_findings_of(estimate: Estimate) -> Iterator[Finding]:

@@ -90,6 +90,8 @@ class Model:
     # What Hugging Face's Trainer fills "auto" from; 0 to take it from the shapes.
     stated_hidden_size: int = 0
     observed: Observed | None = None
+    # Those of one rank's largest micro-batch, if a profile saw it.
+    tokens: int = 0
     # Why `exact` is false, as a clause: "only its size was given".
     guessed_because: str = ""
     # Whether it is one of transformers' models, which sets up the weights in its own way.

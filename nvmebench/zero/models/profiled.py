@@ -46,6 +46,7 @@ class ProfiledModel:
             stated_hidden_size=self.hidden_size,
             from_transformers=bool(self.hidden_size),
             observed=observed,
+            tokens=self.tokens if self.hidden_size else 0,
             reentrant=self.reentrant_checkpointing,
         )
 
