@@ -132,6 +132,20 @@ def optimizer_types() -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 @cache
+def optimizer_arguments(name: str) -> tuple[str, ...]:
+    """What an optimizer class of DeepSpeed's or torch's takes besides the parameters. Empty if that is not known."""
+    own = re.fullmatch("(Fused|DeepSpeedCPU)(.+)", name)
+    package, file = "torch", f"optim/{name.lower()}.py"
+    if own:
+        kind = own[2].lower()
+        package, file = "deepspeed", f"ops/{kind}/{'fused' if own[1] == 'Fused' else 'cpu'}_{kind}.py"
+    for node in _classes(package, file).get(name, ()):
+        if isinstance(node, ast.FunctionDef) and node.name == "__init__" and not node.args.kwarg:
+            return tuple(argument.arg for argument in (*node.args.args[2:], *node.args.kwonlyargs))
+    return ()
+
+
+@cache
 def scheduler_parameters() -> dict[str, dict[str, bool]]:
     """For each of DeepSpeed's own schedulers, whether each of its parameters must be given."""
     found = {}

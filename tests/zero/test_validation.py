@@ -20,7 +20,7 @@ from tests.support.jobs import WIDTHS, needs_memlock, try_training, write_json, 
 ROOT = Path(__file__).parents[2]
 PLAIN = Launch(frameworks=("DeepSpeed",))
 # DeepSpeed's validator lets these through, and the job fails later.
-LATER = {"hpz-with-nvme", "path-missing", "path-list", "stage-not-3"}
+LATER = {"conflicting-features", "hpz-with-nvme", "path-missing", "path-list", "stage-not-3"}
 
 
 def errors(config):

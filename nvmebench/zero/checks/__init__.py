@@ -4,6 +4,7 @@ A new check goes into the module for what it judges, and its code into `findings
 
     values        keys and values that DeepSpeed refuses one by one
     combinations  values that it refuses together
+    features      features that pass its validation, and fail together in the engine
     offload       the `aio` block, and the paths of the offload blocks
     launchers     what depends on the framework and the ranks: "auto", and the batch sizes
     quantization  a model whose config asks for it
@@ -17,6 +18,7 @@ from nvmebench.config.editor import DictEditor, plain_copy
 from nvmebench.config.keys import make_changes
 from nvmebench.findings import Finding
 from nvmebench.zero.checks.combinations import combination_findings
+from nvmebench.zero.checks.features import feature_findings
 from nvmebench.zero.checks.launchers import batch_findings, framework_findings
 from nvmebench.zero.checks.offload import aio_findings, offload_findings
 from nvmebench.zero.checks.quantization import quantization_findings, unless_quantized
@@ -25,6 +27,11 @@ from nvmebench.zero.checks.values import block_findings, training_findings
 from nvmebench.zero.estimate import Machine
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job
+
+
+def conflict_findings(job: Job) -> list[Finding]:
+    """On the values that DeepSpeed takes one by one, and not together."""
+    return [*combination_findings(job), *feature_findings(job)]
 
 
 def config_findings(job: Job, text: DictEditor | None = None, nvme_path: str | None = None) -> list[Finding]:
@@ -40,7 +47,7 @@ def config_findings(job: Job, text: DictEditor | None = None, nvme_path: str | N
         *aio_findings(job, text),
         *block_findings(job),
         *training_findings(job, text),
-        *combination_findings(job),
+        *conflict_findings(job),
         *offload_findings(job, nvme_path),
         *batch_findings(job),
         *framework_findings(job),

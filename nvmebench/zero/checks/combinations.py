@@ -6,34 +6,33 @@ from contextlib import suppress
 from nvmebench.config.keys import name_of, parent_of
 from nvmebench.findings import Finding
 from nvmebench.zero.checks.findings import error, unless_unknown
-from nvmebench.zero.checks.values import HPZ, is_given
+from nvmebench.zero.checks.values import is_given
 from nvmebench.zero.job import Job, is_unresolved, number
-from nvmebench.zero.keys import (
-    HALVED_MASTERS,
-    LEGACY_KEYS,
-    OPTIMIZER,
-    PARAM,
-    REFLOW,
-    STAGE,
-    ZERO,
-)
-from nvmebench.zero.schema import (
-    accepted_keys,
-)
+from nvmebench.zero.keys import HALVED_MASTERS, HPZ, LEGACY_KEYS, OPTIMIZER, PARAM, REFLOW, STAGE, ZERO
+from nvmebench.zero.schema import accepted_keys, in_runtime
 
 _OLD_GATHER, _GATHER = "stage3_gather_fp16_weights_on_model_save", "gather_16bit_weights_on_model_save"
-_STATES = "bf16.bf16_optimizer_states"
+_REDUCTION = "gradient_allreduce_op"
+STATES, ZENFLOW = "bf16.bf16_optimizer_states", f"{ZERO}.zenflow"
+# The spellings that DeepSpeed takes for a type, each also with "torch." before it.
+_DTYPES = {"fp16": ("float16", "half"), "bf16": ("bfloat16",), "fp32": ("float32", "float")}
 
 
-def _is_on(job: Job, key: str) -> bool:
+def is_on(job: Job, key: str) -> bool:
     """For the switches that only some releases know."""
     return job.switch(key) and name_of(key) in accepted_keys(parent_of(key))
 
 
-def _fraction(job: Job, key: str, default: float) -> float:
+def fraction(job: Job, key: str, default: float) -> float:
     with suppress(TypeError, ValueError, OverflowError):
         return float(job.get(key))
     return default
+
+
+def dtype_at(job: Job, key: str) -> str | None:
+    """One of "fp16", "bf16" and "fp32", or None for anything else."""
+    given = str(job.get(key)).removeprefix("torch.")
+    return next((name for name, others in _DTYPES.items() if given in (name, *others)), None)
 
 
 def precision_of(job: Job) -> str | None:
@@ -59,48 +58,54 @@ def _deprecated(job: Job) -> Iterator[Finding]:
 def _precision(job: Job) -> Iterator[tuple[str, str, str]]:
     if job.switch("fp16.enabled") and job.switch("bf16.enabled"):
         yield "fp16.enabled", "DeepSpeed refuses fp16 and bf16 together.", "Write false, to keep bf16."
-    if _is_on(job, _STATES) and not job.switch(HALVED_MASTERS[1]) and not job.is_unknown(HALVED_MASTERS[1]):
-        yield _STATES, f"This needs {name_of(HALVED_MASTERS[1])}.", "Write false, or turn that on too."
-    is_dynamic = _fraction(job, "fp16.loss_scale", 0) == 0 and not job.is_unknown("fp16.loss_scale")
-    for key in ("loss_scale_window", "min_loss_scale") if is_dynamic and _is_on(job, "fp16.enabled") else ():
-        if _fraction(job, f"fp16.{key}", 1) <= 0:
+    if is_on(job, STATES) and not job.switch(HALVED_MASTERS[1]) and not job.is_unknown(HALVED_MASTERS[1]):
+        yield STATES, f"This needs {name_of(HALVED_MASTERS[1])}.", "Write false, or turn that on too."
+    is_dynamic = fraction(job, "fp16.loss_scale", 0) == 0 and not job.is_unknown("fp16.loss_scale")
+    for key in ("loss_scale_window", "min_loss_scale") if is_dynamic and is_on(job, "fp16.enabled") else ():
+        if fraction(job, f"fp16.{key}", 1) <= 0:
             fix = f"DeepSpeed's default is {accepted_keys('fp16')[key].default}."
             yield f"fp16.{key}", "With a dynamic loss scale, this must be above 0.", fix
 
 
 def _by_stage(job: Job) -> Iterator[tuple[str, str, str]]:
-    if job.stage != 3 and 0 <= _fraction(job, f"{OPTIMIZER}.ratio", 1) < 1:
+    if job.stage != 3 and 0 <= fraction(job, f"{OPTIMIZER}.ratio", 1) < 1:
         yield f"{OPTIMIZER}.ratio", "Only stage 3 offloads a part of the optimizer.", "Write 1.0."
     norm = f"{ZERO}.compute_grad_norm"
     if job.stage in (0, 3) and not job.switch(norm, default=True) and name_of(norm) in accepted_keys(ZERO):
         yield norm, "Only stages 1 and 2 can do without the gradients' norm.", "Write true."
     for key in HALVED_MASTERS:
-        if job.stage == 0 and _is_on(job, key):
+        if job.stage == 0 and is_on(job, key):
             yield key, "16-bit master weights need stage 1, 2 or 3.", "Write false."
-    if (
-        job.stage == 3
-        and job.switch(f"{ZERO}.reduce_scatter", default=True)
-        and not job.is_unknown(f"{ZERO}.reduce_scatter")
-    ):
-        seen = "Stage 3 refuses to scale gradients before they are reduced, while reduce_scatter is on."
+    is_summed = job.get(_REDUCTION) == "sum" and in_runtime("config.py", _REDUCTION)
+    if is_summed and (job.stage == 3 or isinstance(job.get(ZENFLOW), dict)):
+        yield _REDUCTION, "Neither stage 3 nor ZenFlow can sum the gradients.", "Remove it."
+    scatters = job.switch(f"{ZERO}.reduce_scatter", default=True) and not job.is_unknown(f"{ZERO}.reduce_scatter")
+    if scatters and (job.stage == 3 or (job.stage == 2 and not is_summed)):
+        seen = f"Stage {job.stage} refuses to scale gradients before they are reduced, while reduce_scatter is on."
         if job.get("prescale_gradients") and not is_unresolved(job.get("prescale_gradients")):
             yield "prescale_gradients", seen, "Write false."
-        if _fraction(job, "gradient_predivide_factor", 1) != 1:
+        if fraction(job, "gradient_predivide_factor", 1) != 1:
             yield "gradient_predivide_factor", seen, "Write 1.0."
 
 
 def _reflow(job: Job) -> Iterator[tuple[str, str, str]]:
     if not job.uses_reflow or not accepted_keys(REFLOW):
         return
-    is_halved = any(_is_on(job, key) for key in HALVED_MASTERS)
+    is_halved = any(is_on(job, key) for key in HALVED_MASTERS)
+    kind, accumulated = job.get("optimizer.type"), dtype_at(job, "data_types.grad_accum_dtype")
     needs = {
         "stage 3": job.stage == 3,
         "an offloaded optimizer": job.offloads(OPTIMIZER) or job.may_swap(OPTIMIZER),
-        "a ratio of 1.0": _fraction(job, f"{OPTIMIZER}.ratio", 1) == 1,
-        "no zenflow": not isinstance(job.get(f"{ZERO}.zenflow"), dict),
+        "a ratio of 1.0": fraction(job, f"{OPTIMIZER}.ratio", 1) == 1,
+        "no zenflow": not isinstance(job.get(ZENFLOW), dict),
         "no super_offload": not job.switch(f"{OPTIMIZER}.super_offload"),
         "fp16 or bf16": job.element_bytes == 2 or (job.get("fp16"), job.get("bf16")) == (None, None),
         "32-bit master weights": not is_halved,
+        "32-bit states": job.switch("optimizer.params.fp32_optimizer_states", default=True),
+        "Adam, AdamW or Lion": is_unresolved(kind) or str(kind or "adam").lower() in ("adam", "adamw", "lion"),
+        "no torch_autocast": not job.switch("torch_autocast.enabled"),
+        "no other grad_accum_dtype than the job's precision": accumulated in (None, precision_of(job) or accumulated),
+        "no deepcompile": not job.switch("compile.deepcompile"),
     }
     if unmet := [need for need, is_met in needs.items() if not is_met]:
         yield REFLOW, f"Reflow needs {' and '.join(unmet)}.", "Remove it, or change that."
