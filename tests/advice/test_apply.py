@@ -77,7 +77,7 @@ def test_dry_run_and_output_leave_the_config_alone():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "latin-1"])
 def test_the_encoding_survives(encoding):
     mark = "" if encoding == "latin-1" else "\ufeff"
-    before = mark + '{\r\n  "note": "größer", // é\r\n  "train_batch_size": 8\r\n}'
+    before = mark + '{\r\n  "note": "größer", // é\r\n  "train_micro_batch_size_per_gpu": 8\r\n}'
     Path("c.json").write_bytes(before.encode(encoding))
     said = " ".join(map(str, apply_settings(best(), Path("c.json")).findings))
     assert Path("c.json").read_bytes().startswith(before[:-3].encode(encoding))
@@ -390,3 +390,36 @@ def test_of_racing_edits_each_is_either_saved_or_refused():
     for thread in threads:
         thread.join()
     assert sorted(config.read_text().split()[1:]) == sorted(saved) != []
+
+
+@pytest.mark.parametrize(
+    ("config", "offload", "named"),
+    [
+        (zero3(".", None, {"device": "cpu", "super_offload": True}), "optimizer", "SuperOffload never swaps"),
+        (
+            zero3(".", None, {"device": "cpu"}, bf16={"enabled": True, "bf16_master_weights_and_grads": True}),
+            "optimizer",
+            "16-bit master weights",
+        ),
+        (zero3(".", None, {"device": "cpu"}, {"zenflow": {}}), "optimizer", "ZenFlow never swaps"),
+        (zero3(".", {"device": "cpu"}, None, {"zero_hpz_partition_size": 2}), "param", "hpZ"),
+    ],
+)
+def test_an_edit_that_would_make_the_job_fail_is_refused_even_with_force(config, offload, named):
+    for options in ({}, {"fresh": True, "force": True}):
+        with pytest.raises(InputError, match=named):
+            apply(config, offload=offload, nvme_path=".", **options)
+        assert json.loads(Path("c.json").read_text()) == config
+
+
+def test_an_edit_that_run_would_stop_is_refused_and_is_written_for_deepspeed_alone():
+    config = zero3(".", None, {"device": "cpu", "ratio": 0.5})
+    options = {"offload": "optimizer", "fresh": True, "deepspeed_version": "0.19.9"}
+    with pytest.raises(InputError, match="`nvmebench run` cannot save"):
+        apply(config, **options)
+    assert apply(config, stock=True, **options)[0]["zero_optimization"]["offload_optimizer"]["device"] == "nvme"
+
+
+def test_a_conflict_that_the_config_had_before_is_reported_and_does_not_stop_the_edit():
+    after, said = apply(zero3(".", optimizer={"super_offload": True}), fresh=True)
+    assert after["aio"]["queue_depth"] == 32 and "SuperOffload never swaps" in said

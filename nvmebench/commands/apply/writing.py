@@ -21,11 +21,11 @@ from nvmebench.config.keys import key_path, make_changes
 from nvmebench.config.placeholders import AssignedLater
 from nvmebench.drive.best import UNLIKE_A_JOB, Best
 from nvmebench.errors import InputError, NvmebenchError
-from nvmebench.findings import Finding
+from nvmebench.findings import Finding, errors_in
 from nvmebench.host.drives import describe_drive
 from nvmebench.runtime.environment import RAM
 from nvmebench.units import format_size
-from nvmebench.zero.checks import job_findings
+from nvmebench.zero.checks import conflict_findings, job_findings
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job, is_unresolved
 from nvmebench.zero.keys import LEGACY_KEYS, OPTIMIZER, PARAM, STAGE, ZERO
@@ -138,6 +138,14 @@ def _refuse_unrunnable(after: Job, change: Change) -> None:
         )
 
 
+def _refuse_new_conflicts(before: Job, after: Job) -> None:
+    """What was wrong already is only reported, since the edit does not make it worse."""
+    known = {finding.key for finding in errors_in(conflict_findings(before))}
+    if new := [finding for finding in errors_in(conflict_findings(after)) if finding.key not in known]:
+        reasons = "".join(f"\n  {finding.key}: {finding}" for finding in new)
+        raise InputError(f"After the edit, the job would fail. The config is unchanged.{reasons}")
+
+
 def _on_measured_drive(path: str, best: Best) -> bool:
     if not best.nvme_path or is_unresolved(path) or "\0" in path or misread_path(path):
         return True
@@ -217,6 +225,7 @@ def write_result(
         candidates = from_optimize(best, job)
     _refuse_placeholders(job, candidates, options)
     findings = _check_offload(job) if offload else []
+    _refuse_new_conflicts(before, offloaded)
     if not isinstance(best, JobBest) and not options.force:
         # No other `aio` values can make up for what --offload or --stock puts at risk.
         _pass_gate(gate, offloaded.changed({"aio": before.get("aio")}), force=False)
@@ -228,6 +237,7 @@ def write_result(
     after = replace(before, config=editor.data)
     findings += _pass_gate(gate, after, force=options.force)
     make_changes(editor, gate.mark_changes(after))
+    _refuse_new_conflicts(before, replace(before, config=editor.data))
     left = job_findings(after, text=editor)
     gain = describe_gain(best, gate, after, list(change.env), sorted(faults - _faulty_aio_keys(left)))
     return Applied(after, change, gate, [*findings, *_findings_afterwards(after, left, best)], gain)
