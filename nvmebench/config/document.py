@@ -46,7 +46,7 @@ class Origin:
     strips_tabs: bool = False
     # In a shell's '...'.
     single_quoted: bool = False
-    # Whether a shell script's variables count with the values that it gives them, and not as placeholders.
+    # Whether a script's variables count with the values that it gives them, and not as placeholders.
     fills_variables: bool = False
     # Fills in those variables, in a heredoc of such a script.
     expand: Callable[[str], str] | None = None

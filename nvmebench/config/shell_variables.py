@@ -37,9 +37,7 @@ class Assignment:
 @dataclass
 class Expanded:
     text: str = ""
-    # The variables that were replaced, with their values.
-    values: dict[str, str] = field(default_factory=dict)
-    # Those that the script takes from its caller, each with whether its default was used and not this environment.
+    # The variables in it that the script takes from its caller, each with whether its default was used.
     from_caller: dict[str, bool] = field(default_factory=dict)
 
 
@@ -91,7 +89,6 @@ class Variables:
             value = self._value_of(use, takes_arguments=takes_arguments)
             if value is None:
                 return use[0]
-            result.values[use["bare"] or use["name"]] = value.text
             result.from_caller |= value.from_caller
             return value.text
 

@@ -191,6 +191,9 @@ def test_check_judges_each_file_as_its_launcher_does(drive):
     ignored = {"accelerate-inline": f"{head}  zero_optimization: {{stage: 3, offload_param: {{device: cpu}}}}"}
     for name, text in (working | refused | ignored).items():
         Path(f"{name}.yaml").write_text(text)
+    for encoding, outcome in (("utf-8-sig", working), ("utf-16", refused), ("latin-1", refused)):
+        outcome[f"accelerate-{encoding}"] = f"# größe\n{working['accelerate-flat']}"
+        Path(f"accelerate-{encoding}.yaml").write_text(outcome[f"accelerate-{encoding}"], encoding=encoding)
     real = result_of(cli.python(FRAMEWORKS / "read_as_launchers_do.py", *Path().glob("*.yaml")))
 
     assert {name.removesuffix(".yaml") for name in real if "error" in real[name]} == set(refused), real

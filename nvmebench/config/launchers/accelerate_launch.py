@@ -18,6 +18,7 @@ from nvmebench.config.launchers.found import (
     mapping_at,
     typed,
 )
+from nvmebench.files import TextFile
 from nvmebench.findings import Finding, Severity
 
 BLOCK, CONFIG_FILE, PRECISION, OWN_FILE = "deepspeed_config", "deepspeed_config_file", "mixed_precision", "config_file"
@@ -110,6 +111,14 @@ def _file_findings(document: Document, flags: Mapping[str, str]) -> Iterator[Fin
     if member and document.text[member.value_start : member.end].lower() == "no" and not is_replaced:
         seen = f"accelerate reads `{PRECISION}: no` as false, and crashes on it."
         yield _error(seen, "Write 'no' in quotes.", "accelerate-unquoted-no")
+
+
+def encoding_findings(file: TextFile) -> Iterator[Finding]:
+    """Its YAML parser skips a byte-order mark, and its JSON parser does not."""
+    is_utf8 = file.encoding == "utf-8" and not re.search("[\udc80-\udcff]", file.text)
+    if not is_utf8 or (file.mark and file.path.suffix == ".json"):
+        fix = "Save it as UTF-8 without a byte-order mark."
+        yield _error(f"accelerate cannot read {file.path} in its encoding.", fix, "file-encoding")
 
 
 def _value_findings(settings: Mapping[str, Any], values: _Values) -> Iterator[Finding]:

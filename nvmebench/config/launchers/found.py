@@ -3,7 +3,7 @@
 import base64
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -95,6 +95,19 @@ class Written:
     def data(self) -> dict[str, Any]:
         data: dict[str, Any] = lookup(self.document.data, self.prefix)
         return data
+
+    @property
+    def variables(self) -> dict[KeyPath, str]:
+        """Where `data` has the value of one of the script's variables, with the script's spelling."""
+
+        def filled(unfilled: Any, value: Any, path: KeyPath) -> Iterator[tuple[KeyPath, str]]:
+            if isinstance(unfilled, dict) and isinstance(value, dict):
+                for key in (key for key in unfilled if key in value):
+                    yield from filled(unfilled[key], value[key], (*path, key))
+            elif isinstance(unfilled, Placeholder | list) and unfilled != value and not is_unknown(value):
+                yield path, str(unfilled)
+
+        return dict(filled(lookup(self.document.unfilled, self.prefix), self.data, ()))
 
 
 @dataclass(frozen=True)

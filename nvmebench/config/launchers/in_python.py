@@ -28,8 +28,8 @@ from nvmebench.config.launchers.found import (
 )
 from nvmebench.config.launchers.lookalikes import other_class
 from nvmebench.config.placeholders import Placeholder
+from nvmebench.config.python_flow import Flow, trace
 from nvmebench.config.python_script import (
-    Flow,
     Module,
     callee,
     dict_document,
@@ -37,7 +37,6 @@ from nvmebench.config.python_script import (
     is_literal,
     nested_literal,
     string_of,
-    trace,
     value_of,
     with_changes,
 )

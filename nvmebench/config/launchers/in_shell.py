@@ -54,7 +54,6 @@ _MODEL_PARALLEL = (
     *("tensor_model_parallel_size", "pipeline_model_parallel_size"),
     *("ds_sequence_parallel_size", "context_parallel_size"),
 )
-_FROM_SCRIPT = "job-from-launcher"
 _MENTIONS_CONFIG = re.compile(rf"{ZERO}|train_(micro_)?batch_size|\baio\b|deepspeed|distributed_type", re.IGNORECASE)
 # Beside --deepspeed_config, --deepspeed is only a switch. The Trainer's own config wins over accelerate's.
 _CONFIG_FLAGS = (BLOCK, trainers.KEY, CONFIG_FILE, "ds_config")
@@ -266,26 +265,18 @@ def _in_directory(script: Script, candidate: FoundConfig) -> FoundConfig:
     return replace(candidate, content=replace(candidate.content, directory=directory))
 
 
-def _with_variables(script: Script, candidate: FoundConfig) -> FoundConfig:
-    """Says which of the script's variables were used, so that the user can object."""
-    if not script.variables:
+def _with_assumptions(script: Script, candidate: FoundConfig) -> FoundConfig:
+    """Says what was taken for the variables that the script has from its caller, so that the user can object."""
+    content = candidate.content
+    text = content.document.text if isinstance(content, Written) and content.document.origin.shell_expands else ""
+    from_caller = script.variables.expand(f"{text} {script.flag_values()}").from_caller if script.variables else {}
+    if not from_caller:
         return candidate
-    content, path, notes = candidate.content, script.origin.path, []
-    is_expanded = isinstance(content, Written) and content.document.origin.shell_expands
-    text = content.document.text if isinstance(content, Written) and is_expanded else ""
-    values = script.variables.expand(text).values
-    if values:
-        seen = f"{path} fills in its config with {', '.join(f'{name}={value!r}' for name, value in values.items())}."
-        notes.append(Finding("note", "variables", seen, "Change such a value where it is set.", code=_FROM_SCRIPT))
-    if from_caller := script.variables.expand(f"{text} {script.flag_values()}").from_caller:
-        each = (
-            f"${name} {'has its default' if is_default else 'is as it is here'}"
-            for name, is_default in from_caller.items()
-        )
-        seen = f"{path} takes variables from its caller. It is assumed that {', '.join(each)}."
-        fix = "To check other values, export those variables as you do for the job."
-        notes.append(Finding("note", ASSUMED, seen, fix, code=_FROM_SCRIPT))
-    return replace(candidate, launch=replace(candidate.launch, findings=(*candidate.launch.findings, *notes)))
+    said = {True: "has its default", False: "is as in this environment"}
+    seen = f"It is assumed that {' and that '.join(f'${name} {said[how]}' for name, how in from_caller.items())}."
+    fix = f"To check {script.origin.path} with other values, export those variables as you do for the job."
+    note = Finding("note", ASSUMED, seen, fix, code="job-from-launcher")
+    return replace(candidate, launch=replace(candidate.launch, findings=(*candidate.launch.findings, note)))
 
 
 def configs_in_shell(text: str, origin: Origin) -> list[FoundConfig]:
@@ -296,4 +287,4 @@ def configs_in_shell(text: str, origin: Origin) -> list[FoundConfig]:
     own, values = _accelerate_flags(script)
     launch, found = _with_accelerate(script, _launch_of(script), own, values), _candidates(script, own, values)
     found = [replace(each, launch=each.launch.within(launch)) for each in found]
-    return [_with_variables(script, _in_directory(script, each)) for each in found]
+    return [_with_assumptions(script, _in_directory(script, each)) for each in found]

@@ -22,8 +22,9 @@ from nvmebench.config.document import (
 from nvmebench.config.editor import Editor, plain_copy
 from nvmebench.config.keys import key_path
 from nvmebench.config.launchers.accelerate import is_accelerate_file
-from nvmebench.config.launchers.accelerate_launch import launch_findings
+from nvmebench.config.launchers.accelerate_launch import BLOCK, encoding_findings, launch_findings
 from nvmebench.config.launchers.found import (
+    IDENTIFYING_KEYS,
     LAUNCHER,
     ZERO,
     FoundConfig,
@@ -34,7 +35,6 @@ from nvmebench.config.launchers.found import (
     Written,
     is_deepspeed_config,
     is_result,
-    is_unknown,
 )
 from nvmebench.config.launchers.in_data import configs_in_data
 from nvmebench.config.launchers.in_python import configs_in_python
@@ -89,11 +89,9 @@ class Config:
 
     def overwrites_variable(self, repair: Change | None) -> bool:
         """Whether the repair would write a value where the script has one of its variables."""
-        if not repair or not isinstance(self.content, Written):
-            return False
-        unfilled = lookup(self.content.document.unfilled, self.content.prefix)
-        paths = map(key_path, repair.changes)
-        return any(is_unknown(lookup(unfilled, path[: n + 1])) for path in paths for n in range(len(path)))
+        variables = self.content.variables if isinstance(self.content, Written) else {}
+        written = [key_path(key) for key in repair.changes] if repair else []
+        return any(variable[: len(path)] == path for variable in variables for path in written)
 
     def notes(self, data: Mapping[str, Any]) -> list[Finding]:
         """About the file and its launcher. `data` is the config, which may have been edited."""
@@ -101,7 +99,20 @@ class Config:
         if self.named_by:
             seen = f"{self.named_by[0]} points at {self.file.path}, so that is the config."
             notes.append(Finding("note", "file", seen, code="config-followed"))
+        notes += self._variable_notes(data)
         return [*notes, *self.launch.findings, *self.launch.rules(data), *self._loader_findings()]
+
+    def _variable_notes(self, data: Mapping[str, Any]) -> Iterator[Finding]:
+        """Text under other keys may be a secret, as a monitor's API key is."""
+        variables = self.content.variables if isinstance(self.content, Written) else {}
+        shown = [
+            f"{path[-1]} is {lookup(data, path)!r} from {spelled}"
+            for path, spelled in variables.items()
+            if path[0] in IDENTIFYING_KEYS or not isinstance(lookup(data, path), str)
+        ]
+        if shown:
+            seen = f"By the script's own variables, {', '.join(shown)}."
+            yield Finding("note", "variables", seen, "Change those where they are set.", code="job-from-launcher")
 
     def _loader_findings(self) -> Iterator[Finding]:
         if not isinstance(self.content, Written):
@@ -310,7 +321,7 @@ def _with_accelerate_file(launch: Launch, script: Path) -> Launch:
             file = read_text(_follow(pointer, script, 1, _launch_directories(script))[0])
             syntax = syntax_of(file.text, file.path.suffix.lower())
             document = parse_fragment(file.text, Origin(file.path, placeholders=True), syntax)
-            findings = (*launch.findings, *launch_findings(document, pointer.flags))
+            findings = (*launch.findings, *launch_findings(document, pointer.flags), *encoding_findings(file))
             return replace(launch, findings=tuple(dict.fromkeys(findings)))
     return launch
 
@@ -327,7 +338,7 @@ def _split_choice(path: Path) -> tuple[Path, str | None]:
 
 
 def open_config(path: Path, *, fills_variables: bool = False) -> Config:
-    """With `fills_variables`, a shell script's variables have the values that it gives them. That is for judging a job.
+    """With `fills_variables`, a script's variables have the values that it gives them. That is for judging a job.
 
     For editing they stay placeholders, since the script may be run with other values too.
     """
@@ -343,6 +354,8 @@ def open_config(path: Path, *, fills_variables: bool = False) -> Config:
         candidate = _choose(path, candidates, choice)
         launch = candidate.launch.within(launch) if named_by else candidate.launch
         content = candidate.content
+        if candidate.launch.name == "accelerate" and candidate.name == BLOCK:
+            launch = replace(launch, findings=(*launch.findings, *encoding_findings(file)))
         if isinstance(content, Unreadable):
             raise InputError(content.message)
         if not isinstance(content, Pointer):

@@ -1,4 +1,4 @@
-"""`check` judges a shell script with the values that bash gives its variables, and nothing writes over them."""
+"""`check` judges a script with the values that it gives its variables, and nothing writes over them."""
 
 import json
 import subprocess
@@ -75,6 +75,22 @@ def test_a_variable_that_only_a_run_would_tell_stays_unknown(before, after):
     assert read_job(script(before, after=after), fills_variables=True).is_unknown(STAGE)
 
 
+@pytest.mark.parametrize(
+    ("before", "is_known"),
+    [
+        ("STAGE = 1 + 1", True),
+        ("STAGE = 2\nif big:\n    STAGE = 3", False),
+        ("from settings import *\nif big:\n    STAGE = 2", False),
+        ("STAGE = 2\nSTAGE += 1", False),
+        ("STAGE = 2\nexec(open('overrides.py').read())", False),
+        ("STAGE = int(sys.argv[1])", False),
+    ],
+)
+def test_a_python_name_that_is_always_assigned_once_has_its_value(before, is_known):
+    Path("t.py").write_text(f"{before}\nconfig = dict(zero_optimization=dict(stage=STAGE))\n")
+    assert read_job(Path("t.py"), fills_variables=True).get(STAGE) == (2 if is_known else "STAGE")
+
+
 def test_flags_get_the_defaults_too(monkeypatch):
     write_json("mine.json", {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 1}})
     Path("j.sh").write_text("N=${N:-4}\ndeepspeed --num_gpus $N t.py --deepspeed ${C:-mine.json}\n")
@@ -82,7 +98,7 @@ def test_flags_get_the_defaults_too(monkeypatch):
     monkeypatch.setenv("N", "6")
     job = read_job(Path("j.sh"), fills_variables=True)
     assert (job.stage, job.launcher.ranks) == (1, 6)
-    assert "$N is as it is here, $C has its default" in str(job.launcher.findings[0])
+    assert "$N is as in this environment and that $C has its default" in str(job.launcher.findings[0])
 
 
 def test_measuring_uses_a_scripts_assignments_and_refuses_its_defaults():
@@ -107,7 +123,7 @@ def test_check_finds_the_error_in_the_job_as_it_runs_and_says_what_it_assumed():
     result = check_config(script("Z=3\nN=1", offloading('"buffer_count": $N')), model="125M")
     assert "optimizer-buffer-count" in [finding.code for finding in result.findings if finding.severity == "error"]
     notes = " ".join(str(finding) for finding in result.findings if finding.severity == "note")
-    assert "Z='3', SWAP='.', N='1'" in notes and "assumed that $SWAP has its default" in notes
+    assert "stage is 3 from $Z" in notes and "assumed that $SWAP has its default" in notes
 
 
 @pytest.mark.parametrize(("count", "is_repaired"), [("$N", False), ("1", True)])
