@@ -14,7 +14,7 @@ from nvmebench.zero.keys import OPTIMIZER, PARAM, REFLOW, RUN_MARK, STAGE
 
 _HEADINGS = (
     *("Stage", "Optimizer", "Parameters", "Launch", "RAM", "GPU", "Swap", "Checkpoint"),
-    *("I/O a step", "Wear a day", "Fits"),
+    *("Written", "I/O time", "Wear a day", "Fits"),
 )
 
 
@@ -42,7 +42,8 @@ class PlacementEstimate:
     is_tight: bool
 
     def cells(self) -> list[str]:
-        sizes = (self.peak_ram_bytes, self.peak_gpu_bytes, self.disk_bytes, self.checkpoint_bytes)
+        sizes: tuple[int, ...] = (self.peak_ram_bytes, self.peak_gpu_bytes, self.disk_bytes, self.checkpoint_bytes)
+        sizes += (self.written_bytes_per_step,)
         seconds, per_day = self.io_seconds_per_step, self.written_bytes_per_day
         return [
             str(self.stage),
@@ -67,7 +68,7 @@ class Comparison:
         rows = [_HEADINGS, *(each.cells() for each in (*self.on_this_hardware, *self.with_more.values()) if each)]
         columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
         body, count = aligned(list(zip(*columns, strict=True))), 1 + len(self.on_this_hardware)
-        lines, others = ["Placements side by side, for each node and each GPU:", *body[:count]], iter(body[count:])
+        lines, others = ["Placements side by side, for one node, one GPU without its activations, and one step:", *body[:count]], iter(body[count:])
         for phrase, chosen in self.with_more.items():
             lines += [f"{phrase}:", next(others)] if chosen else [f"{phrase}, nothing fits."]
         if self.ram_bytes_without_nvme:
