@@ -1,5 +1,6 @@
-"""`optimize --stock` on the real Trainer, against the config of Hugging Face's guide. Takes about 80 minutes.
+"""`optimize --stock` on the real Trainer, against the config of Hugging Face's guide. Takes about two hours.
 
+The parts `stage2` and `stage2-ranks` tune that guide's ZeRO-2 config under the `deepspeed` launcher, without `--stock`.
 Each result is applied, and measured again by a script that shares no code with nvmebench.
 """
 
@@ -12,20 +13,21 @@ import tempfile
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
-from benchmarks.common import nvmebench
+from benchmarks.common import NVMEBENCH, nvmebench, timed
 from nvmebench import check_config
 from nvmebench.findings import errors_in
 from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
 from nvmebench.search.stats import paired_gain
-from nvmebench.units import GIB, MIB
+from nvmebench.units import GIB, MIB, counted
 from nvmebench.zero.fitting import buffer_changes
 from nvmebench.zero.job import Job
 from nvmebench.zero.memory import least_ram_bytes
 from nvmebench.zero.models.reading import read_model
-from tests.support.jobs import write_json
+from tests.support.jobs import free_port, write_json
+from tests.support.pretrained import save_llama
 from tests.support.real_jobs import SCRIPT, Real, launcher_variables, run_job
 
 _KEYS = (
@@ -49,6 +51,9 @@ PAIRS, RANDOM_CONFIGS, FINALISTS = 5, 40, 2
 # The leaders lie close together, so they get more rounds and more steps.
 FINAL_ROUNDS, FINAL_STEPS = 10, 14
 INFERENCE_LAYERS = 32
+# The width and the layers of a Llama of 61M parameters.
+STAGE_2_SIZE = (768, 10)
+STAGE_2_RANKS = {"stage2": 1, "stage2-ranks": 2}
 # A process without any model, by `check`.
 PROCESS_BYTES = 560 * MIB
 Side = tuple[Path, dict[str, str]]
@@ -78,15 +83,18 @@ class Case:
         shutil.rmtree(self.folder / "zero_stage_3", ignore_errors=True)
         return real
 
-    def optimize(self, side: Side, *flags: object) -> tuple[Side, str]:
+    def launcher(self) -> list[object]:
         variables = (f"{name}={value}" for name, value in {**launcher_variables(1), "RANK": 0, "LOCAL_RANK": 0}.items())
-        job = ("--", "env", *variables, sys.executable, SCRIPT, side[0], self.model, *self.flags)
-        seconds, best = nvmebench(self.folder, "optimize", "--stock", *flags, *job, env=side[1])
+        return ["env", *variables, sys.executable]
+
+    def optimize(self, side: Side, *flags: object, stock: bool = True) -> tuple[Side, str]:
+        job = ("--", *self.launcher(), SCRIPT, side[0], self.model, *self.flags)
+        seconds, best = nvmebench(self.folder, "optimize", *["--stock"] * stock, *flags, *job, env=side[1])
         output = Path(best["run"]).with_suffix(".json").name
         nvmebench(self.folder, "apply", best["run"], side[0], "--fresh", "--output", output)
         zero = json.loads((self.folder / output).read_text())["zero_optimization"]
         said = "{ratio:.2f}× ({low:.2f}–{high:.2f})".format(**best["gain"]) if best["gain"] else "no challenger"
-        device = zero.get("offload_optimizer", zero["offload_param"])["device"]
+        device = (zero.get("offload_optimizer") or zero["offload_param"])["device"]
         print(f"  changes: {best['changes']} {best['env']}", file=sys.stderr)
         row = f"`{best['verdict']}`, {said} | {best['launches']} | {seconds:.0f} s | {device}"
         return (self.folder / output, best["env"]), row
@@ -104,6 +112,22 @@ class Case:
             f"{gain.ratio:.2f}× ({gain.low:.2f}–{gain.high:.2f}) of {step:.2f} s | {peak:.2f} of {peaks[0]:.2f} GiB"
             for gain, peak in zip(gains, peaks[1:], strict=True)
         ]
+
+
+@dataclass(frozen=True)
+class LauncherCase(Case):
+    """Under the `deepspeed` launcher. A side with variables starts under `nvmebench run`, as advised."""
+
+    ranks: int
+
+    def launcher(self) -> list[object]:
+        return ["deepspeed", f"--num_accelerators={self.ranks}", f"--master_port={free_port()}", "--no_local_rank"]
+
+    def run(self, side: Side) -> Real:
+        prefix = [*NVMEBENCH, "run", "--"] if side[1] else []
+        timed(*prefix, *self.launcher(), SCRIPT, side[0], self.model, *self.flags, cwd=self.folder, env=side[1])
+        results = [json.loads((self.folder / f"result{rank}.json").read_text()) for rank in range(self.ranks)]
+        return Real(peak=sum(each["peak"] for each in results), seconds=fmean(each["seconds"] for each in results))
 
 
 def random_side(case: Case, guide: Path, draws: random.Random, number: int) -> Side | None:
@@ -180,10 +204,20 @@ def inference(folder: Path) -> None:
     print(f"| gpt_neox, inference | {limit / GIB:.2f}G | {said} | {case.compare(guide, side)[0]} |", flush=True)
 
 
+def stage_2(folder: Path, flags: tuple[str, ...], ranks: int) -> None:
+    model = save_llama(folder / "llama", *STAGE_2_SIZE) / "config.json"
+    case = LauncherCase(folder, model, (*flags, "--pretrained"), ranks)
+    zero = {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": True}, "overlap_comm": True}
+    zero |= dict.fromkeys(("allgather_bucket_size", "reduce_bucket_size"), 2 * 10**8)
+    guide: Side = (write_json(folder / "guide.json", guide_config(folder) | {"zero_optimization": zero}), {})
+    side, said = case.optimize(guide, stock=False)
+    print(f"| llama, stage 2, {counted(ranks, 'rank')} | none | {said} | {case.compare(guide, side)[0]} |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory", type=Path, help="a directory on the drive to measure")
-    parser.add_argument("parts", nargs="*", default=[*MODELS, "inference", "small"])
+    parser.add_argument("parts", nargs="*", default=[*MODELS, "inference", "small", *STAGE_2_RANKS])
     parser.add_argument("--tokens", default="32", help="in a training step; a CPU that emulates bf16 is slow at 32")
     parser.add_argument("--ram", nargs="+", default=["3G", "none"], help="the limits for the three architectures")
     given = parser.parse_args()
@@ -197,6 +231,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=given.directory.absolute()) as folder:
             if name in MODELS:
                 training(Path(folder), name, flags, given.ram)
+            elif name in STAGE_2_RANKS:
+                stage_2(Path(folder), flags, STAGE_2_RANKS[name])
             else:
                 {"inference": inference, "small": partial(small, flags=flags)}[name](Path(folder))
 

@@ -26,6 +26,8 @@ class JobBest(Best):
     cpus: str | None = None
     step_seconds: float | None = None
     peak_ram_bytes: int | None = None
+    # The ZeRO stage of the measured job's own config. `changes` may give it another.
+    stage: int = 3
     # A job that does not train has no checkpoint to resume.
     trains: bool = True
     # Whether some of its parameters do not train. Where that was not stored, some may be frozen.

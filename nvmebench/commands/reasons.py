@@ -14,13 +14,14 @@ from nvmebench.host.limits import (
     MALLOC_RETURNS_ALL,
     THREADS_VARIABLE,
 )
-from nvmebench.runtime.environment import RAM
+from nvmebench.runtime.environment import BIND_RANKS, RAM
 from nvmebench.units import format_size
 from nvmebench.zero.estimate import Estimate
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import (
     BLOCK_SIZE,
     BUCKET,
+    LEGACY_KEYS,
     MAX_IN_CPU,
     OPTIMIZER,
     OPTIMIZER_COUNT,
@@ -31,6 +32,7 @@ from nvmebench.zero.keys import (
     PIPELINES,
     REFLOW,
     RUN_MARK,
+    STAGE,
     SUB_GROUP,
     WITHOUT_TIMER,
     ZERO,
@@ -111,6 +113,12 @@ def _gathering(estimate: Estimate) -> str:
     )
 
 
+def _stage(estimate: Estimate) -> str:
+    if estimate.job.stage == 3:
+        return "Stage 3 also divides the parameters among the ranks, and only it has sub-groups, Reflow and NVMe."
+    return "Stage 2 keeps the whole model on each rank, which saves gathering the parameters in every pass."
+
+
 def _run_mark(estimate: Estimate) -> str:
     faster = "steps with a faster swapper, " if estimate.job.uses_our_swapper else ""
     return (
@@ -124,6 +132,9 @@ _KEYS: dict[str, str | Callable[[Estimate], str]] = {
     **{f"{block}.device": partial(_device, block) for block in (PARAM, OPTIMIZER)},
     **{f"{block}.pin_memory": partial(_pin_memory, block) for block in (PARAM, OPTIMIZER)},
     **{f"{block}.nvme_path": "The job swaps to this directory." for block in (PARAM, OPTIMIZER)},
+    **dict.fromkeys(LEGACY_KEYS.values(), "The offload block replaces this key, and DeepSpeed refuses both together."),
+    STAGE: _stage,
+    **dict.fromkeys((PARAM, REFLOW), "Only stage 3 has this block."),
     SUB_GROUP: _sub_group_size,
     OPTIMIZER_COUNT: _optimizer_buffers,
     **dict.fromkeys(
@@ -195,7 +206,13 @@ def reasons_for_change(
     if tunables := change.env.get(HUGE_PAGES_VARIABLE):
         reasons[HUGE_PAGES_VARIABLE] = " ".join(why for value, why in _TUNABLES.items() if value in tunables)
     if THREADS_VARIABLE in change.env:
-        reasons[THREADS_VARIABLE] = f"Each rank computed with only {threads} of the cores that it could use."
+        reasons[THREADS_VARIABLE] = (
+            f"Each rank computed with {threads} threads, which is more than its share of the cores."
+            if threads > int(change.env[THREADS_VARIABLE])
+            else f"Each rank computed with only {threads} of the cores that it could use."
+        )
+    if BIND_RANKS in change.env:
+        reasons[BIND_RANKS] = "With this, `nvmebench run` gives each rank cores of its own."
     if RAM in change.env:
         limit = format_size(int(change.env[RAM]))
         reasons[RAM] = f"This is `run --ram`: whatever the job leaves of {limit} holds states of the optimizer."

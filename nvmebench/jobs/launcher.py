@@ -94,6 +94,8 @@ class Launcher:
     env: Mapping[str, str] = field(default_factory=lambda: dict(os.environ))
     # A scratch folder that the job may write to for real.
     shared_folder: Path | None = None
+    # The ZeRO stage of the job's own config, once that is known. Configs of another stage get no changes.
+    stage: int | None = None
     # What the launches that worked have shown: whether the job trains.
     trains: set[bool] = field(default_factory=set)
     # Differs after resuming, so that a pair that an interruption split is taken again.
@@ -106,6 +108,7 @@ class Launcher:
         trial = TrialSetup(
             changes=change.changes,
             env={**self.env, **{name: added_to(name, value, self.env) for name, value in change.env.items()}},
+            stage=self.stage,
             only_infers=self.trains == {False},
             ram_bytes=ram_bytes,
             written_bytes=left.written_bytes,

@@ -26,6 +26,8 @@ class TrialSetup:
     seed: int = 0
     # By dotted key. None removes the key.
     changes: Mapping[str, Any] = field(default_factory=dict)
+    # The ZeRO stage of the configs that get them. With None, all do that use ZeRO.
+    stage: int | None = None
     # Whether an earlier launch has shown that the job never trains, whatever its config and its script suggest.
     only_infers: bool = False
     # The whole environment.

@@ -145,7 +145,7 @@ class _Watcher:
         self._has_run_to_its_end = False
         # From a job that has taken its steps without an optimizer, and runs on because it may yet train.
         self._inferred: Message | None = None
-        of_trial = trial and {"seed": trial.seed, "changes": trial.changes}
+        of_trial = trial and {"seed": trial.seed, "changes": trial.changes, "stage": trial.stage}
         settings = {"warm_up_steps": WARM_UP_STEPS, "steps": steps, "trial": of_trial, "guard": guard.kind}
         settings["only_infers"] = bool(trial and trial.only_infers)
         self._folder = stack.enter_context(launch_folder(settings))
@@ -160,7 +160,8 @@ class _Watcher:
         self.job = JobProcesses(self._folder, keeps_output=bool(trial))
         real = self._real = RealFolders(stack, guard, self._folder, self.job)
         self._ram = JobRam()
-        self.watched = Watched(drives=real.drives, findings=real.findings, usage=trial and Usage(trial, self._ram))
+        used = Usage(trial, self._ram) if trial else None
+        self.watched = Watched(drives=real.drives, findings=real.findings, usage=used)
 
     def _repeats(self, message: Message) -> int:
         """In how many starts of the job it came with no step between. A script may restart its job for ever."""

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 from .patching import after_import, wrap
@@ -13,6 +15,8 @@ HOOK_FOLDER = os.path.join(os.path.dirname(os.path.abspath(__file__)), "on_path"
 CPUS, FROM_BEST = "NVMEBENCH_CPUS", "NVMEBENCH_FROM_BEST"
 # The bytes of `--ram`.
 RAM = "NVMEBENCH_RAM"
+# With the first, each rank gets cores of its own. The second tells the programs that a rank starts that it has them.
+BIND_RANKS, _IS_BOUND = "NVMEBENCH_BIND_RANKS", "NVMEBENCH_IS_BOUND"
 # A process that has lost our PYTHONPATH entry would train without the repairs, and nothing of ours could notice.
 # Importing DeepSpeed converts this variable to a number, so a sentence in it stops such a process and is shown in the
 # error. Our hook takes the sentence out again. The user's own value follows it.
@@ -49,6 +53,30 @@ def bind_to_cpus(env: Mapping[str, str]) -> None:
     wanted = {int(cpu) for cpu in env.get(CPUS, "").split(":") if cpu} & os.sched_getaffinity(0)
     if wanted:
         os.sched_setaffinity(0, wanted)
+
+
+def _core_of(cpu: int) -> tuple[int, int]:
+    """Its socket, and the first CPU of its core."""
+    folder = Path(f"/sys/devices/system/cpu/cpu{cpu}/topology")
+    try:
+        siblings = (folder / "thread_siblings_list").read_text()
+        return int((folder / "physical_package_id").read_text()), int(re.split("[,-]", siblings)[0])
+    except (OSError, ValueError):
+        return 0, cpu
+
+
+def bind_rank() -> None:
+    """To an equal share of the cores that the job may use. torchrun and `deepspeed` name the ranks differently."""
+    env = os.environ
+    rank, ranks = env.get("LOCAL_RANK", ""), env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE", "")
+    if not env.get(BIND_RANKS) or env.get(_IS_BOUND) or not (rank.isdigit() and ranks.isdigit() and int(ranks)):
+        return
+    core_of = {cpu: _core_of(cpu) for cpu in os.sched_getaffinity(0)}
+    cores = sorted(set(core_of.values()))
+    count = len(cores) // int(ranks)
+    if own := cores[int(rank) * count : (int(rank) + 1) * count]:
+        os.sched_setaffinity(0, {cpu for cpu, core in core_of.items() if core in own})
+        env[_IS_BOUND] = "1"
 
 
 def keep_in_children(completed: Callable[[Mapping[str, str]], dict[str, str]]) -> None:

@@ -22,3 +22,4 @@ def start(folder: str) -> None:
     else:
         environment.take_over()
         repairs.enable()
+    environment.bind_rank()

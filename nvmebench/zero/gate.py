@@ -91,13 +91,19 @@ class Gate:
 
     def obstacles(self, after: Job) -> list[str]:
         """Each change that could spoil or stop the resume of an existing checkpoint, as a clause without a subject."""
-        if self.fresh or self.trains is False or self.before.stage != 3:
+        before = self.before
+        if self.fresh or self.trains is False:
             return []
+        if after.stage != before.stage:
+            return [f"changes the ZeRO stage from {before.stage} to {after.stage}"]
+        if before.stage != 3:  # The optimizer in RAM is another class, with states of its own kind.
+            is_moved = before.stage and before.offloads(OPTIMIZER) != after.offloads(OPTIMIZER)
+            return [f"moves the optimizer {'into' if after.offloads(OPTIMIZER) else 'out of'} RAM"] if is_moved else []
         found = [] if self.requires_run(after) else list(self._for_stock_deepspeed(after))
-        if after.uses_reflow != self.before.uses_reflow:
+        if after.uses_reflow != before.uses_reflow:
             found.append(f"turns Reflow {'on' if after.uses_reflow else 'off'}")
-        is_regrouped = after.sub_group_elements != self.before.sub_group_elements
-        if is_regrouped or _may_differ(self.before, after, SUB_GROUP):
+        is_regrouped = after.sub_group_elements != before.sub_group_elements
+        if is_regrouped or _may_differ(before, after, SUB_GROUP):
             found.insert(0, "changes sub_group_size")
         return found
 

@@ -1,5 +1,6 @@
 """Every command that writes a config marks it, or refuses a change, by the same rule."""
 
+import functools
 import json
 import subprocess
 import warnings
@@ -224,3 +225,28 @@ def test_init_marks_a_job_that_trains_on_nvme(options, marked, is_warned):
     assert result.requires_run == is_marked(result.config) == marked
     assert result.launch == ["nvmebench run --ram 40G -- COMMAND"] * marked
     assert any("silently" in finding.seen for finding in result.findings) == is_warned
+
+
+@pytest.mark.parametrize(
+    ("stage", "changes", "needs_fresh"),
+    [
+        (2, {"zero_optimization.reduce_bucket_size": 10**7}, False),
+        (1, {"zero_optimization.offload_optimizer.pin_memory": True}, False),
+        (2, {"zero_optimization.offload_optimizer.device": "none"}, True),
+        (2, {"zero_optimization.stage": 3}, True),
+        (3, {"zero_optimization.stage": 2}, True),
+    ],
+)
+def test_a_result_for_any_stage_is_written_and_another_stage_needs_a_fresh_start(stage, changes, needs_fresh):
+    config, best = zero3(".", None, CPU, {"stage": stage}), optimized(changes, stage=stage)
+    assert (outcome(config, best) == "refused") == needs_fresh
+    outcome(config, best, fresh=True)
+    ((key, value),), written = changes.items(), json.loads(Path("c.json").read_text())
+    assert functools.reduce(dict.get, key.split("."), written) == value
+    assert not apply_settings("best.json", "c.json").edit.written
+
+
+def test_a_result_for_one_stage_is_not_written_into_a_config_of_another():
+    best = optimized({"zero_optimization.reduce_bucket_size": 10**7}, stage=2)
+    with pytest.raises(InputError, match="stage 2, and this config has stage 3"):
+        tuned_config(CONFIGS["in RAM"], best, fresh=True)

@@ -16,13 +16,13 @@ from nvmebench.host.limits import (
     MALLOC_RETURNS_ALL,
     THREADS_VARIABLE,
 )
-from nvmebench.runtime.environment import RAM
+from nvmebench.runtime.environment import BIND_RANKS, RAM
 from nvmebench.runtime.swapper import USABLE_SHARE
-from nvmebench.units import format_size
+from nvmebench.units import counted, format_size
 from nvmebench.zero.estimate import Estimate, Machine
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job
-from nvmebench.zero.keys import MAX_IN_CPU, OPTIMIZER, PARAM
+from nvmebench.zero.keys import MAX_IN_CPU, OPTIMIZER, PARAM, STAGE
 
 _TUNABLE_NAMES = {
     HUGE_PAGES_VALUE: "huge pages",
@@ -71,15 +71,17 @@ def summary(candidate: Candidate) -> str:
     """The main traits, to tell candidates apart."""
     job, layout, env = candidate.job, candidate.job.layout, candidate.change.env
     traits = [
+        (job.stage < 3 or STAGE in candidate.change.changes) and f"stage {job.stage}",
         layout.trains and f"optimizer {place_of(OPTIMIZER, candidate.whole)}",
-        f"parameters {place_of(PARAM, candidate.whole)}",
+        job.stage == 3 and f"parameters {place_of(PARAM, candidate.whole)}",
         job.uses_our_swapper and "nvmebench's swapper",
         job.uses_reflow and "Reflow",
-        layout.trains and f"sub-groups of {job.sub_group_elements / 1e6:g}M",
+        layout.trains and job.stage == 3 and f"sub-groups of {job.sub_group_elements / 1e6:g}M",
         layout.trains and f"buckets of {layout.bucket_elements / 1e6:.3g}M",
         job.swapping and f"{format_size(job.aio.block_size)} blocks",
         *(name for value, name in _TUNABLE_NAMES.items() if value in env.get(HUGE_PAGES_VARIABLE, "")),
-        THREADS_VARIABLE in env and f"{env[THREADS_VARIABLE]} threads",
+        THREADS_VARIABLE in env and counted(int(env[THREADS_VARIABLE]), "thread"),
+        BIND_RANKS in env and "ranks bound to cores",
         candidate.change.cpus and "on the drive's NUMA node",
     ]
     return ", ".join(str(trait) for trait in traits if trait)
@@ -131,6 +133,10 @@ class Candidates:
             launched = self._estimate(self._launched_job, launch) if self.profiled.whole else whole
             self._known[name] = Candidate(change, whole, as_launched(launch, self.gate), launched)
         return self._known[name]
+
+    @property
+    def cores_a_rank(self) -> int:
+        return max(1, self.plan.machine.cores // self.plan.ranks)
 
     @property
     def may_use_our_swapper(self) -> bool:

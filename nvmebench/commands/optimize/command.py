@@ -13,12 +13,11 @@ from nvmebench.commands.launching import check_same_command, claim_drives, guard
 from nvmebench.commands.optimize.candidates import Candidates
 from nvmebench.commands.optimize.conclusion import conclude
 from nvmebench.commands.optimize.drive import short_sweep, speeds_in
-from nvmebench.commands.optimize.first_launch import FirstLaunch, with_launch
+from nvmebench.commands.optimize.first_launch import WITHOUT_ZERO, FirstLaunch, with_launch
 from nvmebench.commands.optimize.plan import BASELINE, MAX_LAUNCHES, STAGE, OptimizePlan, OptimizeResult
 from nvmebench.commands.optimize.proposal import Proposal
 from nvmebench.commands.optimize.ranking import LaunchRanking
 from nvmebench.commands.optimize.search import Search
-from nvmebench.commands.optimize.space import Space
 from nvmebench.commands.optimize.stand_in import make_stand_in, uncertainty
 from nvmebench.commands.options import OptimizeOptions
 from nvmebench.commands.recommendation import Recommendation, read_drive_result
@@ -82,8 +81,8 @@ def _known_job(options: OptimizeOptions) -> tuple[Job | None, list[Finding]]:
     if not options.model:
         return None, []
     job = read_known_job(options.config)
-    if job.stage != 3:
-        raise InputError(f"{options.config} has ZeRO stage {job.stage}, and only stage 3 is tuned. Set that first.")
+    if not job.stage:
+        raise InputError(f"{options.config} {WITHOUT_ZERO}")
     job, inferred = describe_job(job, options.model, options.job_flags, ranks=options.ranks)
     return replace(job, other_ranks=0), inferred
 
@@ -135,7 +134,7 @@ def _launcher(run: _Run, options: OptimizeOptions, plan: OptimizePlan) -> Launch
 
 
 def _needs_nvme(candidates: Candidates, first: Sample) -> bool:
-    proposal = Proposal(Space(candidates), LaunchRanking(candidates, [first]), 0)
+    proposal = Proposal(LaunchRanking(candidates, [first]), 0)
     return all(candidate.uses_nvme for candidate in proposal.scores if proposal.excess(candidate) <= 1)
 
 
@@ -162,6 +161,7 @@ def _search(run: _Run, launcher: Launcher) -> None:
     if not run.journal.samples:
         raise InputError(f"{run.journal.folder / SAMPLES} has lost its first launch. Start a new run.")
     candidates = Candidates(plan)
+    launcher = replace(launcher, stage=candidates.own.stage)
     # By the candidate's key. The search adds each candidate before it asks for a launch of it.
     changes: dict[str, Change] = {sample.request.key: change_of(sample) for sample in run.journal.samples}
 

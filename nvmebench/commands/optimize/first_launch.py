@@ -34,6 +34,8 @@ from nvmebench.zero.kept_keys import kept_config
 from nvmebench.zero.keys import OPTIMIZER, PARAM, TUNED_BLOCKS
 from nvmebench.zero.models.model import Model
 
+WITHOUT_ZERO = "does not use ZeRO, so it can offload nothing. Set zero_optimization.stage to 2 or 3 first."
+
 
 def _repaired_without_model(job: Job, machine: Machine) -> Job:
     """The errors in the tuned blocks that `check --fix` mends without a model."""
@@ -121,7 +123,7 @@ class FirstLaunch:
         if launched.watched.failure:
             raise launched.error()
         if not launched.watched.config:
-            raise InputError("The job does not use ZeRO stage 3, the only one that is tuned. Set that stage first.")
+            raise InputError(f"The job {WITHOUT_ZERO}")
         return launched
 
 

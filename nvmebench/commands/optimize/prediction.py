@@ -16,6 +16,7 @@ from nvmebench.host.limits import (
     THREADS_VARIABLE,
 )
 from nvmebench.jobs.samples import change_of, phases_of
+from nvmebench.runtime.environment import BIND_RANKS
 from nvmebench.search.regression import Point, Regression, Term
 from nvmebench.search.samples import Sample
 from nvmebench.units import GIB, MIB
@@ -119,8 +120,9 @@ class Prediction:
         seconds = self._compute_seconds + waiting
         io_share, trained = waiting / seconds, max(1, layout.trainable_elements)
         swapped = layout.elements(layout.swapped_params) / layout.elements(layout.partitions)
-        is_remote = on_gpu or job.ranks > 1
+        is_remote = job.stage == 3 and (on_gpu or job.ranks > 1)
         threads = int(env.get(THREADS_VARIABLE, self._profiled.threads))
+        cores = self._candidates.cores_a_rank
         swaps_states = job.swaps(OPTIMIZER) and layout.trains and not layout.pieces
         prefetch = min(1.0, layout.prefetch_elements / (4 * max(layout.model.elements.values()))) ** 0.25
         largest_group = layout.pieces.elements if layout.pieces else max(1, layout.elements(layout.largest_sub_group))
@@ -132,7 +134,12 @@ class Prediction:
             Term(_has(candidate, MALLOC_RETURNS_ALL), 0.1, 0.1),
             Term(_has(candidate, MALLOC_KEEPS_SMALL) + _has(candidate, MALLOC_KEEPS_ALL), -0.13, 0.08),
             Term(_has(candidate, MALLOC_KEEPS_ALL), -0.05, 0.06),
-            Term(1 - self._profiled.threads / threads, -0.3, 0.3),
+            Term(1 - min(self._profiled.threads, cores) / min(threads, cores), -0.3, 0.3),
+            # Threads that outnumber the cores wait for each other.
+            Term(threads > cores, 0.2, 0.2),
+            Term(BIND_RANKS in env, -0.02, 0.07),
+            # Stage 3 gathers and releases every parameter in both passes.
+            Term((job.stage == 3) - (self._candidates.own.stage == 3), 0.15, 0.15),
             Term(bool(candidate.change.cpus), 0, 0.1),
             Term(swaps_states, 0.1, 0.1),
             Term(bool(layout.pieces), -0.1, 0.15),
@@ -150,7 +157,7 @@ class Prediction:
             Term(self._has_swept_aio(candidate) * io_share, 0, 0.1),
             Term(math.log2(job.aio.swap_threshold_bytes / MIB) * io_share, 0, 0.02),
             Term(layout.trains * math.log10(max(1, min(layout.bucket_elements, trained))), -0.02, 0.03),
-            Term(on_gpu and job.switch(OVERLAP, default=True), -0.05, 0.05),
+            Term(on_gpu and job.switch(OVERLAP, default=job.stage == 3), -0.05, 0.05),
             Term(on_gpu * sum(job.switch(f"{block}.pin_memory") for block in (PARAM, OPTIMIZER)), -0.05, 0.07),
         )
         return Point(candidate, terms, _TIME_OWN)
@@ -170,6 +177,7 @@ class Prediction:
             Term(heap * _has(candidate, MALLOC_MERGES_GAPS), -0.7, 0.3),
             # A full bucket's copies are made at once, and leave larger gaps in the heap.
             Term(bool(heap) * job.ranks * min(job.layout.bucket_elements, _GAPS_ELEMENTS), 15, 15),
+            Term(total * (job.stage != self._candidates.own.stage), 0, 0.1),
             # Each small allocation that is barely used can take a whole huge page.
             Term(total * _has(candidate, HUGE_PAGES_VALUE), 0.01, 0.08),
         )
@@ -187,8 +195,9 @@ class Prediction:
         return self._ram.mean(self._ram_point(candidate, whole and candidate.whole is not candidate.launched))
 
     def saving_bytes(self, candidate: Candidate) -> int:
-        """What no launch shows, and `run --ram` has to keep within its limit too."""
-        return candidate.whole.gathering_bytes * candidate.job.uses_our_swapper
+        """What no launch shows: `run --ram` has to keep it within its limit too, and a move to stage 3 adds it."""
+        job = candidate.job
+        return candidate.whole.gathering_bytes * (job.uses_our_swapper or job.stage != self._candidates.own.stage)
 
     def needed_bytes(self, candidate: Candidate) -> float:
         """The least limit that it may be launched with."""

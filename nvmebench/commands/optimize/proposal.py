@@ -2,14 +2,15 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 from nvmebench.change import Change
 from nvmebench.commands.optimize.candidates import Candidate
 from nvmebench.commands.optimize.plan import BASELINE
 from nvmebench.commands.optimize.prediction import headroom
 from nvmebench.commands.optimize.ranking import GPU_TOLERANCE, TIE, LaunchRanking
-from nvmebench.commands.optimize.space import Choice, Space
+from nvmebench.commands.optimize.space import Choice, Space, spaces
 from nvmebench.search.stats import WORTHWHILE_RATIO
 
 # Scores are in the log of the time. This is added to that of a candidate that is not predicted to fit.
@@ -31,10 +32,13 @@ def _items(change: Change) -> set[str]:
 
 
 class Proposal:
-    """`optimism` is the credit, in standard deviations, that an uncertain candidate gets."""
+    """`optimism` is the credit, in standard deviations, that an uncertain candidate gets.
 
-    def __init__(self, space: Space, ranking: LaunchRanking, optimism: float) -> None:
-        self._space, self._ranking, self._prediction = space, ranking, ranking.prediction
+    Spaces remember their candidates, so a search that makes many proposals passes the same ones as `among`.
+    """
+
+    def __init__(self, ranking: LaunchRanking, optimism: float, among: Sequence[Space] = ()) -> None:
+        self._ranking, self._prediction = ranking, ranking.prediction
         self._optimism, self._plan = optimism, ranking.candidates.plan
         leader = ranking.leader([*ranking.usable, *([BASELINE] if ranking.fits(BASELINE) else [])])
         self._leader = ranking.by_key[leader] if leader else None
@@ -49,7 +53,7 @@ class Proposal:
             self._suspects += [common] if common else []
         # All that were looked at.
         self.scores: dict[Candidate, float] = {}
-        self._search()
+        self._search(among or spaces(ranking.candidates))
 
     def excess(self, candidate: Candidate) -> float:
         """Its predicted memory over the limit that it comes nearest to. It may be launched up to 1."""
@@ -76,32 +80,34 @@ class Proposal:
         costs = _COST_OF_A_CHANGE * len(items) + _COST_OF_THE_FOOTPRINT * self._ranking.footprint(candidate)
         return relative + costs + _COST_OF_SUSPICION * suspicion
 
-    def _score(self, choice: Choice) -> float:
-        candidate = self._space.candidate_for(choice)
+    def _score(self, space: Space, choice: Choice) -> float:
+        candidate = space.candidate_for(choice)
         if candidate is None:
             return math.inf
         if candidate not in self.scores:
             self.scores[candidate] = self._score_of(candidate)
         return self.scores[candidate]
 
-    def _descend(self, choice: Choice) -> float:
+    def _descend(self, space: Space, choice: Choice) -> float:
+        score_of = partial(self._score, space)
         for _ in range(_MAX_ROUNDS):
-            before, choice = choice, min([choice, *self._space.sizes(choice)], key=self._score)
-            while (better := min([choice, *self._space.neighbours(choice)], key=self._score)) != choice:
+            before, choice = choice, min([choice, *space.sizes(choice)], key=score_of)
+            while (better := min([choice, *space.neighbours(choice)], key=score_of)) != choice:
                 choice = better
             if choice == before:
                 break
-        return self._score(choice)
+        return score_of(choice)
 
-    def _search(self) -> None:
+    def _search(self, among: Sequence[Space]) -> None:
         """Every placement without NVMe. If none fits, the one that fits with the fewest bytes there."""
-        best = math.inf
-        for placement in self._space.placements:
+        best, placements = math.inf, [(space, placement) for space in among for placement in space.placements]
+        for space, placement in sorted(placements, key=lambda each: each[1].uses_nvme):
             if best < _UNFIT and placement.uses_nvme:
                 return
-            usual, lean = self._space.starting_points(placement)
-            if (score := min(map(self._score, self._space.leanest(lean)))) < _UNFIT or score == math.inf:
-                best = min(best, self._descend(usual), self._descend(lean))
+            usual, lean = space.starting_points(placement)
+            score = min(self._score(space, choice) for choice in space.leanest(lean))
+            if score < _UNFIT or score == math.inf:
+                best = min(best, self._descend(space, usual), self._descend(space, lean))
 
     def _could_win(self, candidate: Candidate) -> bool:
         leader, ranking = self._leader, self._ranking
@@ -123,4 +129,4 @@ def is_unbeatable(ranking: LaunchRanking) -> bool:
     """The baseline fits, no other candidate that has run is usable, and none that is left could win."""
     if ranking.usable or not ranking.fits(BASELINE):
         return False
-    return not any(Proposal(Space(ranking.candidates), ranking, 0).promising())
+    return not any(Proposal(ranking, 0).promising())

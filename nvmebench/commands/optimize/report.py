@@ -13,7 +13,6 @@ from nvmebench.commands.optimize.plan import BASELINE, JobFigures, OptimizePlan,
 from nvmebench.commands.optimize.proposal import Proposal
 from nvmebench.commands.optimize.ram_curve import ram_curve
 from nvmebench.commands.optimize.ranking import LaunchRanking
-from nvmebench.commands.optimize.space import Space
 from nvmebench.jobs.samples import PHASES
 from nvmebench.measurements import Phase
 from nvmebench.report.content import Cell, Fact, Listing, Table, number_cell
@@ -135,15 +134,20 @@ def _table(plan: OptimizePlan, best: OptimizeResult) -> Table:
     def phase_row(phase: Phase) -> tuple[str, ...]:
         return row(f"  {phase}", lambda side: format_duration(side.phases[phase].seconds))
 
-    rows = [
-        row("Step", lambda side: f"{side.step_seconds:.3f} s"),
-        *(phase_row(phase) for phase in PHASES if any(side.phases[phase].seconds for side in sides)),
-        row("Waiting for I/O", lambda side: format_duration(sum(p.wait_seconds for p in side.phases.values()))),
-        row("Peak RAM", lambda side: format_size(side.peak_ram_bytes)),
-        *([row("Peak on a GPU", lambda side: format_size(side.peak_gpu_bytes or 0))] if plan.gpu_bytes else []),
+    swaps = any(side.read_bytes_per_step or side.written_bytes_per_step for side in sides)
+    waiting = row("Waiting for I/O", lambda side: format_duration(sum(p.wait_seconds for p in side.phases.values())))
+    traffic = [
         row("Read in a step", lambda side: format_size(side.read_bytes_per_step)),
         row("Written in a step", lambda side: format_size(side.written_bytes_per_step)),
         row("Written in a day", lambda side: f"{side.written_bytes_per_day / _TERABYTE:.3g} TB"),
+    ]
+    rows = [
+        row("Step", lambda side: f"{side.step_seconds:.3f} s"),
+        *(phase_row(phase) for phase in PHASES if any(side.phases[phase].seconds for side in sides)),
+        *([waiting] if swaps else []),
+        row("Peak RAM", lambda side: format_size(side.peak_ram_bytes)),
+        *([row("Peak on a GPU", lambda side: format_size(side.peak_gpu_bytes or 0))] if plan.gpu_bytes else []),
+        *(traffic if swaps else []),
     ]
     pairs = best.pairs
     step = f"The geometric mean of {pairs} fresh, alternating pairs" if pairs else "The median launch so far"
@@ -213,7 +217,7 @@ def _trade_off_section(plan: OptimizePlan, best: OptimizeResult, ranking: Launch
     if not ranking:
         return Section("Time and RAM", "", [])
     prediction, tried = ranking.prediction, set(ranking.by_key.values())
-    looked_at = [each for each in Proposal(Space(ranking.candidates), ranking, 0).scores if each not in tried]
+    looked_at = [each for each in Proposal(ranking, 0).scores if each not in tried]
     panel, axes = new_panel("trade-off", "Step time against RAM", "peak RAM (GiB)", "time for one step (s)")
     predicted = [(prediction.peak_ram_bytes(each) / GIB, math.exp(prediction.log_seconds(each))) for each in looked_at]
     if predicted:

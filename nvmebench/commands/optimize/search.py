@@ -8,7 +8,7 @@ from nvmebench.commands.optimize.candidates import Candidate, Candidates, summar
 from nvmebench.commands.optimize.plan import BASELINE, MAX_LAUNCHES, STAGE
 from nvmebench.commands.optimize.proposal import Proposal, is_unbeatable
 from nvmebench.commands.optimize.ranking import LaunchRanking
-from nvmebench.commands.optimize.space import Space
+from nvmebench.commands.optimize.space import spaces
 from nvmebench.findings import errors_in
 from nvmebench.jobs.samples import outcome_of
 from nvmebench.search.confirm import Pairing, confirm, pair_allowance
@@ -36,7 +36,7 @@ class Search:
 
     def __init__(self, candidates: Candidates, session: Session, named: dict[str, Change]) -> None:
         self._candidates, self._session, self._named = candidates, session, named
-        self._space = Space(candidates)
+        self._spaces = spaces(candidates)
 
     @property
     def _ranking(self) -> LaunchRanking:
@@ -63,7 +63,7 @@ class Search:
         return not errors_in(capacity_findings(candidate.launched.job, Machine.here(), in_scratch=True))
 
     def _try_next(self, optimism: float) -> bool:
-        proposal = Proposal(self._space, self._ranking, optimism)
+        proposal = Proposal(self._ranking, optimism, self._spaces)
         candidate = next(filter(self._can_run_here, proposal.promising()), None)
         if candidate is None:
             return False
@@ -95,7 +95,7 @@ class Search:
         leader = ranking.leader(ranking.usable)
         if leader or ranking.fits(BASELINE):
             return leader or BASELINE
-        proposal = Proposal(self._space, ranking, 0)
+        proposal = Proposal(ranking, 0, self._spaces)
         least = min(map(ranking.prediction.needed_bytes, proposal.scores), default=math.inf)
         limit = f"{format_size(plan.ram_bytes)} of RAM"
         limit += f" and {format_size(plan.gpu_bytes)} on a GPU" if plan.gpu_bytes else ""

@@ -17,7 +17,7 @@ from nvmebench.host.limits import (
     MALLOC_RETURNS_ALL,
     THREADS_VARIABLE,
 )
-from nvmebench.runtime.environment import RAM
+from nvmebench.runtime.environment import BIND_RANKS, RAM
 from nvmebench.units import MIB, round_up
 from nvmebench.zero.checks.resources import persistence_findings
 from nvmebench.zero.fitting import (
@@ -31,6 +31,7 @@ from nvmebench.zero.job import Job
 from nvmebench.zero.keys import (
     BLOCK_SIZE,
     BUCKET,
+    LEGACY_KEYS,
     MAX_IN_CPU,
     OPTIMIZER,
     OVERLAP,
@@ -38,6 +39,7 @@ from nvmebench.zero.keys import (
     PIPELINES,
     REFLOW,
     RUN_MARK,
+    STAGE,
     SUB_GROUP,
     WITHOUT_TIMER,
 )
@@ -74,14 +76,32 @@ class Choice:
     pinned: bool | None = None
     huge_pages: bool = False
     malloc: str | None = None
-    all_cores: bool = False
+    # Whether each rank computes with its equal share of the cores, and whether it is also bound to them.
+    shares_cores: bool = False
+    binds_ranks: bool = False
     near_drive: bool = False
 
 
+def _at_other_stage(job: Job) -> Job:
+    if job.stage == 3:
+        return job.changed({STAGE: 2, PARAM: None, LEGACY_KEYS[PARAM]: None, REFLOW: None})
+    # Without this key, a job that saves its model's weights would no longer get them.
+    return job.changed({STAGE: 3, job.gathering_keys[0]: True})
+
+
+def spaces(candidates: Candidates) -> list["Space"]:
+    """That of the job's own stage and, for a job that trains without NVMe, that of the other of stages 2 and 3."""
+    own = candidates.baseline
+    may_change = own.job.trains and not own.uses_nvme and not own.job.requires_run
+    return [Space(candidates, job) for job in (own.job, *([_at_other_stage(own.job)] if may_change else []))]
+
+
 class Space:
-    def __init__(self, candidates: Candidates) -> None:
+    """All that can be made of `job` at its stage."""
+
+    def __init__(self, candidates: Candidates, job: Job) -> None:
         self._candidates, self._plan, self._profiled = candidates, candidates.plan, candidates.profiled
-        self._job, self._machine = candidates.baseline.job, candidates.machine
+        self._job, self._machine = job, candidates.machine
         self._block_sizes = cache(self._worthwhile_block_sizes)
         self.candidate_for = cache(self._candidate_for)
         self._cached_job_with = cache(self._job_with)
@@ -92,10 +112,10 @@ class Space:
 
     @property
     def _may_use_reflow(self) -> bool:
-        """It needs 16-bit parameters, and otherwise what our swapper needs."""
+        """It needs stage 3, 16-bit parameters, and otherwise what our swapper needs. On NVMe, that takes its place."""
         job = self._job
         suits = job.trains and job.suits_our_swapper and job.element_bytes == 2 and not job.is_before(_REFLOW_SINCE)
-        return suits and self._plan.options.stock
+        return suits and job.stage == 3 and (self._plan.options.stock or not self._candidates.baseline.uses_nvme)
 
     def _worthwhile_block_sizes(self, placement: Placement) -> list[int]:
         """Each is just above the size of some tensors, which then stay in RAM. The heaviest sizes count."""
@@ -116,6 +136,7 @@ class Space:
     def sizes(self, choice: Choice) -> Iterator[Choice]:
         """The sub-group size limits both the block size and what fits into max_in_cpu, so it varies with them."""
         matters = choice.placement.parameters == "nvme" or not self._uses_our_swapper(choice.placement)
+        matters &= self._job.stage == 3
         smaller = [size for size in _SUB_GROUP_SIZES if matters and size < self._job.layout.trainable_elements]
         for size in [None, *smaller]:
             if choice.placement.parameters == "nvme":
@@ -129,20 +150,24 @@ class Space:
         trains, on_gpu = self._job.trains, self._machine.on_gpu
         optimizer, parameters = (each == "nvme" for each in (choice.placement.optimizer, choice.placement.parameters))
         on_stock_swapper = optimizer and not self._uses_our_swapper(choice.placement)
+        in_ram = choice.placement.optimizer == "cpu"
         applies = {
             "block_size": (optimizer or parameters, (None, *self._block_sizes(choice.placement))),
-            "fetching": (parameters or on_gpu or plan.ranks > 1, (None, "none", "ahead")),
+            "fetching": (self._job.stage == 3 and (parameters or on_gpu or plan.ranks > 1), (None, "none", "ahead")),
             "keeps_for_reuse": (parameters, both),
             "swept_aio": ((optimizer or parameters) and plan.drive.aio, both),
             "spare_optimizer_buffers": (on_stock_swapper, both),
             "pipelined": (on_stock_swapper and plan.options.allow_pipelining, both),
-            "reflow": (self._may_use_reflow and choice.placement.optimizer != "none", both),
+            # With the optimizer in RAM, Reflow records CUDA's events, and crashes without them.
+            "reflow": (self._may_use_reflow and (on_stock_swapper or (on_gpu and in_ram)), both),
             "bucket": (trains, (None, *_BUCKET_SIZES)),
             "overlaps_communication": (trains and on_gpu, (None, *both)),
             "pinned": (on_gpu, (None, *both)),
             "huge_pages": (machine.huge_pages, both),
             "malloc": (machine.malloc and not on_gpu, (None, *_MALLOC_SETTINGS)),
-            "all_cores": (machine.cores // plan.ranks > profiled.threads, both),
+            "shares_cores": (self._candidates.cores_a_rank != profiled.threads, both),
+            # Only `nvmebench run` can bind them, whatever the launcher.
+            "binds_ranks": (1 < plan.ranks <= machine.cores and not plan.options.stock, both),
             "near_drive": ((optimizer or parameters) and machine.near_cpus, both),
         }
         return {name: values for name, (is_open, values) in applies.items() if is_open}
@@ -157,7 +182,7 @@ class Space:
     @staticmethod
     def starting_points(placement: Placement) -> tuple[Choice, Choice]:
         """What usually helps, and the same with the least RAM."""
-        usual = Choice(placement=placement, swept_aio=True, huge_pages=True, all_cores=True)
+        usual = Choice(placement=placement, swept_aio=True, huge_pages=True, shares_cores=True)
         return usual, replace(usual, malloc=MALLOC_RETURNS_ALL, pinned=False, bucket=_BUCKET_SIZES[0])
 
     def _aio(self, choice: Choice) -> Setting:
@@ -178,7 +203,7 @@ class Space:
     def _placed(self, choice: Choice) -> Changes:
         job, placement = self._job, choice.placement
         if not self._machine.on_gpu:  # What is not offloaded is in RAM already.
-            if placement.optimizer == "cpu" and not job.offloads(OPTIMIZER) and not choice.reflow:
+            if placement.optimizer == "cpu" and not job.offloads(OPTIMIZER):
                 placement = replace(placement, optimizer="none")
             if placement.parameters == "cpu" and not job.offloads(PARAM):
                 placement = replace(placement, parameters="none")
@@ -243,7 +268,9 @@ class Space:
         cores = min(machine.cores, len(machine.near_cpus)) if choice.near_drive else machine.cores
         if self._uses_our_swapper(choice.placement):
             env[RAM] = str(self._plan.ram_bytes)
-        if choice.all_cores:
+        if choice.binds_ranks:
+            env[BIND_RANKS] = "1"
+        if choice.shares_cores or (choice.binds_ranks and self._profiled.threads > self._candidates.cores_a_rank):
             env[THREADS_VARIABLE] = str(max(1, cores // self._plan.ranks))
         return env, ",".join(map(str, machine.near_cpus)) if choice.near_drive else None
 
@@ -252,7 +279,9 @@ class Space:
         values = self._values(choice)
         unused = {each.name: each.default for each in fields(Choice)[3:] if each.name not in values}
         choice = replace(choice, **unused)  # type: ignore[arg-type]
-        job = self._cached_job_with(replace(choice, huge_pages=False, malloc=None, all_cores=False, near_drive=False))
+        job = self._cached_job_with(
+            replace(choice, huge_pages=False, malloc=None, shares_cores=False, binds_ranks=False, near_drive=False)
+        )
         if job is None:
             return None
         changes = self._candidates.own.changes_to(job)

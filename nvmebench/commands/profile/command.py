@@ -29,6 +29,8 @@ from nvmebench.search.samples import Request, Sample, median_sample
 from nvmebench.shell import run_line
 from nvmebench.units import counted, format_duration
 from nvmebench.zero.checkpoints import checkpoint_findings
+from nvmebench.zero.checks.resources import memory_findings
+from nvmebench.zero.estimate import Machine
 from nvmebench.zero.job import Job
 from nvmebench.zero.models.model import Observed
 from nvmebench.zero.models.profiled import KIND, ProfiledModel
@@ -36,6 +38,7 @@ from nvmebench.zero.models.profiled import KIND, ProfiledModel
 # The stage and the key of a profile's samples.
 _STAGE, _JOB = "profile", "job"
 _MAX_STEADY_RATIO = 1.5
+NVME_NEEDLESS = "nvme-needless"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -138,6 +141,15 @@ def _checkpoint_findings(profile: Profile, words: Sequence[str]) -> list[Finding
     return checkpoint_findings(Job(profile.config, Version(profile.processes[0].versions["deepspeed"])), line)
 
 
+def _needless_nvme(profile: Profile) -> list[Finding]:
+    observed, version = profile.observed, Version(profile.processes[0].versions["deepspeed"])
+    job = Job(observed.config, version, model=profile.model.as_model(observed)).profiled
+    if not job or not job.swapping:
+        return []
+    found = memory_findings(job, Machine.here(on_gpu=observed.on_gpu))
+    return [finding for finding in found if finding.code == NVME_NEEDLESS]
+
+
 def _sample(number: int, of_ranks: tuple[Step, ...]) -> Sample:
     transfers = [transfer for step in of_ranks for transfer in step.transfers]
     return Sample(
@@ -185,7 +197,12 @@ def profile(options: ProfileOptions, observer: Observer) -> RunResult[ProfilePla
         plan = ProfilePlan(
             **common,
             baseline=_JOB,
-            findings=(*_checkpoint_findings(seen, stored.command), *watched.findings, *watched.notes()),
+            findings=(
+                *_checkpoint_findings(seen, stored.command),
+                *_needless_nvme(seen),
+                *watched.findings,
+                *watched.notes(),
+            ),
             model=seen.model,
             observed=seen.observed,
             processes=seen.processes,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from nvmebench.commands.profile.command import ProfilePlan, ProfileResult
+from nvmebench.commands.profile.command import NVME_NEEDLESS, ProfilePlan, ProfileResult
 from nvmebench.jobs.samples import PhaseShare
 from nvmebench.measurements import Phase
 from nvmebench.report.content import Cell, Fact, Listing, Table
@@ -25,6 +25,7 @@ from nvmebench.runs.report import (
 from nvmebench.runs.run import Conclusion, Run
 from nvmebench.shell import command_line
 from nvmebench.units import counted, few_of, format_duration, format_size
+from nvmebench.zero.job import Job
 
 _PHASE_WORDS: dict[Phase, str] = {
     "forward": "in the forward pass",
@@ -136,8 +137,10 @@ def _table(best: ProfileResult) -> Table:
 def _next_step(run: Run[ProfilePlan], best: ProfileResult) -> str:
     model = ("--model", run.folder)
     lines = [command_line("nvmebench", "check", "CONFIG", *model)]
-    if best.transfers:
+    if best.transfers and not any(finding.code == NVME_NEEDLESS for finding in best.findings):
         lines.append(command_line("nvmebench", "sweep", *map(Path, run.plan.drives), "--config", "CONFIG", *model))
+    elif Job(best.config, None).stage and run.plan.observed.nodes == 1:
+        lines.append(command_line("nvmebench", "optimize", "--", "COMMAND"))
     return "Next, with your config:\n" + "\n".join(f"  {line}" for line in lines)
 
 

@@ -202,7 +202,8 @@ def _own_job_sides(
 def _launch_own_job(launcher: Launcher, plan: CommandVerifyPlan, key: str, left: Budget) -> Launched:
     side, files = plan.sides[key], [each.file for each in plan.sides.values()]
     words = _with_file(launcher.words, files, side.file) if plan.names_config else launcher.words
-    launched = replace(launcher, words=words).launch(side, left)
+    stages = {Job(each.config, None).stage for each in plan.sides.values()}
+    launched = replace(launcher, words=words, stage=stages.pop() if len(stages) == 1 else None).launch(side, left)
     profile = launched.watched.profile
     if launched.watched.failure or not profile:
         raise launched.error(f"With {side.name}: ")

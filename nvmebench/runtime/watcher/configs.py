@@ -1,9 +1,10 @@
-"""Handing DeepSpeed a trial's values, and moving its swap folders into nvmebench's scratch."""
+"""Handing DeepSpeed and accelerate a trial's values, and moving the job's swap folders into nvmebench's scratch."""
 
 from __future__ import annotations
 
 import base64
 import contextlib
+import copy
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +13,11 @@ from typing import Any
 from .. import repairs
 from ..patching import after_import, wrap
 from . import caches, parent
+
+_STAGE = ["zero_optimization", "stage"]
+_ABSENT = object()
+# For each value that accelerate's copy of the config was given: its key, and the config as it was before.
+_handed_over: dict[str, dict[str, Any]] = {}
 
 
 def _redirect(block: Any) -> None:
@@ -34,29 +40,73 @@ def _as_dict(config: Any) -> Any:
     return hjson.loads(base64.urlsafe_b64decode(config).decode())
 
 
+def _value_at(mapping: Any, path: list[str]) -> Any:
+    for name in path:
+        mapping = mapping.get(name, _ABSENT) if isinstance(mapping, dict) else _ABSENT
+    return mapping
+
+
 def _with_value(mapping: Any, path: list[str], value: Any) -> dict[str, Any]:
-    """A copy, so that the job's own dict stays as it is. None removes the key."""
-    copy = dict(mapping) if isinstance(mapping, dict) else {}
+    """A copy, so that the job's own dict stays as it is."""
+    changed = dict(mapping) if isinstance(mapping, dict) else {}
     if len(path) > 1:
-        copy[path[0]] = _with_value(copy.get(path[0]), path[1:], value)
-    elif value is None:
-        copy.pop(path[0], None)
+        changed[path[0]] = _with_value(changed.get(path[0]), path[1:], value)
+    elif value is _ABSENT:
+        changed.pop(path[0], None)
     else:
-        copy[path[0]] = value
-    return copy
+        changed[path[0]] = value
+    return changed
 
 
-def _for_trial(config: Any, changes: dict[str, Any]) -> Any:
-    try:
-        given = _as_dict(config)
-        if str(given["zero_optimization"]["stage"]) != "3":
-            return config
-    except (OSError, ValueError, TypeError, KeyError):  # DeepSpeed says what is wrong with it.
-        return config
-    parent.tell("given", config=given)
+def _with_changes(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """None removes a key."""
     for key, value in changes.items():
-        given = _with_value(given, key.split("."), value)
-    return given if changes else config
+        config = _with_value(config, key.split("."), _ABSENT if value is None else value)
+    return config
+
+
+def _as_the_job_wrote_it(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Without the values that accelerate's copy was given, and without the blocks that were added for them."""
+    for key, before in _handed_over.items():
+        path = key.split(".")
+        if _value_at(config, path) == (_ABSENT if changes[key] is None else changes[key]):
+            while len(path) > 1 and not isinstance(_value_at(before, path[:-1]), dict):
+                path.pop()
+            config = _with_value(config, path, _value_at(before, path))
+    return config
+
+
+def _is_tuned(config: dict[str, Any], trial: dict[str, Any]) -> bool:
+    """A reference model may have a config of another stage."""
+    return str(_value_at(config, _STAGE)) in ([str(trial["stage"])] if trial["stage"] else ["1", "2", "3"])
+
+
+def _change_accelerates_copy(real: Callable[[Any], None], holder: Any) -> None:
+    """accelerate picks the optimizer's class by this copy, and transformers decides on `zero.Init` by it.
+
+    This runs once the copy is read, and again once some of its "auto" values are filled in. The others are left to be
+    filled in, so that every launch shows the same config of the job's own.
+    """
+    trial = parent.settings()["trial"]
+    own = _as_the_job_wrote_it(holder.config, trial["changes"])
+    if _is_tuned(own, trial):
+        changes = {key: new for key, new in trial["changes"].items() if _value_at(own, key.split(".")) != "auto"}
+        _handed_over.update(dict.fromkeys(changes, copy.deepcopy(own)))
+        changed = dict(_with_changes(own, changes))
+        holder.config.clear()  # accelerate's plugin holds this same dict.
+        holder.config.update(changed)
+    real(holder)
+
+
+def _for_trial(config: Any, trial: dict[str, Any]) -> Any:
+    try:
+        own = _as_the_job_wrote_it(dict(_as_dict(config)), trial["changes"])
+    except (OSError, ValueError, TypeError):  # DeepSpeed says what is wrong with it.
+        return config
+    if not _is_tuned(own, trial):
+        return config
+    parent.tell("given", config=own)
+    return _with_changes(own, trial["changes"]) if trial["changes"] else config
 
 
 def _read_config(real: Callable[..., None], self: Any, config: Any, *args: Any, **kwargs: Any) -> None:
@@ -64,7 +114,7 @@ def _read_config(real: Callable[..., None], self: Any, config: Any, *args: Any, 
     parent.end_with_parent()
     parent.tell("configured")
     trial = parent.settings()["trial"]
-    config = _for_trial(config, trial["changes"]) if trial else config
+    config = _for_trial(config, trial) if trial else config
     with contextlib.suppress(OSError, ValueError, TypeError):  # DeepSpeed says what is wrong with it.
         if repairs.is_marked(_as_dict(config)):
             repairs.enable()
@@ -79,6 +129,16 @@ def _start_param_swapper(real: Callable[..., None], self: Any, ds_config: Any, *
     """`zero.Init(remote_device="nvme")` swaps whatever the config's device is."""
     _redirect(ds_config.zero_config.offload_param)
     real(self, ds_config, *args, **kwargs)
+
+
+def install_in_accelerate() -> None:
+    """A script may read its config with accelerate before it imports DeepSpeed."""
+    if parent.settings()["trial"]:
+        after_import(
+            "accelerate.utils.deepspeed",
+            lambda module: wrap(module.HfDeepSpeedConfig, "set_stage_and_offload", _change_accelerates_copy),
+            is_optional=True,
+        )
 
 
 def install() -> None:

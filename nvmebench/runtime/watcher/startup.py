@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import patching, repairs
 from ..patching import after_import, wrap
-from . import caches, parent, programs, saves, trackers, trials
+from . import caches, configs, parent, programs, saves, trackers, trials
 
 _MAX_STEPS_WITHOUT_DEEPSPEED = 20
 _kept_open: list[object] = []
@@ -82,7 +82,7 @@ def _install_python_guard() -> None:
 
 def _watch_deepspeed(deepspeed: Any) -> None:
     from ..job_ram import LOADERS
-    from . import configs, engines
+    from . import engines
 
     parent.tell("imported")
     LOADERS.watch()
@@ -96,6 +96,7 @@ def start() -> None:
     _dump_stacks_on_request()
     wrap(sys, "excepthook", _report_exception)
     trials.install()
+    configs.install_in_accelerate()
     caches.install()
     trackers.install()
     saves.install()

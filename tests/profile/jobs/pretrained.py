@@ -3,7 +3,13 @@
 import argparse
 
 import torch
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
+
+
+class NamesOptimizer(TrainerCallback):
+    def on_train_begin(self, *_, **__):
+        print("Optimizer:", type(trainer.deepspeed.optimizer.optimizer).__name__, flush=True)
+
 
 parser = argparse.ArgumentParser()
 parser.add_argument("model")
@@ -32,11 +38,13 @@ arguments = TrainingArguments(
     disable_tqdm=True,
 )
 model = AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.bfloat16)
+print("Partitioned as it was loaded:", hasattr(model.lm_head.weight, "ds_id"), flush=True)
 for parameter in model.parameters() if given.only_norms else ():
     parameter.requires_grad_(len(getattr(parameter, "ds_shape", parameter.shape)) == 1)
 torch.manual_seed(0)
 rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(500, (given.rows, 2)).tolist()]
 trainer = Trainer(model, arguments, train_dataset=None if given.train == "without data" else rows, eval_dataset=rows)
+trainer.add_callback(NamesOptimizer)
 if given.evaluate_first:
     trainer.evaluate()
     print("It has evaluated.", flush=True)
