@@ -28,6 +28,8 @@ _HEAP_BLOCK_BYTES = 32 * MIB
 # large, more of its free blocks are used again. A frozen tensor has no gradient, and leaves half as much.
 _HEAP_COPIES_AT_FIRST, _HEAP_COPIES_LATER, _HEAP_FIRST_BYTES = 3, 1, 400 * MIB
 _HEAP_FROZEN_SHARE = 0.5
+# On one rank nothing is gathered, but building the model under `zero.Init` leaves gaps.
+_HEAP_BUILDING_SHARE = 1 / 6
 # torch gives cuBLAS this much on recent GPUs, for the forward pass's thread and again for the backward pass's.
 _WORKSPACE_BYTES = 32 * MIB
 # What a Llama layer saves for each token, in multiples of its width, with an attention kernel that saves no matrix.
@@ -83,7 +85,8 @@ class Memory:
         )
         small = trained + int(frozen * frozen_share)
         first = min(small, _HEAP_FIRST_BYTES) * (self.job.stage == 3)
-        return first * _HEAP_COPIES_AT_FIRST + (small - first) * _HEAP_COPIES_LATER
+        gaps = int(frozen * _HEAP_BUILDING_SHARE) * (self.job.stage == 3 and not frozen_share)
+        return first * _HEAP_COPIES_AT_FIRST + (small - first) * _HEAP_COPIES_LATER + gaps
 
     @property
     def rewritten_bytes(self) -> int:
