@@ -28,7 +28,6 @@ CASES = """
 
 
 @needs_memlock
-@pytest.mark.any_deepspeed
 def test_features_get_an_error_exactly_if_deepspeed_fails_on_them(drive):
     cases = [tuple(case.strip().split(", ")) for row in CASES.strip().splitlines() for case in row.split("|")]
     outcomes = outcomes_of(cases, drive / "outcomes.jsonl")

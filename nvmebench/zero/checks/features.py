@@ -48,9 +48,9 @@ class _Conflict:
 
 
 def _kind(job: Job) -> str | None:
-    """optimizer.type in small letters. None if the script brings the optimizer, or the type is wrong by itself."""
+    """optimizer.type, in small letters if it is DeepSpeed's own. None if there is none, or it is wrong by itself."""
     given, (own, of_torch) = job.get(_TYPE), optimizer_types()
-    return given.lower() if isinstance(given, str) and (given.lower() in own or given in of_torch) else None
+    return str(given).lower() if str(given).lower() in own else str(given) if given in of_torch else None
 
 
 def _offloads(job: Job) -> bool:
@@ -63,7 +63,7 @@ def _class(job: Job) -> str | None:
     kind = _kind(job)
     if kind in ("adam", "adamw") and job.get(f"{_PARAMS}.torch_adam"):
         return None if is_unresolved(job.get(f"{_PARAMS}.torch_adam")) else "AdamW"
-    return _CLASSES[kind][_offloads(job)] if kind in _CLASSES else kind and str(job.get(_TYPE))
+    return _CLASSES[kind][_offloads(job)] if kind in _CLASSES else kind
 
 
 def _may_be_cpu_adam(job: Job) -> bool:
