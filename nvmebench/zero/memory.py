@@ -28,7 +28,7 @@ _HEAP_BLOCK_BYTES = 32 * MIB
 # large, more of its free blocks are used again. A frozen tensor has no gradient, and leaves half as much.
 _HEAP_COPIES_AT_FIRST, _HEAP_COPIES_LATER, _HEAP_FIRST_BYTES = 3, 1, 400 * MIB
 _HEAP_FROZEN_SHARE = 0.5
-# On one rank nothing is gathered, but building the model under `zero.Init` leaves gaps.
+# On one rank nothing is gathered, but building frozen tensors under `zero.Init` leaves gaps.
 _HEAP_BUILDING_SHARE = 1 / 6
 # torch gives cuBLAS this much on recent GPUs, for the forward pass's thread and again for the backward pass's.
 _WORKSPACE_BYTES = 32 * MIB
@@ -69,24 +69,22 @@ class Memory:
         return self.job.ranks * sum(each.held_bytes for each in self._lasting if each.pinned)
 
     @cached_property
-    def _heap_bytes(self) -> int:
-        """Of one rank. There is little on a GPU, or in inference."""
+    def _small_bytes(self) -> list[int]:
+        """Of the tensors that come from the heap: those that train, and the others. None do on a GPU."""
         layout = self.job.layout
-        if self.on_gpu or not layout.trains:
-            return 0
-        frozen_share = _HEAP_FROZEN_SHARE * (self.job.world_size > 1 and self.job.stage == 3)
-        trained, frozen = (
-            sum(
-                size * count
-                for elements, count in sizes.items()
-                if (size := elements * layout.element_bytes) < _HEAP_BLOCK_BYTES
-            )
+        limit = _HEAP_BLOCK_BYTES / layout.element_bytes * (layout.trains and not self.on_gpu)
+        return [
+            layout.element_bytes * sum(elements * count for elements, count in sizes.items() if elements < limit)
             for sizes in layout.tensor_sizes
-        )
-        small = trained + int(frozen * frozen_share)
+        ]
+
+    @cached_property
+    def _heap_bytes(self) -> int:
+        """What the steps leave there on one rank."""
+        (trained, frozen), is_gathered = self._small_bytes, self.job.world_size > 1 and self.job.stage == 3
+        small = trained + int(frozen * _HEAP_FROZEN_SHARE * is_gathered)
         first = min(small, _HEAP_FIRST_BYTES) * (self.job.stage == 3)
-        gaps = int(frozen * _HEAP_BUILDING_SHARE) * (self.job.stage == 3 and not frozen_share)
-        return first * _HEAP_COPIES_AT_FIRST + (small - first) * _HEAP_COPIES_LATER + gaps
+        return first * _HEAP_COPIES_AT_FIRST + (small - first) * _HEAP_COPIES_LATER
 
     @property
     def rewritten_bytes(self) -> int:
@@ -108,6 +106,8 @@ class Memory:
             parts[LOADERS] = self.rewritten_bytes + job.ranks * job.loader_workers * _LOADER_BYTES
         at_start_up = job.ranks * max(map(self._ram_of, self._allocations.start_up())) - parts[HEAP] - parts[LOADERS]
         parts[COPIES] = max(0, at_start_up, job.ranks * max(map(self._ram_of, self._steps)))
+        if job.stage == 3 and job.world_size == 1:
+            parts[HEAP] += int(self._small_bytes[1] * _HEAP_BUILDING_SHARE)
         return {part: size for part, size in parts.items() if size}
 
     @cached_property
