@@ -72,7 +72,7 @@ class Memory:
     def _small_bytes(self) -> list[int]:
         """Of the tensors that come from the heap: those that train, and the others. None do on a GPU."""
         layout = self.job.layout
-        limit = _HEAP_BLOCK_BYTES / layout.element_bytes * (layout.trains and not self.on_gpu)
+        limit = _HEAP_BLOCK_BYTES / layout.element_bytes * (not self.on_gpu)
         return [
             layout.element_bytes * sum(elements * count for elements, count in sizes.items() if elements < limit)
             for sizes in layout.tensor_sizes
