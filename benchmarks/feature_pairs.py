@@ -148,8 +148,8 @@ class Outcome:
 
     @property
     def disagrees(self) -> bool:
-        if self.only_zero_init:  # A config does not show how its model is built, so a warning is right too.
-            return not self.is_undecided and not self.errors and "zero.Init" not in str(self.findings)
+        if self.only_zero_init:  # A config does not show how its model is built, so only a warning is right.
+            return not self.is_undecided and (bool(self.errors) or "zero.Init" not in str(self.findings))
         return not self.is_undecided and bool(self.failure) != bool(self.errors)
 
 

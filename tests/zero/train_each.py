@@ -134,7 +134,7 @@ if __name__ == "__main__":
         # transformers builds a model under zero.Init at stage 3. A script may not, so a failure is tried both ways.
         zero_init = config["zero_optimization"]["stage"] == 3
         failure = failure_of(config, zero_init)
-        only_zero_init = bool(failure and zero_init and not failure_of(config, False))
-        outcome = {"config": config, "failure": failure, "only_zero_init": only_zero_init}
+        without = failure_of(config, False) if failure and zero_init else failure
+        outcome = {"config": config, "failure": without or failure, "only_zero_init": bool(failure and not without)}
         with open(sys.argv[1], "a") as file:
             print(json.dumps(outcome), file=file)
