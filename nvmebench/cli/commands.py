@@ -259,7 +259,7 @@ def _tune(options: of.TuneOptions, output: Output) -> int:
 
 @command_of(cli, "import", of.ImportOptions)
 def _import(options: of.ImportOptions, output: Output) -> int:
-    """Turn existing ds_nvme_tune logs into a run."""
+    """Turn existing logs of ds_nvme_tune or ds_io into a run."""
     from nvmebench.commands.tune.command import import_
 
     return show_run(output, import_(options, output))

@@ -229,7 +229,7 @@ def check(options: CheckOptions, observer: Observer) -> CheckResult:
     """
     config, best, fix = options.config, options.best, options.fix
     ignore = argument("--ignore", options.ignore, _parse_codes)
-    opened = None if isinstance(config, Mapping) else open_config(config)
+    opened = None if isinstance(config, Mapping) else open_config(config, fills_variables=True)
     text = _editor(opened, fix=fix) if opened else DictEditor(config_in_dict(config))
     measured = read_recommendation(best, for_speeds=True).best if best else None
     before = Job(plain_copy(text.data), target_version(), opened.launch if opened else ANY_LAUNCH)
@@ -258,8 +258,12 @@ def check(options: CheckOptions, observer: Observer) -> CheckResult:
     before = before.with_data(tokens=options.tokens, loader_workers=options.loader_workers)
     if fix and (risk := gate.risk(before)):
         raise NvmebenchError(f"--stock {risk} The config is unchanged. Give --fresh if there is none to resume.")
+
+    def is_wanted(finding: Finding) -> bool:
+        return finding.code not in ignore and not (opened and opened.overwrites_variable(finding.repair))
+
     if fix:
-        repaired = repair(before, machine, lambda finding: finding.code not in ignore, text=text, gate=gate)
+        repaired = repair(before, machine, is_wanted, text=text, gate=gate)
     else:
         repaired = Repaired(before, [], job_findings(before, machine, text=text, gate=gate))
     job, speeds = repaired.job, Speeds.of(options.drive_speed, measured)

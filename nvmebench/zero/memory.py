@@ -25,7 +25,8 @@ _LOADER_BYTES = 50 * MIB
 # glibc serves blocks below this size from its heap, and gives little of that back once they are freed.
 _HEAP_BLOCK_BYTES = 32 * MIB
 # What stays of such tensors' gradients and gathered copies, in their own sizes. Fitted to real jobs. Once the heap is
-# large, more of its free blocks are used again. A frozen tensor has no gradient, and leaves half as much.
+# large, more of its free blocks are used again. A frozen tensor has no gradient, and leaves half as much,
+# unless it is gathered once more to be recomputed.
 _HEAP_COPIES_AT_FIRST, _HEAP_COPIES_LATER, _HEAP_FIRST_BYTES = 3, 1, 400 * MIB
 _HEAP_FROZEN_SHARE = 0.5
 # On one rank nothing is gathered, but building frozen tensors under `zero.Init` leaves gaps.
@@ -82,7 +83,7 @@ class Memory:
     def _heap_bytes(self) -> int:
         """What the steps leave there on one rank."""
         (trained, frozen), is_gathered = self._small_bytes, self.job.world_size > 1 and self.job.stage == 3
-        small = trained + int(frozen * _HEAP_FROZEN_SHARE * is_gathered)
+        small = trained + int(frozen * _HEAP_FROZEN_SHARE * is_gathered * (1 + self.job.flags.gradient_checkpointing))
         first = min(small, _HEAP_FIRST_BYTES) * (self.job.stage == 3)
         return first * _HEAP_COPIES_AT_FIRST + (small - first) * _HEAP_COPIES_LATER
 

@@ -20,6 +20,7 @@ from nvmebench.drive.workers.child import cuda
 from nvmebench.drive.workers.child.operator import load_aio
 from nvmebench.drive.workers.child.service import Service
 from nvmebench.drive.workers.messages import Message, expect
+from nvmebench.host.limits import usable_cpus
 from nvmebench.host.toolchain import installed_version
 from nvmebench.units import round_up
 
@@ -146,7 +147,7 @@ class CheckpointService(Service[ServiceOptions]):
         gpu = self.assignment.gpu
         self._on_gpu = gpu is not None
         device = torch.device("cpu") if gpu is None else cuda.select_device(gpu)
-        torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // options.ranks_per_host))
+        torch.set_num_threads(max(1, usable_cpus() // options.ranks_per_host))
         peers: Any = dist.new_group(backend="nccl") if self._on_gpu else dist.group.WORLD
         width = options.width
 

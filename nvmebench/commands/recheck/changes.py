@@ -64,8 +64,9 @@ def _of_health(before: Health, now: Health) -> Iterator[Difference]:
         old, new = getattr(before, name), getattr(now, name)
         if None not in (old, new) and old != new:
             yield Difference(f"{now.disk}'s {words}", str(old), str(new))
-    if abs(now.temperature_celsius - before.temperature_celsius) >= _NOTABLE_DEGREES:
-        yield Difference(f"{now.disk}'s temperature", *(f"{one.temperature_celsius} °C" for one in (before, now)))
+    old, new = before.temperature_celsius, now.temperature_celsius
+    if old is not None and new is not None and abs(new - old) >= _NOTABLE_DEGREES:
+        yield Difference(f"{now.disk}'s temperature", f"{old} °C", f"{new} °C")
 
 
 def differences(before: RankInfo, now: RankInfo) -> list[Difference]:

@@ -22,6 +22,7 @@ from nvmebench.host.activity import busy_findings
 from nvmebench.host.checks import machine_findings, refuse_errors
 from nvmebench.host.drives import require_directory
 from nvmebench.host.gpu import visible_gpus
+from nvmebench.host.limits import usable_cpus
 from nvmebench.host.ranks import MAX_RANKS
 from nvmebench.jobs.launcher import Launched, Launcher
 from nvmebench.jobs.synthetic import (
@@ -131,7 +132,7 @@ def get_ready(run: ActiveRun[Any, Any], options: VerifyOptions, sides: Sides | N
     advised = {name: value for side in sides.configs.values() for name, value in side.env.items()}
     env = with_variables(script_environment(), without_advised(advised))
     if sides.ranks > 1:  # torchrun would leave each rank one thread.
-        env.setdefault("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // sides.ranks)))
+        env.setdefault("OMP_NUM_THREADS", str(max(1, usable_cpus() // sides.ranks)))
     return Launcher((), None, guard, run.observer, env)
 
 
