@@ -112,6 +112,13 @@ def test_a_job_that_offloads_to_ram_has_phases_but_no_io(drive):
     assert all(result["phases"][name]["seconds"] > 0 for name in ("forward", "backward", "optimizer"))
 
 
+def test_a_job_that_swaps_although_it_fits_in_ram_is_told_so_and_not_to_sweep(drive):
+    write_json("c.json", zero3(drive))
+    done = cli.run("profile", "--steps=1", "--", sys.executable, PLAIN, "c.json", env=environment())
+    assert "This job needs no NVMe" in done.stdout + done.stderr
+    assert "nvmebench optimize -- COMMAND" in done.stdout and "nvmebench sweep" not in done.stdout
+
+
 def test_two_nodes_under_torchrun_make_one_run(drive):
     write_json("c.json", zero3(drive))
     port = free_port()

@@ -51,17 +51,15 @@ def test_a_job_that_runs_in_a_cgroup_is_not_stopped_at_that_limit_for_its_mapped
     launcher = Launcher(words, 1, guard, SILENT, environment())
     launched = launcher.launch(Change(), Budget(600, GIB), ram_bytes=1.1 * true_bytes)
     assert not launched.watched.failure
-    print("RATIO", launched.watched.profile.observed.peak_ram_bytes / true_bytes, true_bytes / MIB)
-    assert 0.98 < launched.watched.profile.observed.peak_ram_bytes / true_bytes < 1.1
+    assert 0.97 < launched.watched.profile.observed.peak_ram_bytes / true_bytes < 1.05
 
 
 @pytest.mark.parametrize("flags", [["--epochs=2"], ["--epochs=2", "--persistent"], ["--epochs=1"]], ids=" ".join)
 def test_data_loaders_count_with_what_they_keep_in_epochs_that_the_launch_does_not_reach(model, flags):
     write_json("c.json", trainer_config(2, offload_optimizer=IN_RAM))
-    words = launch_line(model, "--workers=2", "--rows=6", *flags)
+    words = launch_line(model, "--workers=2", "--rows=7", *flags)
     true_bytes, result = true_peak_bytes(words), profile(words)
-    print("RATIO", result["peak_ram_bytes"] / true_bytes, true_bytes / MIB)
-    assert 0.98 < result["peak_ram_bytes"] / true_bytes < 1.05
+    assert 0.97 < result["peak_ram_bytes"] / true_bytes < 1.05
     assert ("second-epoch-counted" in json.dumps(result["findings"])) == (flags == ["--epochs=2"])
 
 

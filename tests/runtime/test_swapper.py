@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -121,12 +122,15 @@ def test_pinning_the_gradients_takes_no_further_ram_not_even_at_start_up(tmp_pat
 
 
 def _node_bytes(process):
-    """As the kernel shares out the pages of all the job's processes."""
+    """As the kernel shares out the pages of all the job's processes, without their mapped files."""
     total = 0
     with suppress(psutil.Error):
         for each in (psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)):
-            with suppress(psutil.Error):
-                total += each.memory_full_info().pss
+            with suppress(OSError):
+                lines = Path(f"/proc/{each.pid}/smaps_rollup").read_text().splitlines()
+                total += sum(
+                    1024 * int(line.split()[1]) for line in lines if line.startswith(("Pss_Anon", "Pss_Shmem"))
+                )
     return total
 
 

@@ -153,6 +153,7 @@ class Watch:
     def _finish(self) -> None:
         """A job that may yet train runs on. If it ends without that, these figures are its profile."""
         budget, self._has_finished = getattr(self.engine.optimizer, "budget", None), True
+        gc.collect()  # Sooner or later the job does, which rewrites pages that its data loaders still share.
         try:
             record = {
                 **ranks.count_ram(len(self._steps)),

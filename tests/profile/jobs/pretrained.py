@@ -1,14 +1,20 @@
 """Trainer on a model from `from_pretrained`, with the config in c.json. It shares no code with nvmebench."""
 
 import argparse
+import gc
 
 import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 
-class NamesOptimizer(TrainerCallback):
+class Callback(TrainerCallback):
     def on_train_begin(self, *_, **__):
         print("Optimizer:", type(trainer.deepspeed.optimizer.optimizer).__name__, flush=True)
+
+    def on_step_end(self, arguments, state, *_, **__):
+        """A long job collects all its garbage now and then. This does so in each epoch's fifth step."""
+        if state.global_step % given.rows == 5:
+            gc.collect()
 
 
 parser = argparse.ArgumentParser()
@@ -44,7 +50,7 @@ for parameter in model.parameters() if given.only_norms else ():
 torch.manual_seed(0)
 rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(500, (given.rows, 2)).tolist()]
 trainer = Trainer(model, arguments, train_dataset=None if given.train == "without data" else rows, eval_dataset=rows)
-trainer.add_callback(NamesOptimizer)
+trainer.add_callback(Callback)
 if given.evaluate_first:
     trainer.evaluate()
     print("It has evaluated.", flush=True)
