@@ -44,6 +44,7 @@ _DOUBTS = {
     "param-buffer-count-unsure": "the parameter buffers may run out",
     "ram-unsure": "it may not fit into RAM",
     "gpu-memory-unsure": "it may not fit the GPUs",
+    "conflicting-features": "some features may fail together",
     "quantized-model-unsure": "the model is quantized",
     "sector-size-unsure": "some sizes fail on the drive's sectors",
     INFERENCE_ASSUMED: "it was only checked as inference",

@@ -12,7 +12,7 @@ from nvmebench.host.drives import describe_drive
 from nvmebench.host.health import Health, health_findings, read_health
 from nvmebench.units import SECONDS_PER_DAY, counted, format_size, size_word
 from nvmebench.zero.allocations import STATES
-from nvmebench.zero.checks.resources import activations_in_words
+from nvmebench.zero.checks.memory import activations_in_words
 from nvmebench.zero.estimate import Estimate, Machine
 from nvmebench.zero.job import Job
 

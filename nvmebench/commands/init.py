@@ -26,8 +26,9 @@ from nvmebench.runtime.node_ram import spare_ram_bytes
 from nvmebench.shell import launch_lines, run_line
 from nvmebench.units import format_size
 from nvmebench.zero.aio import target_version
+from nvmebench.zero.checks.memory import activations_in_words, gathering_findings, gpu_memory_findings
 from nvmebench.zero.checks.quantization import quantization_findings
-from nvmebench.zero.checks.resources import activations_in_words, capacity_findings, gathering_findings, gpu_findings_of
+from nvmebench.zero.checks.resources import capacity_findings
 from nvmebench.zero.estimate import RAM_TOLERANCE, Estimate, Machine
 from nvmebench.zero.fitting import NEW_SUB_GROUP_SIZE, Placement, place, with_room_for_a_batch
 from nvmebench.zero.gate import Gate
@@ -240,7 +241,7 @@ def _findings(estimate: Estimate, nvme_path: str | None) -> list[Finding]:
     return [
         *estimate.checkpoint_risks,
         *findings,
-        *gpu_findings_of(estimate),
+        *gpu_memory_findings(estimate),
         *gathering_findings(estimate.job, machine),
     ]
 

@@ -56,6 +56,8 @@ def in_words(changes: Changes) -> str:
     """Values are spelled as they are written in a config."""
 
     def spelled(value: object) -> str:
+        if value is None:
+            return "its default, by removing it"
         return str(value).lower() if isinstance(value, bool) else str(value)
 
     words = [f"{key.removeprefix(f'{ZERO}.')} to {spelled(value)}" for key, value in changes.items()]
@@ -343,7 +345,9 @@ def _savings(job: Job) -> Iterator[Changes]:
     if job.swaps(PARAM):
         yield {PARAM_COUNT: 1}
         yield {MAX_IN_CPU: 0}
-    yield from ({f"{block}.pin_memory": False} for block in (PARAM, OPTIMIZER) if job.offloads(block))
+    # DeepSpeed refuses a block beside the deprecated key that asks for the same offload.
+    blocks = (block for block in (PARAM, OPTIMIZER) if job.offloads(block) and job.device(block) != "none")
+    yield from ({f"{block}.pin_memory": False} for block in blocks)
     sizes = [size for size in _SUB_GROUP_SIZES if size < job.sub_group_elements]
     for on_nvme in ({}, _to_nvme(job, PARAM), _to_nvme(job, OPTIMIZER)):
         yield on_nvme

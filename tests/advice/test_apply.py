@@ -77,7 +77,7 @@ def test_dry_run_and_output_leave_the_config_alone():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "latin-1"])
 def test_the_encoding_survives(encoding):
     mark = "" if encoding == "latin-1" else "\ufeff"
-    before = mark + '{\r\n  "note": "größer", // é\r\n  "train_micro_batch_size_per_gpu": 8\r\n}'
+    before = mark + '{\r\n  "note": "größer", // é\r\n  "train_batch_size": 8\r\n}'
     Path("c.json").write_bytes(before.encode(encoding))
     said = " ".join(map(str, apply_settings(best(), Path("c.json")).findings))
     assert Path("c.json").read_bytes().startswith(before[:-3].encode(encoding))

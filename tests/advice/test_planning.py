@@ -170,3 +170,13 @@ def test_the_screen_and_the_json_have_the_new_figures():
 def test_a_figure_without_its_unit_is_refused(flags):
     with pytest.raises(InputError, match=r"unit|not a size"):
         check_config(config(), model="1B", **flags)
+
+
+def test_no_repair_turns_off_an_offload_that_the_deprecated_key_asks_for():
+    """Unpinned, this job would fit."""
+    given, options = config(2, cpu_offload=True), {"model": "1.2B", "gpu_memory": "80G", "ram": "30G"}
+    assert (
+        found(check_config(given, **options), "ram")
+        and check_config(config(2, offload_optimizer=IN_RAM), **options).will_run
+    )
+    assert "pin_memory to false, for" not in found(check_config(given, **options), "ram").fix

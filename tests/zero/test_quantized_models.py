@@ -1,9 +1,11 @@
 """`check` on quantized models. The outcomes for bitsandbytes are those of real jobs: see docs/models.md."""
 
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from nvmebench import check_config
 from nvmebench.config.launchers.found import ANY_LAUNCH, Launch
 from nvmebench.findings import errors_in
 from nvmebench.units import GIB
@@ -15,7 +17,7 @@ from nvmebench.zero.job import Job
 from nvmebench.zero.models.model import JobFlags
 from nvmebench.zero.models.reading import read_model
 from tests.support import cli
-from tests.support.jobs import zero3
+from tests.support.jobs import write_json, zero3
 
 TRAINER = Launch(frameworks=("Trainer",))
 LORA = JobFlags(lora_rank=8)
@@ -94,3 +96,20 @@ def test_the_trainer_is_said_to_refuse_adapters_for_the_methods_that_transformer
     assert set(refused.values()) == {"True", "False"}
     found = {method: quantization_findings(job({"quant_method": method}, launch=TRAINER)) for method in refused}
     assert {method: str("also with adapters" in str(each)) for method, each in found.items()} == refused
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("axolotl.yaml", "base_model: acme/tiny\nadapter: qlora\nlora_r: 8\ndeepspeed: ds.json\n"),
+        ("factory.yaml", "model_name_or_path: acme/tiny\nstage: sft\nquantization_bit: 4\ndeepspeed: ds.json\n"),
+        ("job.sh", "torchrun sft.py --load_in_4bit --use_peft --deepspeed ds.json\n"),
+        ("train.py", "bits = BitsAndBytesConfig(load_in_4bit=True)\nTrainingArguments(deepspeed='ds.json')\n"),
+    ],
+)
+def test_a_launcher_that_quantizes_at_load_time_gets_no_verdict_from_16_bit_sizes(tmp_path, name, text):
+    write_json("ds.json", {"bf16": {"enabled": "auto"}, "train_batch_size": "auto", "zero_optimization": {"stage": 2}})
+    Path(name).write_text(text)
+    result = check_config(name, model="70B", gpu_memory="80G", ram="512G", lora=8)
+    assert result.verdict == "unknown" and "the model is quantized" in result.doubts
+    assert check_config("ds.json", model="70B", gpu_memory="80G", ram="512G", lora=8).verdict == "fails"

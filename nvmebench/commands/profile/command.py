@@ -29,7 +29,7 @@ from nvmebench.search.samples import Request, Sample, median_sample
 from nvmebench.shell import run_line
 from nvmebench.units import counted, format_duration
 from nvmebench.zero.checkpoints import checkpoint_findings
-from nvmebench.zero.checks.resources import memory_findings
+from nvmebench.zero.checks.memory import memory_findings
 from nvmebench.zero.estimate import Machine
 from nvmebench.zero.job import Job
 from nvmebench.zero.models.model import Observed

@@ -25,7 +25,15 @@ _OWN_KEYS = (*CERTAIN_KEYS, "aio", "train_batch_size", "steps_per_print")
 # What hands the config to DeepSpeed: the script itself, transformers' Trainer, accelerate or Lightning.
 Framework = Literal["DeepSpeed", "Trainer", "accelerate", "Lightning"]
 FRAMEWORKS: tuple[Framework, ...] = ("DeepSpeed", "Trainer", "accelerate", "Lightning")
-_JOB_FIELDS = ("element_bytes", "accumulation", "gradient_checkpointing", "lora_rank", "inference", "micro_batch")
+_JOB_FIELDS = (
+    "element_bytes",
+    "accumulation",
+    "gradient_checkpointing",
+    "lora_rank",
+    "inference",
+    "micro_batch",
+    "quantizes",
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,8 @@ class Launch:
     lora_rank: int | None = None
     inference: bool | None = None
     micro_batch: int | None = None
+    # Whether the model may be quantized as it is loaded, as for QLoRA.
+    quantizes: bool | None = None
     # The names of accelerate's options that are set.
     options: frozenset[str] = frozenset()
     # What it refuses in a config that DeepSpeed would take.

@@ -122,6 +122,7 @@ def _with_job(module: Module, launch: Launch) -> Launch:
         or (None if "gradient_checkpointing_enable" in module.calls else launch.gradient_checkpointing),
         lora_rank=launch.lora_rank or _lora_rank(module),
         inference=_inference(module),
+        quantizes="BitsAndBytesConfig" in module.calls or launch.quantizes,
     )
 
 

@@ -24,6 +24,7 @@ _DEEPSPEED_KEYS = frozenset((
 # With these, a framework builds an object from the mapping, as mmengine, Ludwig and Hydra do.
 _CLASS_KEYS = ("type", "_target_", "class_path")
 _OTHER_WORD_FOR_ZERO = re.compile("zero|stage|offload|deepspeed", re.IGNORECASE)
+_COMMENT = re.compile(r"[^a-z]|(notes?|comments?|description)$", re.IGNORECASE)
 OUMI_SWITCH, OUMI_PATH = "enable_deepspeed", "deepspeed_config_path"
 _GIVE_THE_RESULT = (
     "Give the DeepSpeed config that the program is given or makes; `nvmebench profile -- COMMAND` shows that."
@@ -39,8 +40,8 @@ def other_class(where: str, name: str) -> Unreadable:
 
 
 def _other_keys(data: Mapping[str, Any]) -> list[str]:
-    """Without those that stand for comments, such as `_note` and `//`."""
-    return [key for key in map(str, data) if key not in _DEEPSPEED_KEYS and key[:1].isalpha()]
+    """Without those that stand for comments, such as `note`, `_why` and `//`."""
+    return [key for key in map(str, data) if key not in _DEEPSPEED_KEYS and not _COMMENT.match(key)]
 
 
 def lookalike(data: Mapping[str, Any], *, is_named: bool) -> tuple[str, str] | None:

@@ -96,6 +96,12 @@ def _lora_rank(arguments: Mapping[str, Any], tool: str) -> int | None:
     return None
 
 
+def _quantizes(arguments: Mapping[str, Any]) -> bool | None:
+    switched = any(arguments.get(key) is True for key in ("load_in_4bit", "load_in_8bit", "use_4bit", "gptq"))
+    bits = (count_of(arguments.get(key)) or 16 for key in ("quantization_bit", "quant_bits", "bits"))
+    return switched or arguments.get("adapter") == "qlora" or min(bits) < 16 or None
+
+
 def _gradient_checkpointing(arguments: Mapping[str, Any], tool: str) -> bool | None:
     given = arguments.get("gradient_checkpointing")
     if tool == LLAMA_FACTORY and given is not True:
@@ -147,6 +153,7 @@ def launch_of(given: Mapping[str, Any], tool: str) -> Launch:
         gradient_checkpointing=_gradient_checkpointing(arguments, tool),
         lora_rank=_lora_rank(arguments, tool),
         inference=_inference(arguments),
+        quantizes=_quantizes(arguments),
         micro_batch=count_of(arguments.get(MICRO_BATCH)),
         model_parallel=None if is_split else 1,
     )
@@ -233,6 +240,7 @@ def _of_llama_factory_v1(document: Document) -> FoundConfig | None:
         frameworks=("accelerate",),
         micro_batch=count_of(data.get("micro_batch_size", 1)),
         lora_rank=count_of(adapter.get("r", DEFAULT_LORA_RANK)) if adapter.get("name") == "lora" else None,
+        quantizes=bool(mapping_at(data, "quant_config")) or None,
     )
     return _pointer_at(document, ("dist_config", "config_file"), launch)
 

@@ -8,7 +8,8 @@ A new check goes into the module for what it judges, and its code into `findings
     offload       the `aio` block, and the paths of the offload blocks
     launchers     what depends on the framework and the ranks: "auto", and the batch sizes
     quantization  a model whose config asks for it
-    resources     swap buffers, RAM, the drive and the kernel's limits
+    resources     swap buffers, the drive and the kernel's limits
+    memory        RAM and GPU memory
 """
 
 from collections.abc import Callable
@@ -20,9 +21,10 @@ from nvmebench.findings import Finding
 from nvmebench.zero.checks.combinations import combination_findings
 from nvmebench.zero.checks.features import feature_findings
 from nvmebench.zero.checks.launchers import batch_findings, framework_findings
+from nvmebench.zero.checks.memory import memory_findings
 from nvmebench.zero.checks.offload import aio_findings, offload_findings
 from nvmebench.zero.checks.quantization import quantization_findings, unless_quantized
-from nvmebench.zero.checks.resources import buffer_findings, memory_findings
+from nvmebench.zero.checks.resources import buffer_findings
 from nvmebench.zero.checks.values import block_findings, training_findings
 from nvmebench.zero.estimate import Machine
 from nvmebench.zero.gate import Gate

@@ -14,9 +14,9 @@ from nvmebench.config.launchers.found import Framework
 from nvmebench.findings import Finding
 from nvmebench.units import counted
 from nvmebench.zero.checks.findings import error, shown, warning
-from nvmebench.zero.checks.values import BLOCKS, HPZ, REQUIREMENTS, remedy_for, removal_remedy
+from nvmebench.zero.checks.values import BLOCKS, REQUIREMENTS, remedy_for, removal_remedy
 from nvmebench.zero.job import Job, is_unresolved
-from nvmebench.zero.keys import MICRO, OPTIMIZER, PARAM, STAGE, STEPS, TOTAL, ZERO
+from nvmebench.zero.keys import HPZ, MICRO, OPTIMIZER, PARAM, STAGE, STEPS, TOTAL, ZERO
 from nvmebench.zero.schema import MODELS, accepted_keys
 
 _PRECISIONS = ("fp16.enabled", "bf16.enabled")

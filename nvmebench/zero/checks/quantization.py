@@ -82,26 +82,31 @@ def _trainer_refusal(job: Job, method: str) -> Iterator[Finding]:
 def quantization_findings(job: Job) -> list[Finding]:
     """Nothing for a model that is not quantized. Otherwise the last one says that the verdict is open."""
     settings = job.model.quantization if job.model else None
-    if not settings:
+    if settings:
+        method, storage = _method(settings), str(settings.get(_STORAGE) or "uint8").removeprefix("torch.")
+        found = [*(_storage_errors(job, storage) if method == _FOUR_BITS else ()), *_trainer_refusal(job, method)]
+        seen = f"The model is quantized with {method}."
+    elif job.launcher.quantizes:
+        found, seen = [], "By the launcher's settings, the model may be quantized as it is loaded."
+    else:
         return []
-    method = _method(settings)
-    storage = str(settings.get(_STORAGE) or "uint8").removeprefix("torch.")
-    seen = f"The model is quantized with {method}. All sizes here are those without that, so they do not hold for it."
+    seen += " All sizes here are those without that, so they do not hold for it."
     if job.stage == 3:
         seen += (
             " transformers loads it without zero.Init: each rank must first hold the whole model, on its GPU for most "
             "methods, whatever offload_param says."
         )
+    if not settings and job.swaps(PARAM):
+        seen += f" Four-bit weights crash on NVMe unless {_STORAGE} is the config's precision."
     return [
-        *(_storage_errors(job, storage) if method == _FOUR_BITS else ()),
-        *_trainer_refusal(job, method),
+        *found,
         warning("--model", seen, "`nvmebench profile` measures the real job.", code="quantized-model-unsure"),
     ]
 
 
 def unless_quantized(finding: Finding, job: Job) -> Finding:
     """An error that was computed from a quantized model's sizes becomes a warning, and repairs nothing."""
-    if finding.severity != "error" or not (job.model and job.model.quantization):
+    if finding.severity != "error" or not (job.launcher.quantizes or (job.model and job.model.quantization)):
         return finding
     seen = f"{finding.seen} That is for the model without its quantization."
     return Finding("warning", finding.key, seen, finding.fix, finding.code)

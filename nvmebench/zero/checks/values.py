@@ -41,8 +41,6 @@ from nvmebench.zero.schema import (
     torch_schedulers,
 )
 
-HPZ = f"{ZERO}.zero_hpz_partition_size"
-
 # Each block's keys, and each value on its own
 
 _PLAIN_BLOCKS = (
