@@ -238,6 +238,15 @@ def test_a_job_that_outgrows_the_limit_late_is_told_once(tmp_path, drive):
     assert "above its limit" not in before and after.count("above its limit of RAM") == 1
 
 
+def test_a_mapped_file_takes_nothing_from_the_limit(tmp_path, drive):
+    with (tmp_path / "weights").open("wb") as stream:
+        stream.truncate(GIB)
+    maps = "import mmap; f = open('weights'); m = mmap.mmap(f.fileno(), 0, prot=1); sum(m[::4096])"
+    result = launch(tmp_path, config(drive), 4, "--steps", 4, "--before", maps, prefix=under_run("1G"), env=STEADY)
+    assert result["steps"][-1]["states_in_ram"] == 12 * 4 * LAYER_PARAMETERS and result["peak"] <= GIB
+    assert "above its limit" not in result["output"]
+
+
 def test_a_script_sets_the_limit_with_enable(tmp_path, drive):
     code = "import nvmebench, runpy, sys; nvmebench.enable(ram='20G'); del sys.argv[:2]; runpy.run_path(sys.argv[0])"
     result = launch(tmp_path, config(drive), 4, "--steps", 5, prefix=[cli.NVMEBENCH[0], "-c", code])
