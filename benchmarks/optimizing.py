@@ -22,9 +22,9 @@ from nvmebench.findings import errors_in
 from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
 from nvmebench.search.stats import paired_gain
 from nvmebench.units import GIB, MIB, counted
+from nvmebench.zero.estimate import Estimate, Machine
 from nvmebench.zero.fitting import buffer_changes
 from nvmebench.zero.job import Job
-from nvmebench.zero.memory import least_ram_bytes
 from nvmebench.zero.models.reading import read_model
 from tests.support.jobs import free_port, write_json
 from tests.support.pretrained import save_llama
@@ -151,7 +151,7 @@ def random_side(case: Case, guide: Path, draws: random.Random, number: int) -> S
     job = Job(json.loads(guide.read_text()), None, model=read_model(str(case.model))).changed(changes)
     job = job.changed(buffer_changes(job))
     path = write_json(case.folder / f"random{number}.json", job.config)
-    if least_ram_bytes(job, on_gpu=False) > 1.05 * SMALL_LIMIT or errors_in(
+    if Estimate(job, Machine(ram_bytes=SMALL_LIMIT)).least_ram_bytes > 1.05 * SMALL_LIMIT or errors_in(
         check_config(path, model=case.model).findings
     ):
         return None

@@ -12,6 +12,7 @@ from nvmebench.zero.fitting import as_new, best_form, place, placements
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import OPTIMIZER, PARAM, REFLOW, RUN_MARK, STAGE
 
+_TITLE = "Placements side by side, for one node, one GPU without its activations, and one step:"
 _HEADINGS = (
     *("Stage", "Optimizer", "Parameters", "Launch", "RAM", "GPU", "Swap", "Checkpoint"),
     *("Written", "I/O time", "Wear a day", "Fits"),
@@ -68,7 +69,7 @@ class Comparison:
         rows = [_HEADINGS, *(each.cells() for each in (*self.on_this_hardware, *self.with_more.values()) if each)]
         columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
         body, count = aligned(list(zip(*columns, strict=True))), 1 + len(self.on_this_hardware)
-        lines, others = ["Placements side by side, for one node, one GPU without its activations, and one step:", *body[:count]], iter(body[count:])
+        lines, others = [_TITLE, *body[:count]], iter(body[count:])
         for phrase, chosen in self.with_more.items():
             lines += [f"{phrase}:", next(others)] if chosen else [f"{phrase}, nothing fits."]
         if self.ram_bytes_without_nvme:

@@ -86,6 +86,7 @@ class Profile:
             peak_ram_bytes=sum(process.peak_ram_bytes for process in nodes[0]) + beside_bytes,
             least_ram_bytes=least_bytes + beside_bytes if least_bytes else None,
             peak_gpu_bytes=self.peak_gpu_bytes,
+            forks_loaders=any(process.second_epoch_ram_bytes for process in processes),
             param_buffers_in_use=max(process.param_buffers_in_use for process in processes),
             optimizer_buffers_in_use=max(process.optimizer_buffers_in_use for process in processes),
         )

@@ -14,7 +14,7 @@ from nvmebench.zero.checkpoints import checkpoint_findings
 from nvmebench.zero.fetching import Fetching
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import MICRO
-from nvmebench.zero.memory import COPIES, HEAP, Memory, activation_bytes, least_ram_bytes
+from nvmebench.zero.memory import COPIES, HEAP, PROCESS_BYTES, Memory, activation_bytes
 from nvmebench.zero.traffic import step_traffic
 
 # How far the real peak may be above the estimate.
@@ -106,7 +106,12 @@ class Estimate:
     @cached_property
     def least_ram_bytes(self) -> int:
         """What it needs: the peak, start-up included, with no swapped states in RAM. A profile corrects it."""
-        return least_ram_bytes(self.job, on_gpu=self.machine.on_gpu)
+        job, on_gpu, total = self.job, self.machine.on_gpu, sum(self.ram_parts.values())
+        observed, seen = job.layout.model.observed, job.profiled
+        if observed and seen and observed.peak_ram_bytes and observed.on_gpu == on_gpu:
+            measured_bytes = observed.least_ram_bytes or observed.peak_ram_bytes
+            total += job.ranks * (measured_bytes - sum(Memory(seen, on_gpu).ram_parts.values())) // observed.ranks
+        return max(total, job.ranks * PROCESS_BYTES // 2)
 
     @property
     def gathering_bytes(self) -> int:

@@ -1,18 +1,15 @@
 """Making a job fit a machine: where its parameters and optimizer states go, and how large its buffers are.
 
-`fit` changes as little of a user's config as it can, and `place` starts from a job that offloads nothing. Both end at
-the same leanest configs, so neither gives up where the other finds one. `optimize` builds its candidates from the same
-`placing_changes` and `sized_buffers`.
+`place` starts from a job that offloads nothing, and `remedies.fit` changes as little of a user's config as it can. Both
+end at the same leanest configs, so neither gives up where the other finds one. `optimize` builds its candidates from
+the same `placing_changes` and `sized_buffers`.
 """
 
-import sys
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Literal
 
 from nvmebench.change import Changes
-from nvmebench.config.keys import parent_of
 from nvmebench.units import MIB
 from nvmebench.zero.estimate import Estimate, Machine
 from nvmebench.zero.fetching import Fetching
@@ -31,7 +28,6 @@ from nvmebench.zero.keys import (
     PIPELINES,
     STAGE,
     SUB_GROUP,
-    ZERO,
 )
 from nvmebench.zero.layout import FP32_BYTES
 
@@ -39,29 +35,15 @@ Device = Literal["none", "cpu", "nvme"]
 # Of the trainable parameters that stay in RAM while `offload_param` is on NVMe.
 RESIDENT_SHARES = (1.0, 0.75, 0.5, 0.25, 0.0)
 # Even the smallest makes transfers of 40 MB, which are long enough to keep a drive busy.
-_SUB_GROUP_SIZES = (10**9, 3 * 10**8, 10**8, 3 * 10**7, 10**7)
+SUB_GROUP_SIZES = (10**9, 3 * 10**8, 10**8, 3 * 10**7, 10**7)
 # A new config starts from this one, since larger sub-groups only take more RAM.
 NEW_SUB_GROUP_SIZE = 10**8
 _REUSE_DISTANCES = (10**9, 10**8, 10**7, 10**6, 0)
-_SMALL_BUCKET = 10**7
-# A change that saves less than this is not worth naming.
-_LEAST_SAVING_BYTES = 16 * MIB
+SMALL_BUCKET = 10**7
 # Saving less RAM than this is not worth more offload.
 _SAME_RAM_RATIO = 1.02
 # Nor is gaining this share of the room for activations.
 _NEGLIGIBLE_GPU_SHARE = 0.05
-
-
-def in_words(changes: Changes) -> str:
-    """Values are spelled as they are written in a config."""
-
-    def spelled(value: object) -> str:
-        if value is None:
-            return "its default, by removing it"
-        return str(value).lower() if isinstance(value, bool) else str(value)
-
-    words = [f"{key.removeprefix(f'{ZERO}.')} to {spelled(value)}" for key, value in changes.items()]
-    return " and ".join(filter(None, [", ".join(words[:-1]), words[-1]]))
 
 
 # Buffers
@@ -106,7 +88,7 @@ def buffer_changes(job: Job) -> Changes:
     return changes
 
 
-def _optimizer_buffers(job: Job) -> int:
+def needed_optimizer_buffers(job: Job) -> int:
     return max(job.states + 1, job.layout.least_optimizer_buffers)
 
 
@@ -114,7 +96,7 @@ def sized_buffers(job: Job, least_param_buffers: int, *, spare_optimizer_buffers
     """The buffers of a job whose own do not matter: no larger than they must be, and enough of them."""
     changes: Changes = {}
     if job.swaps(OPTIMIZER) and job.trains and not job.uses_our_swapper:
-        changes[OPTIMIZER_COUNT] = _optimizer_buffers(job) * (1 + spare_optimizer_buffers)
+        changes[OPTIMIZER_COUNT] = needed_optimizer_buffers(job) * (1 + spare_optimizer_buffers)
     if not job.swaps(PARAM):
         return changes
     # Where the launcher picks the precision, fp32 swaps more tensors, so the buffers must do for that too.
@@ -143,19 +125,19 @@ def with_sized_buffers(job: Job, least_param_buffers: int, *, spare_optimizer_bu
     return job.changed({key: value for key, value in changes.items() if value != present.get(key)})
 
 
-def _without_pipelining(job: Job) -> Changes:
+def without_pipelining(job: Job) -> Changes:
     return {key: False for key in PIPELINES if job.switch(key)}
 
 
 def cautious(job: Job, *, may_change_sub_groups: bool) -> Job:
     """A form of the job that needs no parameter buffers, and so can start although its model is not known."""
-    changes: Changes = {BUCKET: _SMALL_BUCKET}
+    changes: Changes = {BUCKET: SMALL_BUCKET}
     if job.swaps(PARAM):
         changes[f"{PARAM}.device"] = "cpu"
     if job.swaps(OPTIMIZER):
         changes |= {**dict.fromkeys((*PIPELINES, FAST_INIT), False), OPTIMIZER_COUNT: job.states + 1}
     if may_change_sub_groups:
-        changes[SUB_GROUP] = _SUB_GROUP_SIZES[-1]
+        changes[SUB_GROUP] = SUB_GROUP_SIZES[-1]
     return job.changed(changes)
 
 
@@ -230,7 +212,7 @@ def _variants(job: Job, placement: Placement, machine: Machine) -> list[_Variant
     """From the fastest to the leanest."""
     pinning = (True, False) if machine.on_gpu else (False,)
     shares = RESIDENT_SHARES if placement.parameters == "nvme" and job.trains else (0.0,)
-    sizes = [size for size in _SUB_GROUP_SIZES if size <= NEW_SUB_GROUP_SIZE] if job.trains else [NEW_SUB_GROUP_SIZE]
+    sizes = [size for size in SUB_GROUP_SIZES if size <= NEW_SUB_GROUP_SIZE] if job.trains else [NEW_SUB_GROUP_SIZE]
     return [_Variant(*each) for each in product(pinning, shares, sizes, (True, False))]
 
 
@@ -246,7 +228,7 @@ def _placed(job: Job, placement: Placement, variant: _Variant, machine: Machine)
     return Estimate(job.changed(sized_buffers(job, DEFAULT_PARAM_BUFFERS if variant.ample else 1)), machine)
 
 
-def _leanest(job: Job, placement: Placement, machine: Machine) -> Estimate:
+def leanest_form(job: Job, placement: Placement, machine: Machine) -> Estimate:
     return _placed(job, placement, _variants(job, placement, machine)[-1], machine)
 
 
@@ -260,7 +242,7 @@ class Placed:
 
 def best_form(job: Job, placement: Placement, machine: Machine) -> Estimate:
     """The fastest that fits with a margin, or else the leanest."""
-    safe_bytes, leanest = machine.with_margin().ram_bytes, _leanest(job, placement, machine)
+    safe_bytes, leanest = machine.with_margin().ram_bytes, leanest_form(job, placement, machine)
     variants = _variants(job, placement, machine) if leanest.fits(safe_bytes) else []
     forms = (_placed(job, placement, variant, machine) for variant in variants)
     # It is to fit also if it is launched without `run --ram`.
@@ -274,7 +256,7 @@ def with_room_for_a_batch(job: Job, machine: Machine) -> Machine:
     """
     if not machine.gpu_bytes or Estimate(job, machine).fits_gpu:
         return machine
-    least = _leanest(as_new(job), Placement("cpu", "cpu"), machine)
+    least = leanest_form(as_new(job), Placement("cpu", "cpu"), machine)
     if least.fits_gpu or not least.gpu_left_bytes:
         return machine
     return replace(machine, gpu_bytes=least.gpu_needed_bytes + int(_NEGLIGIBLE_GPU_SHARE * least.gpu_left_bytes))
@@ -304,141 +286,9 @@ def place(job: Job, machine: Machine) -> Placed:
 
 def as_new(job: Job) -> Job:
     """A user's job at stage 3, without the values that would keep `place` from its leanest configs."""
-    changes = {STAGE: 3, **job.layout.automatic_sizes, **_without_pipelining(job)}
+    changes = {STAGE: 3, **job.layout.automatic_sizes, **without_pipelining(job)}
     if job.switch(FAST_INIT):
         changes[FAST_INIT] = False
     if job.aio.block_size > MIB:  # Tensors that are smaller than a block stay in RAM.
         changes[BLOCK_SIZE] = MIB
     return job.changed(changes)
-
-
-# The least changes to a user's config
-
-
-@dataclass(frozen=True)
-class Remedy:
-    changes: Changes
-    # With them. If it is above the limit, nothing fits, and no other changes that were tried take less.
-    cost_bytes: int
-    # Whether it comes from placing the job anew. That can change where things are offloaded to in any way.
-    is_placed_anew: bool = False
-
-
-def _to_nvme(job: Job, block: str) -> Changes:
-    """Only where the other block names a drive."""
-    path = job.nvme_path(block) or job.nvme_path(PARAM) or job.nvme_path(OPTIMIZER)
-    if not path or not job.swapping or job.swaps(block) or not job.offloads(block):
-        return {}
-    changes: Changes = {f"{block}.device": "nvme", f"{block}.nvme_path": path}
-    return {**changes, MAX_IN_CPU: 0} if block == PARAM else changes
-
-
-def _savings(job: Job) -> Iterator[Changes]:
-    """Ways to use less RAM, from those that cost no speed to those that change the checkpoints."""
-    if job.swaps(PARAM):
-        yield {PARAM_SIZE: max(1, job.layout.least_param_buffer_elements)}
-    if job.swaps(OPTIMIZER):
-        yield {OPTIMIZER_COUNT: _optimizer_buffers(job)}
-    yield {BUCKET: _SMALL_BUCKET}
-    if job.swaps(OPTIMIZER) and job.pipelines:
-        yield {**_without_pipelining(job), OPTIMIZER_COUNT: job.states + 1}
-    if job.swaps(PARAM):
-        yield {PARAM_COUNT: 1}
-        yield {MAX_IN_CPU: 0}
-    # DeepSpeed refuses a block beside the deprecated key that asks for the same offload.
-    blocks = (block for block in (PARAM, OPTIMIZER) if job.offloads(block) and job.device(block) != "none")
-    yield from ({f"{block}.pin_memory": False} for block in blocks)
-    sizes = [size for size in _SUB_GROUP_SIZES if size < job.sub_group_elements]
-    for on_nvme in ({}, _to_nvme(job, PARAM), _to_nvme(job, OPTIMIZER)):
-        yield on_nvme
-        yield from ({**on_nvme, SUB_GROUP: size} for size in sizes)
-
-
-def _remedy(job: Job, savings: list[Changes], cost: Callable[[Job], int]) -> Remedy:
-    changes = {key: value for saving in savings for key, value in saving.items()}
-    changes |= buffer_changes(job.changed(changes))
-    changes = {key: value for key, value in changes.items() if job.get(key) != value}
-    return Remedy(changes, cost(job.changed(changes)))
-
-
-def _without_needless(job: Job, savings: list[Changes], cost: Callable[[Job], int], limit_bytes: int) -> Remedy:
-    """Leaves out each saving without which the job is still within the limit, the last ones first."""
-    best = _remedy(job, savings, cost)
-    for saving in reversed(savings if best.cost_bytes <= limit_bytes else []):
-        others = [other for other in savings if other is not saving]
-        if (tried := _remedy(job, others, cost)).cost_bytes <= limit_bytes:
-            best, savings = tried, others
-    return best
-
-
-def least_changes(job: Job, cost: Callable[[Job], int], limit_bytes: int) -> Remedy:
-    """The buffers that the job needs, and as few savings as bring `cost` down to the limit."""
-    taken: list[Changes] = []
-    best = _remedy(job, taken, cost)
-    # A saving may pay only after a later one, as max_in_cpu does after sub_group_size.
-    for saving in 2 * list(filter(None, _savings(job))):
-        if best.cost_bytes <= limit_bytes:
-            break
-        tried = best if saving in taken else _remedy(job, [*taken, saving], cost)
-        if tried.cost_bytes <= best.cost_bytes - _LEAST_SAVING_BYTES or tried.cost_bytes <= limit_bytes:
-            best = tried
-            taken.append(saving)
-    return _without_needless(job, taken, cost, limit_bytes) if len(taken) > 1 else best
-
-
-def _as_savings(job: Job, changes: Changes) -> list[Changes]:
-    """One for each key, but a block moves with its directory. Those that change the checkpoints come last."""
-    moves: dict[str, Changes] = {PARAM: {}, OPTIMIZER: {}}
-    singles = []
-    for key, value in changes.items():
-        if key.endswith((".device", ".nvme_path")):
-            moves[parent_of(key)][key] = value
-        elif key in LEGACY_KEYS.values():
-            moves[OPTIMIZER if key == LEGACY_KEYS[OPTIMIZER] else PARAM][key] = value
-        else:
-            singles.append({key: value})
-    singles.sort(key=lambda saving: SUB_GROUP in saving or BLOCK_SIZE in saving)
-    return sorted([*singles, *filter(None, moves.values())], key=lambda saving: STAGE in saving)
-
-
-def placed_anew(job: Job, machine: Machine, *, must_fit_gpu: bool = False) -> Remedy:
-    """The leanest config that `place` would come to, less each change that the job fits without.
-
-    Unless it must fit the GPU, it only has to take no more of it than the job does now.
-    """
-    machine = replace(machine, nvme_path=job.nvme_path(PARAM) or job.nvme_path(OPTIMIZER) or machine.nvme_path)
-    allowed_gpu_bytes = -1 if must_fit_gpu else Estimate(job, machine).gpu_bytes
-
-    def peak(each: Job) -> int:
-        estimate = Estimate(each, machine)
-        is_possible = estimate.fits_drive and (estimate.fits_gpu or estimate.gpu_bytes <= allowed_gpu_bytes)
-        return estimate.least_ram_bytes if is_possible else sys.maxsize
-
-    new, safe_bytes = as_new(job), machine.with_margin().ram_bytes
-    leanest = [_leanest(new, placement, machine).job for placement in placements(new, machine)]
-    # Of equals, min takes the first, which is the one with the least offload.
-    chosen = min(leanest, key=lambda each: max(peak(each), safe_bytes))
-    limit_bytes = safe_bytes if peak(chosen) <= safe_bytes else machine.ram_bytes
-    remedy = _without_needless(job, _as_savings(job, job.changes_to(chosen)), peak, limit_bytes)
-    return replace(remedy, is_placed_anew=True)
-
-
-def fit(job: Job, machine: Machine, is_allowed: Callable[[Job], bool] = lambda job: True) -> Remedy:
-    """The least changes with which the job runs within the machine's RAM.
-
-    They leave room for the estimate's error, unless that alone would take a change that is not allowed.
-    """
-
-    def peak(each: Job) -> int:
-        return Estimate(each, machine).least_ram_bytes
-
-    def will_do(remedy: Remedy) -> bool:
-        return remedy.cost_bytes <= machine.ram_bytes and is_allowed(job.changed(remedy.changes))
-
-    safe = least_changes(job, peak, machine.with_margin().ram_bytes)
-    if safe.cost_bytes > machine.ram_bytes:
-        return min(safe, placed_anew(job, machine), key=lambda remedy: remedy.cost_bytes)
-    if will_do(safe):
-        return safe
-    tight = least_changes(job, peak, machine.ram_bytes)
-    return tight if tight.changes and will_do(tight) else safe

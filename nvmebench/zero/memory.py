@@ -17,7 +17,7 @@ from nvmebench.zero.layout import FP32_BYTES
 HEAP, COPIES = "freed memory that malloc keeps", "temporary copies"
 LOADERS = "old copies in data loaders"
 # Python with torch, DeepSpeed and transformers, once a job has taken a step. On a GPU, CUDA and NCCL add their own.
-_PROCESS_BYTES, _GPU_PROCESS_BYTES = 400 * MIB, 1630 * MIB
+PROCESS_BYTES, _GPU_PROCESS_BYTES = 400 * MIB, 1630 * MIB
 # The launcher imports torch too.
 _LAUNCHER_BYTES = 160 * MIB
 # The pages that a forked data loader, or its rank, writes to in Python's own memory.
@@ -97,13 +97,14 @@ class Memory:
     def ram_parts(self) -> dict[str, int]:
         """They add up to the node's peak."""
         job, parts = self.job, Counter[str]()
-        parts["Python and its libraries"] = job.ranks * (_GPU_PROCESS_BYTES if self.on_gpu else _PROCESS_BYTES)
+        parts["Python and its libraries"] = job.ranks * (_GPU_PROCESS_BYTES if self.on_gpu else PROCESS_BYTES)
         parts["the launcher"] = _LAUNCHER_BYTES
         for each in self._in_ram:
             parts[each.part] += job.ranks * each.held_bytes
         parts["activations"] = 0 if self.on_gpu else job.ranks * activation_bytes(job, job.known_tokens)
         parts[HEAP] = job.ranks * self._heap_bytes
-        if job.loader_workers:
+        observed = job.layout.model.observed
+        if job.loader_workers or (observed and observed.forks_loaders):
             parts[LOADERS] = self.rewritten_bytes + job.ranks * job.loader_workers * _LOADER_BYTES
         at_start_up = job.ranks * max(map(self._ram_of, self._allocations.start_up())) - parts[HEAP] - parts[LOADERS]
         parts[COPIES] = max(0, at_start_up, job.ranks * max(map(self._ram_of, self._steps)))
@@ -119,16 +120,6 @@ class Memory:
             parts[each.part] += each.held_bytes * each.on_device
         parts[COPIES] = max(0, *(each.device_bytes for each in (*self._allocations.start_up(), *self._steps)))
         return {part: size for part, size in parts.items() if size}
-
-
-def least_ram_bytes(job: Job, *, on_gpu: bool) -> int:
-    """A node's peak if no swapped states stay in RAM. What a profile measured beyond its own estimate is added."""
-    total = sum(Memory(job, on_gpu).ram_parts.values())
-    observed, seen = job.layout.model.observed, job.profiled
-    if observed and seen and observed.peak_ram_bytes and observed.on_gpu == on_gpu:
-        measured_bytes = observed.least_ram_bytes or observed.peak_ram_bytes
-        total += job.ranks * (measured_bytes - sum(Memory(seen, on_gpu).ram_parts.values())) // observed.ranks
-    return max(total, job.ranks * _PROCESS_BYTES // 2)
 
 
 def activation_bytes(job: Job, tokens: int) -> int:

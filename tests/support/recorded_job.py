@@ -92,9 +92,13 @@ def _recording_of(config, env, inference):
 
 
 def gpu_bytes(job):
-    """No launch was recorded on a GPU, so this stands in: what is not offloaded, the bucket, and the activations."""
-    each = (0 if job.offloads(PARAM) else 2) + (0 if job.offloads(OPTIMIZER) else 16)
-    return each * PARAMETERS + 2 * min(PARAMETERS, job.get(f"{ZERO}.reduce_bucket_size")) + GIB
+    """No launch was recorded on a GPU, so this stands in: what is not offloaded, the bucket, and the activations.
+
+    As in the jobs of tests/fixtures/gpu_jobs, offloaded parameters stay gathered within the reuse distance.
+    """
+    gathered = min(PARAMETERS, job.stage3("max_reuse_distance", 10**9)) if job.offloads(PARAM) else PARAMETERS
+    held_bytes = 2 * gathered + (0 if job.offloads(OPTIMIZER) else 16) * PARAMETERS
+    return held_bytes + 2 * min(PARAMETERS, job.get(f"{ZERO}.reduce_bucket_size")) + GIB
 
 
 @dataclass

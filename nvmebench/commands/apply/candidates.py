@@ -23,7 +23,7 @@ from nvmebench.shell import command_line
 from nvmebench.units import format_size
 from nvmebench.zero.aio import NESTED, OLD_THREADS, THREADS, aio_changes, own_values, threads_key
 from nvmebench.zero.job import NO_HUGE_PAGES_FROM_CUDA, Job, is_unresolved, number
-from nvmebench.zero.keys import OPTIMIZER, PARAM
+from nvmebench.zero.keys import OPTIMIZER, PARAM, STAGE
 from nvmebench.zero.paths import misread_path
 
 _UNCONFIRMED = "This result was never confirmed, so its lead may be luck."
@@ -197,8 +197,9 @@ def _differences_from_measured(best: JobBest, job: Job) -> Iterator[Finding]:
 
 def from_optimize(best: JobBest, job: Job) -> Candidates:
     """There is one candidate, since `optimize` confirms no alternative."""
-    if best.changes and job.stage != 3:
-        raise InputError(f"BEST tunes ZeRO stage 3, and this config has stage {job.stage}. Give the job's own config.")
+    if best.changes and not job.is_unknown(STAGE) and job.stage not in (best.stage, best.changes.get(STAGE)):
+        seen = f"BEST tunes ZeRO stage {best.stage}, and this config has stage {job.stage}."
+        raise InputError(f"{seen} Give the job's own config.")
     findings = list(_differences_from_measured(best, job))
     if best.verdict == "unconfirmed":
         findings.append(Finding("warning", "BEST", _UNCONFIRMED, "Finish the run with --resume.", code="unconfirmed"))

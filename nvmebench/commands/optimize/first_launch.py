@@ -27,12 +27,13 @@ from nvmebench.zero.aio import target_version
 from nvmebench.zero.checks import repair
 from nvmebench.zero.checks.resources import buffer_findings
 from nvmebench.zero.estimate import Estimate, Machine
-from nvmebench.zero.fitting import buffer_changes, cautious, fit
+from nvmebench.zero.fitting import buffer_changes, cautious
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job
 from nvmebench.zero.kept_keys import kept_config
 from nvmebench.zero.keys import OPTIMIZER, PARAM, TUNED_BLOCKS
 from nvmebench.zero.models.model import Model
+from nvmebench.zero.remedies import fit
 
 WITHOUT_ZERO = "does not use ZeRO, so it can offload nothing. Set zero_optimization.stage to 2 or 3 first."
 

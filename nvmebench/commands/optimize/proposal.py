@@ -12,6 +12,7 @@ from nvmebench.commands.optimize.prediction import headroom
 from nvmebench.commands.optimize.ranking import GPU_TOLERANCE, TIE, LaunchRanking
 from nvmebench.commands.optimize.space import Choice, Space, spaces
 from nvmebench.search.stats import WORTHWHILE_RATIO
+from nvmebench.zero.fitting import Placement
 
 # Scores are in the log of the time. This is added to that of a candidate that is not predicted to fit.
 _UNFIT = 10.0
@@ -98,11 +99,15 @@ class Proposal:
                 break
         return score_of(choice)
 
+    def _is_last_resort(self, space: Space, placement: Placement) -> bool:
+        """No launch shows whether a script that was written for a lower stage saves its model rightly at stage 3."""
+        return placement.uses_nvme or space.stage > self._ranking.candidates.own.stage
+
     def _search(self, among: Sequence[Space]) -> None:
-        """Every placement without NVMe. If none fits, the one that fits with the fewest bytes there."""
+        """Every placement that is no last resort. If none fits, the one that fits with the fewest bytes on NVMe."""
         best, placements = math.inf, [(space, placement) for space in among for placement in space.placements]
-        for space, placement in sorted(placements, key=lambda each: each[1].uses_nvme):
-            if best < _UNFIT and placement.uses_nvme:
+        for space, placement in sorted(placements, key=lambda each: (self._is_last_resort(*each), each[1].uses_nvme)):
+            if best < _UNFIT and self._is_last_resort(space, placement):
                 return
             usual, lean = space.starting_points(placement)
             score = min(self._score(space, choice) for choice in space.leanest(lean))

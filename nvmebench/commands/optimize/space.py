@@ -101,7 +101,7 @@ class Space:
 
     def __init__(self, candidates: Candidates, job: Job) -> None:
         self._candidates, self._plan, self._profiled = candidates, candidates.plan, candidates.profiled
-        self._job, self._machine = job, candidates.machine
+        self._job, self._machine, self.stage = job, candidates.machine, job.stage
         self._block_sizes = cache(self._worthwhile_block_sizes)
         self.candidate_for = cache(self._candidate_for)
         self._cached_job_with = cache(self._job_with)

@@ -11,11 +11,11 @@ from nvmebench.host.drives import describe_drive
 from nvmebench.host.gpu import visible_gpus
 from nvmebench.jobs.synthetic import Synthetic, SyntheticJob, for_this_device, runnable_config
 from nvmebench.zero.estimate import Estimate, Machine
-from nvmebench.zero.fitting import fit
 from nvmebench.zero.job import Job
 from nvmebench.zero.models.model import Model
 from nvmebench.zero.models.profiled import ProfiledModel
 from nvmebench.zero.models.reading import build_request
+from nvmebench.zero.remedies import fit
 
 _LAYER = re.compile(r"(?:^|\.)(\d+)\.")
 _DEPTH_KEY = re.compile(r"num_hidden_layers|n_layers?|num_(decoder_)?layers|(en|de)coder_layers")

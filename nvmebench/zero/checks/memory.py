@@ -12,10 +12,11 @@ from nvmebench.units import counted, format_size
 from nvmebench.zero.checks.findings import error, unless_unknown, warning
 from nvmebench.zero.checks.resources import MEMORY_KEYS, as_guess, buffer_findings, if_known, persistence_findings
 from nvmebench.zero.estimate import RAM_TOLERANCE, Estimate, Machine
-from nvmebench.zero.fitting import Remedy, fit, in_words, placed_anew, with_room_for_a_batch
+from nvmebench.zero.fitting import with_room_for_a_batch
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import OPTIMIZER, PARAM, RUN_MARK
+from nvmebench.zero.remedies import Remedy, fit, in_words, placed_anew
 
 # Stands for a directory in advice, where neither the config nor the machine names one.
 _SOME_DIRECTORY = "DIR"

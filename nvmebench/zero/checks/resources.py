@@ -18,11 +18,7 @@ from nvmebench.zero.checks.findings import error, unless_unknown
 from nvmebench.zero.checks.quantization import unless_quantized
 from nvmebench.zero.estimate import Estimate, Machine
 from nvmebench.zero.fetching import Fetching
-from nvmebench.zero.fitting import (
-    buffer_changes,
-    in_words,
-    least_changes,
-)
+from nvmebench.zero.fitting import buffer_changes
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job, is_unresolved
 from nvmebench.zero.keys import (
@@ -38,6 +34,7 @@ from nvmebench.zero.keys import (
     ZERO,
 )
 from nvmebench.zero.paths import misread_path
+from nvmebench.zero.remedies import in_words, least_changes
 
 _WASTE_WORTH_A_WARNING = GIB
 _GIVE_MODEL = "Give --model the model's config.json, folder or name for the exact value."

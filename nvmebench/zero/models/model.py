@@ -65,6 +65,8 @@ class Observed:
     least_ram_bytes: int | None = None
     # What torch reserved at most, on the GPU with the most. 0 without a GPU.
     peak_gpu_bytes: int = 0
+    # Whether its data loaders are forked anew in each epoch, and so keep copies of what the steps rewrite.
+    forks_loaders: bool = False
     # The most that one rank held at once.
     param_buffers_in_use: int = 0
     optimizer_buffers_in_use: int = 0
