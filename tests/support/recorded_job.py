@@ -132,6 +132,8 @@ class RecordedJob:
     frozen: list = field(default_factory=list)
     seconds: object = lambda job, env: None
     more_ram: object = lambda job, env: 0
+    # What it needs more under our swapper, which keeps as many fewer states.
+    fewer_states: object = lambda job, env: 0
     crashes: object = lambda job, env: False
     loss: object = lambda job, env: None
     launched: list = field(default_factory=list)
@@ -171,7 +173,7 @@ class RecordedJob:
     def _altered(self, profile, job, env, peak, steps):
         step, process = profile.steps[0][0], profile.processes[0]
         least = process.least_ram_bytes and process.least_ram_bytes + peak - process.peak_ram_bytes
-        process = replace(process, peak_ram_bytes=peak, least_ram_bytes=least)
+        process = replace(process, peak_ram_bytes=peak, least_ram_bytes=least and least + self.fewer_states(job, env))
         scale = self.noise() * (self.seconds(job, env) or step.seconds) / step.seconds
         step = replace(
             step,
