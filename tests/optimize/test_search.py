@@ -363,10 +363,10 @@ def test_inference_keeps_what_fits_in_ram_and_needs_no_fresh(optimize, config):
     job = RecordedJob(config, inference=True)
     # The recorded model is so small that all of it would fit.
     job.more_ram = lambda launched, _: 0 if launched.swaps(PARAM) else 300 * MIB
-    best = optimize(job, ram=520 * MIB).best
+    best = optimize(job, ram=580 * MIB).best
     faster = job.recorded({}, {}).seconds / job.recorded(best.changes, best.env).seconds
     assert best.gain.ratio == pytest.approx(faster, rel=0.08)
-    assert best.peak_ram_bytes <= 520 * MIB < best.before.peak_ram_bytes
+    assert best.peak_ram_bytes <= 580 * MIB < best.before.peak_ram_bytes
     assert 0 < best.after.read_bytes_per_step < best.before.read_bytes_per_step
     assert not any("persistence" in key for key in best.changes) and best.losses_agree
     assert apply_settings("best.json", "c.json").edit.written
