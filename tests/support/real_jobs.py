@@ -59,7 +59,8 @@ def run_job(folder, config, model, flags=(), ranks=1, variables=None, prefix=(),
             process.kill()
     results = [Path(folder, f"result{rank}.json") for rank in range(ranks)]
     if not all(result.exists() for result in results):
-        errors = [line for line in Path(folder, "rank0.log").read_text().splitlines() if "Error" in line]
+        lines = Path(folder, "rank0.log").read_text().splitlines()
+        errors = [line for line in lines if "Error" in line and "ChildFailedError" not in line]  # That is torchrun's.
         return Real(error=errors[-1].removeprefix("[rank0]: ") if errors else f"exit codes {codes}")
     total, memories = Counter(), []
     for result in results:
