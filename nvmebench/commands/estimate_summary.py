@@ -242,7 +242,7 @@ def summarize(estimate: Estimate, speeds: Speeds | None) -> EstimateSummary:
         checkpoint_bytes=estimate.checkpoint_bytes,
         loader_copies_bytes=estimate.memory.rewritten_bytes
         * (job.trains and not job.loader_workers and not model.observed),
-        trainable_parameters=sum(model.elements[name] for name in model.trainable),
+        trainable_parameters=layout.trained_parameters,
     )
 
 

@@ -75,14 +75,9 @@ class Allocations(ABC):
         return max(self.layout.tensor_sizes[0], default=0)
 
     @property
-    def _trained_elements(self) -> int:
-        """Of the whole model."""
-        return sum(elements * count for elements, count in self.layout.tensor_sizes[0].items())
-
-    @property
     def _filled_bucket(self) -> int:
         """The most elements that a bucket gets."""
-        return min(self.layout.bucket_elements, self._trained_elements)
+        return min(self.layout.bucket_elements, self.layout.trained_parameters)
 
     @property
     def _largest_group(self) -> int:
@@ -225,7 +220,7 @@ class _WholeModel(Allocations):
 
     def lasting(self) -> Iterator[Allocation]:
         layout, model, size = self.layout, self.layout.model, self.layout.element_bytes
-        trained = self._trained_elements
+        trained = layout.trained_parameters
         yield Allocation(PARAMETERS, trained * size, on_device=True)
         yield Allocation(PARAMETERS, (model.parameters - trained) * size, on_device=True, rewritten_share=0)
         is_offloaded = layout.job.offloads(OPTIMIZER)
@@ -247,7 +242,7 @@ class _WholeModel(Allocations):
         layout, job, size = self.layout, self.layout.job, self.layout.element_bytes
         is_offloaded, largest = job.offloads(OPTIMIZER), self._largest_gradient
         # Below stage 2, a rank has all gradients until the step.
-        elements = self._trained_elements
+        elements = layout.trained_parameters
         kept = layout.gradient_bytes * (elements if job.stage < 2 else layout.trainable_elements * (not is_offloaded))
         is_contiguous = job.stage > 0 and (is_offloaded or job.switch(f"{ZERO}.contiguous_gradients", default=True))
         has_second = job.switch(OVERLAP) and (self.on_gpu or elements > layout.bucket_elements)

@@ -67,10 +67,9 @@ class Machine:
         """This machine as it is now, apart from what is given. With a drive, or more than it has, it is another."""
         gpus, own_ram_bytes = job_gpus(), node_ram.ram_bytes()
         own_gpu_bytes = min((gpu.total_bytes for gpu in gpus), default=0)
-        is_larger = (ram_bytes or 0) > _NOMINAL_RATIO * own_ram_bytes or (
-            gpu_bytes or 0
-        ) > _NOMINAL_RATIO * own_gpu_bytes
-        is_elsewhere = is_larger or drive_bytes is not None
+        has_more_ram = (ram_bytes or 0) > _NOMINAL_RATIO * own_ram_bytes
+        has_larger_gpus = (gpu_bytes or 0) > _NOMINAL_RATIO * own_gpu_bytes
+        is_elsewhere = has_more_ram or has_larger_gpus or drive_bytes is not None
         return Machine(
             ram_bytes=ram_bytes or own_ram_bytes,
             on_gpu=bool(gpus or gpu_bytes) if on_gpu is None else on_gpu,
@@ -236,7 +235,7 @@ class Estimate:
         job, layout, model = self.job, self.job.layout, self.job.layout.model
         if not job.trains:
             return 0
-        trained = sum(model.elements[name] for name in model.trainable)
+        trained = layout.trained_parameters
         states = trained * (layout.master_bytes + (job.states - 1) * layout.moment_bytes)
         # Stage 3 saves the 16-bit values of frozen parameters only.
         return states + (model.parameters - trained * (job.stage == 3)) * layout.element_bytes

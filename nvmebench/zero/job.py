@@ -34,6 +34,7 @@ from nvmebench.zero.keys import (
     STEPS,
     SUB_GROUP,
     TUNED_BLOCKS,
+    ZENFLOW,
     ZERO,
 )
 from nvmebench.zero.layout import DTYPE_BYTES, Layout
@@ -254,7 +255,7 @@ class Job:
         is_adam = str(named).lower() in ("adam", "adamw") if named else self.switch(_FORCES_ADAM, default=True)
         others = (
             *map(self.switch, ("optimizer.params.torch_adam", f"{OPTIMIZER}.super_offload", *HALVED_MASTERS)),
-            self.uses_reflow or isinstance(self.get(f"{ZERO}.zenflow"), dict),
+            self.uses_reflow or isinstance(self.get(ZENFLOW), dict),
             self.count(f"{OPTIMIZER}.ratio", 1) != 1 or self.count(f"{ZERO}.mics_shard_size", -1) > 0,
             self.switch("torch_autocast.enabled") and "bf" not in autocast,
         )
@@ -274,7 +275,7 @@ class Job:
         """Those of features that divide or store a job's tensors in ways of their own."""
         sizes = ("tensor_parallel.autotp_size", "expert_parallel.autoep_size", f"{ZERO}.mics_shard_size")
         switches = (f"{OPTIMIZER}.super_offload", f"{ZERO}.zero_quantized_nontrainable_weights")
-        blocks = (key for key in (f"{ZERO}.zenflow", "pipeline") if isinstance(self.get(key), dict))
+        blocks = (key for key in (ZENFLOW, "pipeline") if isinstance(self.get(key), dict))
         return [*(key for key in sizes if self.count(key, 1) > 1), *filter(self.switch, switches), *blocks]
 
     def offloads(self, block: str) -> bool:

@@ -11,6 +11,7 @@ SUB_GROUP = f"{ZERO}.sub_group_size"
 BUCKET = f"{ZERO}.reduce_bucket_size"
 OVERLAP = f"{ZERO}.overlap_comm"
 REFLOW = f"{ZERO}.reflow"
+ZENFLOW = f"{ZERO}.zenflow"
 HPZ = f"{ZERO}.zero_hpz_partition_size"
 HALVED_MASTERS = ("fp16.fp16_master_weights_and_grads", "bf16.bf16_master_weights_and_grads")
 HALVED_MOMENTS = "bf16.bf16_optimizer_states"

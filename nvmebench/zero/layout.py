@@ -171,6 +171,11 @@ class Layout:
         trained = Counter(self.model.elements[name] for name in self.model.trainable)
         return trained, Counter(self.model.elements.values()) - trained
 
+    @cached_property
+    def trained_parameters(self) -> int:
+        """Of the whole model, where `trainable_elements` are this rank's."""
+        return sum(elements * count for elements, count in self.tensor_sizes[0].items())
+
     @_shared("_parts")
     def partitions(self) -> dict[str, int]:
         """Elements of each parameter on this rank."""

@@ -8,12 +8,22 @@ from nvmebench.findings import Finding
 from nvmebench.zero.checks.findings import error, unless_unknown
 from nvmebench.zero.checks.values import is_given
 from nvmebench.zero.job import Job, is_unresolved, number
-from nvmebench.zero.keys import HALVED_MASTERS, HPZ, LEGACY_KEYS, OPTIMIZER, PARAM, REFLOW, STAGE, ZERO
+from nvmebench.zero.keys import (
+    HALVED_MASTERS,
+    HALVED_MOMENTS,
+    HPZ,
+    LEGACY_KEYS,
+    OPTIMIZER,
+    PARAM,
+    REFLOW,
+    STAGE,
+    ZENFLOW,
+    ZERO,
+)
 from nvmebench.zero.schema import accepted_keys, in_runtime
 
 _OLD_GATHER, _GATHER = "stage3_gather_fp16_weights_on_model_save", "gather_16bit_weights_on_model_save"
 _REDUCTION = "gradient_allreduce_op"
-STATES, ZENFLOW = "bf16.bf16_optimizer_states", f"{ZERO}.zenflow"
 # The spellings that DeepSpeed takes for a type, each also with "torch." before it.
 _DTYPES = {"fp16": ("float16", "half"), "bf16": ("bfloat16",), "fp32": ("float32", "float")}
 
@@ -58,8 +68,8 @@ def _deprecated(job: Job) -> Iterator[Finding]:
 def _precision(job: Job) -> Iterator[tuple[str, str, str]]:
     if job.switch("fp16.enabled") and job.switch("bf16.enabled"):
         yield "fp16.enabled", "DeepSpeed refuses fp16 and bf16 together.", "Write false, to keep bf16."
-    if is_on(job, STATES) and not job.switch(HALVED_MASTERS[1]) and not job.is_unknown(HALVED_MASTERS[1]):
-        yield STATES, f"This needs {name_of(HALVED_MASTERS[1])}.", "Write false, or turn that on too."
+    if is_on(job, HALVED_MOMENTS) and not job.switch(HALVED_MASTERS[1]) and not job.is_unknown(HALVED_MASTERS[1]):
+        yield HALVED_MOMENTS, f"This needs {name_of(HALVED_MASTERS[1])}.", "Write false, or turn that on too."
     is_dynamic = fraction(job, "fp16.loss_scale", 0) == 0 and not job.is_unknown("fp16.loss_scale")
     for key in ("loss_scale_window", "min_loss_scale") if is_dynamic and is_on(job, "fp16.enabled") else ():
         if fraction(job, f"fp16.{key}", 1) <= 0:

@@ -12,10 +12,20 @@ from nvmebench.change import Changes
 from nvmebench.config.keys import is_present, key_in, name_of
 from nvmebench.config.placeholders import AssignedLater, Placeholder
 from nvmebench.findings import Finding
-from nvmebench.zero.checks.combinations import STATES, ZENFLOW, dtype_at, fraction, is_on, precision_of
+from nvmebench.zero.checks.combinations import dtype_at, fraction, is_on, precision_of
 from nvmebench.zero.checks.findings import error, warning
 from nvmebench.zero.job import Job, is_unresolved
-from nvmebench.zero.keys import HALVED_MASTERS, MAX_IN_CPU, OPTIMIZER, OVERLAP, PARAM, STAGE, ZERO
+from nvmebench.zero.keys import (
+    HALVED_MASTERS,
+    HALVED_MOMENTS,
+    MAX_IN_CPU,
+    OPTIMIZER,
+    OVERLAP,
+    PARAM,
+    STAGE,
+    ZENFLOW,
+    ZERO,
+)
 from nvmebench.zero.schema import accepted_keys, in_runtime, optimizer_arguments, optimizer_types
 
 CODE = "conflicting-features"
@@ -145,8 +155,8 @@ def _masters(job: Job) -> Iterator[_Conflict]:
         keys = [HALVED_MASTERS[0]]
     if not keys:
         return
-    key, stays_on_gpu = keys[0], keys == [HALVED_MASTERS[1]] and is_on(job, STATES) and not _offloads(job)
-    off = f"Write false, here and for {name_of(STATES)}" if is_on(job, STATES) else "Write false"
+    key, stays_on_gpu = keys[0], keys == [HALVED_MASTERS[1]] and is_on(job, HALVED_MOMENTS) and not _offloads(job)
+    off = f"Write false, here and for {name_of(HALVED_MOMENTS)}" if is_on(job, HALVED_MOMENTS) else "Write false"
     if len(keys) > 1:
         yield _Conflict(key, f"DeepSpeed refuses this beside {keys[1]}.", "Keep only the one for the job's precision.")
     elif job.stage != 2 and name_of(HALVED_MASTERS[1]) not in accepted_keys("bf16"):
