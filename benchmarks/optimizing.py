@@ -8,6 +8,7 @@ import argparse
 import json
 import random
 import shutil
+import subprocess
 import sys
 import tempfile
 from dataclasses import dataclass, replace
@@ -16,10 +17,11 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from benchmarks.common import NVMEBENCH, nvmebench, timed
+from benchmarks.common import NVMEBENCH, nvmebench
 from nvmebench import check_config
 from nvmebench.findings import errors_in
 from nvmebench.host.limits import HUGE_PAGES_VALUE, HUGE_PAGES_VARIABLE
+from nvmebench.host.toolchain import child_environment
 from nvmebench.search.stats import paired_gain
 from nvmebench.units import GIB, MIB, counted
 from nvmebench.zero.estimate import Estimate, Machine
@@ -125,8 +127,15 @@ class LauncherCase(Case):
 
     def run(self, side: Side) -> Real:
         prefix = [*NVMEBENCH, "run", "--"] if side[1] else []
-        timed(*prefix, *self.launcher(), SCRIPT, side[0], self.model, *self.flags, cwd=self.folder, env=side[1])
-        results = [json.loads((self.folder / f"result{rank}.json").read_text()) for rank in range(self.ranks)]
+        words = list(map(str, (*prefix, *self.launcher(), SCRIPT, side[0], self.model, *self.flags)))
+        # A rank that has written its result sometimes aborts as Python exits, so the exit code does not count.
+        ended = subprocess.run(words, cwd=self.folder, env=child_environment(side[1]), capture_output=True, check=False)
+        files = [self.folder / f"result{rank}.json" for rank in range(self.ranks)]
+        if not all(map(Path.exists, files)):
+            sys.exit(ended.stderr.decode(errors="replace"))
+        results = [json.loads(file.read_text()) for file in files]
+        for file in files:
+            file.unlink()
         return Real(peak=sum(each["peak"] for each in results), seconds=fmean(each["seconds"] for each in results))
 
 

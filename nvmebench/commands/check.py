@@ -268,7 +268,7 @@ def check(options: CheckOptions, observer: Observer) -> CheckResult:
     else:
         repaired = Repaired(before, [], job_findings(before, machine, text=text, gate=gate))
     job, speeds = repaired.job, Speeds.of(options.drive_speed, measured)
-    estimates = summarize(Estimate(job, machine), speeds) if job.has_layout and _offload_is_known(job) else None
+    estimates = summarize(Estimate(job, machine), speeds) if job.model and _offload_is_known(job) else None
     estimates, of_wear = with_drive_life(estimates, job, machine, measured) if estimates else (None, [])
     line = run_line(best if tuned_env else None, ram_bytes=options.ram if estimates and estimates.launches else None)
     found = [

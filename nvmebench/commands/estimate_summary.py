@@ -35,8 +35,9 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 @dataclass(frozen=True)
 class LaunchEstimate:
-    """One way to launch a job whose optimizer is on NVMe."""
+    """One way to launch a job. Sizes are a node's."""
 
+    # Whether it trains on NVMe under `nvmebench run`.
     under_run: bool
     ram_limit_bytes: int | None
     peak_ram_bytes: int
@@ -189,10 +190,12 @@ def written_bytes_per_day(estimate: Estimate, speeds: Speeds | None) -> float | 
     return estimate.written_bytes_per_step / seconds * SECONDS_PER_DAY if seconds else None
 
 
-def _launch_estimate(estimate: Estimate, speeds: Speeds | None) -> LaunchEstimate:
+def launch_estimate(estimate: Estimate, speeds: Speeds | None) -> LaunchEstimate:
+    job = estimate.job
+    under_run = job.is_repaired and job.trains and bool(job.swapping)
     return LaunchEstimate(
-        under_run=estimate.job.uses_our_swapper,
-        ram_limit_bytes=estimate.job.ram_limit_bytes,
+        under_run=under_run,
+        ram_limit_bytes=job.ram_limit_bytes if under_run else None,
         peak_ram_bytes=estimate.peak_ram_bytes,
         share_in_ram=estimate.states_in_ram_bytes / max(1, estimate.swapped_states_bytes),
         disk_bytes=estimate.disk_bytes,
@@ -209,7 +212,7 @@ def _launches(estimate: Estimate, speeds: Speeds | None) -> tuple[LaunchEstimate
     limit_bytes = job.ram_limit_bytes or machine.offered_ram_bytes
     ways = ((False, None), (True, None), (True, limit_bytes))
     jobs = (replace(job, under_run=under_run, ram_limit_bytes=limit) for under_run, limit in ways)
-    return tuple(_launch_estimate(Estimate(each, machine), speeds) for each in jobs)
+    return tuple(launch_estimate(Estimate(each, machine), speeds) for each in jobs)
 
 
 def summarize(estimate: Estimate, speeds: Speeds | None) -> EstimateSummary:

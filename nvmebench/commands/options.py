@@ -1,9 +1,6 @@
 """The options of every command. They are kept apart from the commands' steps, so that --help need not import those."""
 
-import itertools
-import os
-import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,6 +8,19 @@ from typing import Annotated, Any, Literal
 from pydantic import ConfigDict, model_validator
 
 from nvmebench.arguments import one_of, parse_command, parse_input, parse_name, parse_path, parse_paths, parse_words
+from nvmebench.commands.parsers import (
+    REPORT_FORMATS,
+    or_dict,
+    parse_axis,
+    parse_capacity,
+    parse_directory,
+    parse_file_to_edit,
+    parse_formats,
+    parse_pairs,
+    parse_parameters,
+    parse_speeds,
+    parse_workers,
+)
 from nvmebench.errors import InputError
 from nvmebench.files import STDIN
 from nvmebench.flags import (
@@ -25,69 +35,12 @@ from nvmebench.flags import (
     switch,
 )
 from nvmebench.knobs import AXES
-from nvmebench.units import MIB, format_size, parse_count, parse_percent, parse_size, parse_switch, short_size
+from nvmebench.units import MIB, format_size, parse_count, parse_percent, parse_switch, short_size
 from nvmebench.workload import OPS, WORKLOAD_NAMES
 from nvmebench.zero.models.model import Dtype, JobFlags, flag_words, job_flags, parse_dtype, parse_lora_rank
 from nvmebench.zero.paths import parse_nvme_path
 
-MAX_SETTINGS = 100_000
 MIN_CHECKPOINT_BYTES = MIB
-MIN_PAIRS = 2
-REPORT_FORMATS = ("html", "png", "svg", "md", "csv", "prom")
-_MIN_PARAMETERS = 2**16
-
-
-def parse_axis(name: str, value: object) -> tuple[Any, ...]:
-    """A collection, a comma-separated string or a single value, without repeats."""
-    if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping):
-        items = list(itertools.islice(value, MAX_SETTINGS + 1))
-    else:
-        items = [item for item in str(value).split(",") if item.strip()]
-    if isinstance(value, str) and re.search(r"\d,0\d", value):
-        raise InputError(f"{value!r} looks like one number, but commas separate values. Write it without them.")
-    if not items:
-        raise InputError("the list is empty. Give at least one value.")
-    if any(isinstance(item, list | dict) for item in items):
-        raise InputError("the list holds another list or mapping. Give plain values.")
-    return tuple(dict.fromkeys(map(AXES[name].parse, items)))
-
-
-def _parse_pairs(value: object) -> int:
-    if (pairs := parse_count(value)) < MIN_PAIRS:
-        raise InputError(f"an interval needs at least {MIN_PAIRS} pairs; got {pairs}. Raise --pairs.")
-    return pairs
-
-
-def _parse_parameters(value: object) -> int:
-    """K, M and G are binary, as in sizes. B is a billion, as in a model's name."""
-    billions = re.fullmatch(r"(\d{1,4}(?:\.\d+)?)\s*b", str(value).strip(), re.IGNORECASE)
-    count = parse_size(f"{billions[1]}e9" if billions else value)
-    if count < _MIN_PARAMETERS:
-        raise InputError(f"{value!r} is too few parameters for a model. Give a number such as 32M or 7B.")
-    return count
-
-
-def _parse_capacity(value: object) -> int:
-    if (size := parse_size(value)) < MIB:
-        raise InputError(f"{value!r} is taken as {format_size(size)}. Give it with its unit, such as 80G or 4T.")
-    return size
-
-
-def _parse_speeds(value: object) -> tuple[int, int]:
-    """Bytes a second, for reads and for writes. One value serves for both."""
-    words = value if isinstance(value, list | tuple) else str(value).split(",")
-    speeds = [parse_size(re.sub(r"/s\s*$", "", str(word))) for word in words]
-    if not 1 <= len(speeds) <= 2 or min(speeds) < MIB:
-        raise InputError(f"{value!r} is no drive's speed. Give READ or READ,WRITE with units, such as 6G,2500M.")
-    return speeds[0], speeds[-1]
-
-
-def _parse_workers(value: object) -> int:
-    return 0 if str(value).strip() == "0" else parse_count(value)
-
-
-def _parse_directory(value: object) -> str:
-    return os.path.abspath(os.path.expanduser(parse_name(value)))
 
 
 def _axis(name: str) -> Flag:
@@ -301,7 +254,7 @@ class OptimizeOptions(JobOptions, LaunchOptions, BudgetedOptions):
     )
     best: Annotated[Path | None, _file("Start from these aio values. [default: a short sweep]", role="fixed")] = None
     nvme_path: Annotated[
-        str | None, Flag(_parse_directory, "Where to swap, if the config swaps nothing yet.", "DIR")
+        str | None, Flag(parse_directory, "Where to swap, if the config swaps nothing yet.", "DIR")
     ] = None
     keep_layout: Annotated[bool, switch("Try only what keeps existing checkpoints loadable.")] = False
     allow_pipelining: Annotated[bool, switch("Try pipelining, which spoils exported weights without `run`.")] = False
@@ -333,11 +286,11 @@ class VerifyOptions(JobOptions, LaunchOptions, BudgetedOptions):
     best: Annotated[Path | None, _file("Give this result's env to CONFIG's side.")] = None
     ranks: Annotated[int | None, _count("Ranks on this machine. [default: a profile's, else 1]")] = None
     steps: Annotated[int, _count("Timed steps in each process, or steps to a checkpoint.")] = 3
-    pairs: Annotated[int, Flag(_parse_pairs, "Pairs of processes.", "N")] = 5
+    pairs: Annotated[int, Flag(parse_pairs, "Pairs of processes.", "N")] = 5
     parameters: Annotated[
         int | None,
         Flag(
-            _parse_parameters,
+            parse_parameters,
             "Parameters in the synthetic model. [default: 32M a rank; 256M on a GPU; few with --checkpoint]",
             "SIZE",
             "--size",
@@ -366,18 +319,11 @@ class VerifyOptions(JobOptions, LaunchOptions, BudgetedOptions):
         return self
 
 
-def _parse_formats(value: object) -> tuple[str, ...]:
-    formats = parse_words(value)
-    if not formats or not set(formats) <= set(REPORT_FORMATS):
-        raise InputError(f"give formats from {', '.join(REPORT_FORMATS)}; got {', '.join(formats) or 'none'}.")
-    return formats
-
-
 class ReportOptions(Options):
     runs: Annotated[tuple[Path, ...], Flag(parse_paths, name="RUN", metavar="RUN...", many=True)]
     out: Annotated[Path | None, _file("[default: the run's folder; nvmebench-comparison for several]", "DIR")] = None
     formats: Annotated[
-        tuple[str, ...], Flag(_parse_formats, "Files to write.", ",".join(REPORT_FORMATS), "--format", ",".join)
+        tuple[str, ...], Flag(parse_formats, "Files to write.", ",".join(REPORT_FORMATS), "--format", ",".join)
     ] = ("html",)
 
 
@@ -396,11 +342,6 @@ class TrainOptions(Options):
     ] = None
 
 
-def _or_dict(parse: Callable[[object], Path]) -> Callable[[object], object]:
-    """In Python, a dict may take the place of a file."""
-    return lambda value: value if isinstance(value, Mapping) else parse(value)
-
-
 class PlanningOptions(JobOptions):
     """Those of the commands that estimate a job, on this machine or on one that they describe."""
 
@@ -409,16 +350,16 @@ class PlanningOptions(JobOptions):
     tokens: Annotated[
         int | None, _count("Tokens in one rank's micro-batch. [default: a profile's; on a GPU, 2048 a sequence]")
     ] = None
-    loader_workers: Annotated[int, Flag(_parse_workers, "The processes that each rank's data loader forks.", "N")] = 0
+    loader_workers: Annotated[int, Flag(parse_workers, "The processes that each rank's data loader forks.", "N")] = 0
     gpu_memory: Annotated[
-        int | None, Flag(_parse_capacity, "The memory of each GPU. [default: that of the visible GPUs]", "SIZE")
+        int | None, Flag(parse_capacity, "The memory of each GPU. [default: that of the visible GPUs]", "SIZE")
     ] = None
     drive_speed: Annotated[
         tuple[int, int] | None,
-        Flag(_parse_speeds, "What a node's drive sustains in a second, such as 6G,2500M.", "READ[,WRITE]"),
+        Flag(parse_speeds, "What a node's drive sustains in a second, such as 6G,2500M.", "READ[,WRITE]"),
     ] = None
     drive_size: Annotated[
-        int | None, Flag(_parse_capacity, "The free space on the drive of another machine's node.", "SIZE")
+        int | None, Flag(parse_capacity, "The free space on the drive of another machine's node.", "SIZE")
     ] = None
 
     @property
@@ -441,7 +382,7 @@ class InitOptions(PlanningOptions):
 
 
 class CheckOptions(PlanningOptions):
-    config: Annotated[Path | Mapping[str, Any], Flag(_or_dict(parse_input), name="CONFIG")]
+    config: Annotated[Path | Mapping[str, Any], Flag(or_dict(parse_input), name="CONFIG")]
     training: Annotated[bool, switch("The job trains, although the config does not show it.")] = False
     ram: Annotated[int | None, size_flag("The RAM of a node. [default: this machine's]")] = None
     best: Annotated[Path | None, Flag(parse_input, "A sweep's result, for I/O time and wear.", "FILE")] = None
@@ -488,15 +429,9 @@ class WritingOptions(Options):
         return self
 
 
-def _parse_file_to_edit(value: object) -> Path:
-    if isinstance(value, Mapping):
-        raise InputError("apply_settings edits files. For a dict, call `nvmebench.tuned_config(config, best)`.")
-    return parse_input(value)
-
-
 class ApplyOptions(WritingOptions):
     best: Annotated[Path, Flag(parse_input, name="BEST")]
-    config: Annotated[Path, Flag(_parse_file_to_edit, name="CONFIG")]
+    config: Annotated[Path, Flag(parse_file_to_edit, name="CONFIG")]
     dry_run: Annotated[bool, switch("Show the diff and write nothing.")] = False
     output: Annotated[Path | None, _file("Write here, or with - to standard output, and leave CONFIG alone.")] = None
 
@@ -504,5 +439,5 @@ class ApplyOptions(WritingOptions):
 class TunedConfigOptions(WritingOptions):
     """Those of the Python function `tuned_config`, which has no command."""
 
-    config: Annotated[Path | Mapping[str, Any], Flag(_or_dict(parse_path), name="CONFIG")]
-    best: Annotated[Path | Mapping[str, Any], Flag(_or_dict(parse_path), name="BEST")]
+    config: Annotated[Path | Mapping[str, Any], Flag(or_dict(parse_path), name="CONFIG")]
+    best: Annotated[Path | Mapping[str, Any], Flag(or_dict(parse_path), name="BEST")]

@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from nvmebench.commands.estimate_summary import Speeds, aligned, io_seconds, written_bytes_per_day
+from nvmebench.commands.estimate_summary import LaunchEstimate, Speeds, aligned, launch_estimate, written_bytes_per_day
 from nvmebench.commands.reasons import place_of
 from nvmebench.units import counted, format_size
 from nvmebench.zero.estimate import RAM_TOLERANCE, Estimate, Machine
-from nvmebench.zero.fitting import as_new, best_form, place, placements
+from nvmebench.zero.fitting import as_new, at_stage_2, best_form, place, placements
 from nvmebench.zero.job import Job
-from nvmebench.zero.keys import OPTIMIZER, PARAM, REFLOW, RUN_MARK, STAGE
+from nvmebench.zero.keys import OPTIMIZER, PARAM, RUN_MARK
 
 _TITLE = "Placements side by side, for one node, one GPU without its activations, and one step:"
 _HEADINGS = (
@@ -20,22 +20,16 @@ _HEADINGS = (
 
 
 @dataclass(frozen=True, kw_only=True)
-class PlacementEstimate:
-    """One placement in its fastest form that fits, or else its leanest. Sizes are a node's, but for the checkpoint."""
+class PlacementEstimate(LaunchEstimate):
+    """One placement in its fastest form that fits, or else its leanest."""
 
     stage: int
     # Such as "on NVMe". Inference has no optimizer.
     optimizer: str | None
     parameters: str
-    # With `run --ram`, which fills the spare RAM with states.
-    under_run: bool
-    peak_ram_bytes: int
     peak_gpu_bytes: int
-    disk_bytes: int
+    # Of all nodes together.
     checkpoint_bytes: int
-    read_bytes_per_step: int
-    written_bytes_per_step: int
-    io_seconds_per_step: float | None
     written_bytes_per_day: float | None
     # What there is too little of: "GPU", "RAM" or "drive".
     lacks: tuple[str, ...]
@@ -89,17 +83,12 @@ def _summary(estimate: Estimate, speeds: Speeds | None) -> PlacementEstimate:
         "drive": estimate.fits_drive,
     }
     return PlacementEstimate(
+        **vars(launch_estimate(estimate, speeds)),
         stage=job.stage,
         optimizer=place_of(OPTIMIZER, estimate) if job.trains else None,
         parameters=place_of(PARAM, estimate),
-        under_run=job.is_repaired and job.trains and bool(job.swapping),
-        peak_ram_bytes=estimate.peak_ram_bytes,
         peak_gpu_bytes=estimate.gpu_bytes,
-        disk_bytes=estimate.disk_bytes,
         checkpoint_bytes=estimate.checkpoint_bytes,
-        read_bytes_per_step=estimate.read_bytes_per_step,
-        written_bytes_per_step=estimate.written_bytes_per_step,
-        io_seconds_per_step=io_seconds(estimate, speeds),
         written_bytes_per_day=written_bytes_per_day(estimate, speeds),
         lacks=tuple(name for name, is_enough in fits.items() if not is_enough),
         is_tight=estimate.least_ram_bytes > machine.with_margin().ram_bytes,
@@ -108,8 +97,7 @@ def _summary(estimate: Estimate, speeds: Speeds | None) -> PlacementEstimate:
 
 def _forms(job: Job, machine: Machine) -> Iterator[Estimate]:
     """`job` is at stage 3, and under `run`."""
-    at_stage_2 = job.changed({STAGE: 2, PARAM: None, REFLOW: None, f"{OPTIMIZER}.ratio": None})
-    for each in (at_stage_2, job) if job.trains else (job,):
+    for each in (at_stage_2(job), job) if job.trains else (job,):
         for placement in placements(each, machine):
             if placement.optimizer == "nvme" and each.suits_our_swapper:
                 yield best_form(replace(each, under_run=False), placement, machine)

@@ -30,6 +30,7 @@ from nvmebench.zero.keys import (
     PARAM_COUNT,
     PARAM_SIZE,
     PIPELINES,
+    RATIO,
     REFLOW,
     RUN_MARK,
     STAGE,
@@ -113,12 +114,6 @@ def _gathering(estimate: Estimate) -> str:
     )
 
 
-def _stage(estimate: Estimate) -> str:
-    if estimate.job.stage == 3:
-        return "Stage 3 also divides the parameters among the ranks, and only it has sub-groups, Reflow and NVMe."
-    return "Stage 2 keeps the whole model on each rank, which saves gathering the parameters in every pass."
-
-
 def _run_mark(estimate: Estimate) -> str:
     faster = "steps with a faster swapper, " if estimate.job.uses_our_swapper else ""
     return (
@@ -133,8 +128,8 @@ _KEYS: dict[str, str | Callable[[Estimate], str]] = {
     **{f"{block}.pin_memory": partial(_pin_memory, block) for block in (PARAM, OPTIMIZER)},
     **{f"{block}.nvme_path": "The job swaps to this directory." for block in (PARAM, OPTIMIZER)},
     **dict.fromkeys(LEGACY_KEYS.values(), "The offload block replaces this key, and DeepSpeed refuses both together."),
-    STAGE: _stage,
-    **dict.fromkeys((PARAM, REFLOW), "Only stage 3 has this block."),
+    STAGE: "Stage 2 keeps the whole model on each rank, which saves gathering the parameters in every pass.",
+    **dict.fromkeys((PARAM, REFLOW, RATIO), "Only stage 3 has this."),
     SUB_GROUP: _sub_group_size,
     OPTIMIZER_COUNT: _optimizer_buffers,
     **dict.fromkeys(

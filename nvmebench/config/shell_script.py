@@ -24,7 +24,9 @@ _WRITTEN = re.compile(
     r"|\bopen\(\s*\\?[\"']([^\"'\\\r\n]+)\\?[\"'],\s*\\?[\"']w"
 )
 _GAP = r"(?:[ \t]|\\\r?\n)+"
-_FLAG = re.compile(rf"(?<![\w-])--(?P<name>[\w-]+)(?:(?:=|{_GAP}(?!-))(?P<value>{_WORD}))?")
+# A variable or a command that is left for another shell, as for the one that `srun` starts on each node.
+_ESCAPED = r"\\+[\"']?[$`]"
+_FLAG = re.compile(rf"(?<![\w-])--(?P<name>[\w-]+)(?:(?:=|{_GAP}(?!-))(?P<value>(?:{_WORD}|{_ESCAPED})+))?")
 _PYTHON = re.compile(r"(?i)\bpython[0-9.]*\}?\"? +(-u +)?(- .*)?<<")
 # Not the first of several quoted pieces.
 _WHOLE_JSON_STRING = re.compile(r"'\s*\{[^']*'(?![^\s;&|)>])")
@@ -34,7 +36,8 @@ _DIRNAME = r"\$\(dirname (?:-- )?(?:\$\((?:realpath|readlink -f) )?\$\{?(?:0|BAS
 _OWN_FOLDER = rf"(?:\$\( ?cd (?:-- )?{_DIRNAME}[^()]*pwd[^()]*\)|{_DIRNAME})"
 _SUBMITTED_FROM = re.compile(r"^\$\{(SLURM_SUBMIT_DIR|PBS_O_WORKDIR)\}")
 # Commands that run other code in the script's own shell. Setting up Python is taken to change no job's values.
-_INCLUDE = re.compile(r"(?:source|\.|eval)\s(?!.*(?:activate|conda|mamba|bashrc|profile))")
+_SETS_UP_PYTHON = r"\bactivate(?![\w-])|(?:conda|mamba)(?:\.sh| +'?shell)|bashrc|/etc/profile|\.(?:bash_)?profile\b"
+_INCLUDE = re.compile(rf"(?:source|\.|eval)\s(?!.*(?:{_SETS_UP_PYTHON}))|(?:export|declare)(?:\s+-\w+)*\s+\"?[$`]")
 _SETS_DEFAULT = re.compile(r":[ \t]+\"?(\$\{(\w+):?=.*\})\"?")
 _REST_OF_COMMAND = re.compile(r"(?:\\\r?\n|[^\n])*\n?")
 
@@ -75,10 +78,10 @@ def _kinds_around(node: tree_sitter.Node) -> set[str]:
 def _variables_of(code: str, nodes: Mapping[str, list[tree_sitter.Node]]) -> Variables:
     """An assignment before a command, as in `A=1 run`, holds only within that command."""
     assignments, includes = [], []
-    for node in (*nodes["variable_assignment"], *nodes["command"]):
+    for node in (*nodes["variable_assignment"], *nodes["command"], *nodes["declaration_command"]):
         spelled, within = code[node.start_byte : node.end_byte], _kinds_around(node)
         is_certain = within <= {"program", "declaration_command", "variable_assignments"}
-        if node.type == "command":
+        if node.type != "variable_assignment":
             includes += [node.start_byte] if _INCLUDE.match(spelled) else []
             if default := _SETS_DEFAULT.fullmatch(spelled):
                 assignments.append(Assignment(default[2], default[1], node.start_byte, node.end_byte, is_certain))
@@ -262,10 +265,18 @@ class Script:
         )
         return self._flags_in([found.span()]) if found and self.count(command) == 1 else None
 
+    def _value_of(self, spelled: str) -> str:
+        """A variable that is assigned once may name a file to look at, even if that assignment is not certain."""
+        if re.search(_ESCAPED, spelled):
+            return Placeholder(spelled.replace("\\", ""))
+        value = self.filled(spelled)
+        if self.variables and not re.search(r"/|\.[A-Za-z]", value):
+            value = self._expanded(_unquoted(spelled))
+        return Placeholder(value) if re.search("[$`]", value) else value
+
     def _flags_in(self, spans: list[tuple[int, int]]) -> dict[str, list[Flag]]:
         flags = defaultdict(list)
         for found in (found for span in spans for found in _FLAG.finditer(self._without_comments, *span)):
-            value = self.filled(found["value"] or "")
-            flag = Flag(Placeholder(value) if "$" in value else value, self._line(found.start()))
+            flag = Flag(self._value_of(found["value"] or ""), self._line(found.start()))
             flags[found["name"].replace("-", "_")].append(flag)
         return flags

@@ -154,7 +154,7 @@ class Launcher:
             seconds=step_seconds(middle),
             steps=1,
             rank_steps=middle,
-            peak_ram_bytes=observed.peak_ram_bytes,
+            peak_ram_bytes=observed.whole_peak_bytes,
             least_ram_bytes=observed.least_ram_bytes,
             peak_gpu_bytes=profile.peak_gpu_bytes,
             parameters=sum(map(math.prod, profile.model.shapes.values())),

@@ -31,6 +31,8 @@ class Process:
     others_ram_bytes: int = 0
     # The part of that which is worked out for this rank's data loaders, since they will keep it from the next epoch on.
     second_epoch_ram_bytes: int = 0
+    # The node's peak before DeepSpeed read its config.
+    preparing_ram_bytes: int = 0
     gpu: str | None = None
     peak_gpu_bytes: int | None = None
     threads: int
@@ -85,6 +87,7 @@ class Profile:
             on_gpu=processes[0].gpu is not None,
             peak_ram_bytes=sum(process.peak_ram_bytes for process in nodes[0]) + beside_bytes,
             least_ram_bytes=least_bytes + beside_bytes if least_bytes else None,
+            preparing_ram_bytes=max(process.preparing_ram_bytes for process in nodes[0]),
             peak_gpu_bytes=self.peak_gpu_bytes,
             forks_loaders=any(process.second_epoch_ram_bytes for process in processes),
             param_buffers_in_use=max(process.param_buffers_in_use for process in processes),

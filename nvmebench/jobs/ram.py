@@ -49,7 +49,9 @@ class JobRam:
     """The sum of the processes' own peaks, less what is in several of them. Compilers are left out: they run once."""
 
     def __init__(self) -> None:
-        self.peak_bytes = 0
+        # The peak before DeepSpeed first read its config, and the one since.
+        self._preparing_bytes: int | None = None
+        self._recent_bytes = 0
         self._peaks: dict[int, _ProcessPeak] = {}
         # By process: the part of its pages that others account for.
         self._shared_bytes: dict[int, int] = {}
@@ -57,6 +59,15 @@ class JobRam:
         self._count_at = 0.0
         # By step and process: what a rank's data loaders will add from the second epoch on.
         self._later_bytes: dict[int, dict[int, int]] = {}
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(self._preparing_bytes or 0, self._recent_bytes)
+
+    def end_preparing(self) -> None:
+        """Helpers that have ended by now, as those that tokenize do, take no room beside the ranks."""
+        if self._preparing_bytes is None:
+            self._preparing_bytes, self._recent_bytes = self._recent_bytes, 0
 
     def _total_bytes(self) -> int:
         for pid, peak in list(self._peaks.items()):
@@ -69,7 +80,7 @@ class JobRam:
 
     def look(self) -> None:
         """It takes microseconds for each process."""
-        self.peak_bytes = max(self.peak_bytes, self._total_bytes())
+        self._recent_bytes = max(self._recent_bytes, self._total_bytes())
 
     def _count(self, processes: Sequence[psutil.Process], *more_pids: int) -> None:
         began, self._shared_bytes = time.monotonic(), {}
@@ -95,9 +106,13 @@ class JobRam:
         self._count(alive, message.pid)
         of_step = self._later_bytes.setdefault(message.count, {})
         of_step[message.pid] = message.later_bytes
-        self.peak_bytes = max(self.peak_bytes, self._total_bytes() + sum(of_step.values()))
+        self._recent_bytes = max(self._recent_bytes, self._total_bytes() + sum(of_step.values()))
 
     def figures(self, rank: int, ranks: Collection[int]) -> dict[str, int]:
         """For the record of one of the node's ranks."""
         peaks = {pid: self._peaks[pid].peak_bytes for pid in ranks if pid in self._peaks}
-        return {"peak_ram_bytes": peaks.get(rank, 0), "others_ram_bytes": self.peak_bytes - sum(peaks.values())}
+        return {
+            "peak_ram_bytes": peaks.get(rank, 0),
+            "others_ram_bytes": self._recent_bytes - sum(peaks.values()),
+            "preparing_ram_bytes": self._preparing_bytes or 0,
+        }

@@ -190,6 +190,7 @@ class _Watcher:
                 )
             case "configured":
                 watched.rank_pids.add(message.pid)
+                self._ram.end_preparing()
             case "given" if message.pid not in self._trainers:  # A reference model's config may follow.
                 watched.config = message.config
             case "loaded":

@@ -43,6 +43,8 @@ class _AfterImport:
 
     def __init__(self) -> None:
         self.actions: dict[str, list[Callable[[Any], None]]] = {}
+        # The modules with actions whose own code is still running. They are in sys.modules already.
+        self.unfinished: set[str] = set()
         self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
@@ -60,7 +62,11 @@ class _AfterImport:
 
     def _execute(self, real: Callable[[Any], None], module: Any) -> None:
         name = module.__name__
-        real(module)
+        self.unfinished.add(name)
+        try:
+            real(module)
+        finally:
+            self.unfinished.discard(name)
         self.run(name, module)
 
     def run(self, name: str, module: Any) -> None:
@@ -95,6 +101,8 @@ def after_import(name: str, action: Callable[[Any], None], *, is_optional: bool 
     Unless it is optional, a module that has moved within its package stops the job once the package is imported.
     """
     _FINDER.actions.setdefault(name, []).append(action)
+    if name in _FINDER.unfinished:
+        return
     if name in sys.modules:
         _FINDER.run(name, sys.modules[name])
         return
@@ -102,3 +110,8 @@ def after_import(name: str, action: Callable[[Any], None], *, is_optional: bool 
         sys.meta_path.insert(0, _FINDER)
     if "." in name and not is_optional:
         after_import(name.partition(".")[0], functools.partial(_require_module, name))
+
+
+def expect_actions(name: str) -> None:
+    """Lets `after_import` wait for the module even if it is called in the middle of that module's import."""
+    after_import(name, lambda module: None, is_optional=True)

@@ -220,6 +220,7 @@ def enable() -> None:
     global is_enabled
     if not is_enabled:
         is_enabled = True
+        patching.expect_actions("transformers.trainer")  # Some releases of it import DeepSpeed.
         after_import("deepspeed", _repair_deepspeed)
         after_import("transformers.trainer_utils", _repair_trainer, is_optional=True)
         if "transformers.trainer" in sys.modules:  # It has already taken its own copy of the name.

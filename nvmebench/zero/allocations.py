@@ -199,10 +199,12 @@ class _PartitionedModel(Allocations):
         layout, job = self.layout, self.layout.job
         # The gradients that are too small to swap pile up in the backward pass, as gathered parameters are released.
         waiting = layout.unswapped_gradient_bytes * (self.on_gpu or layout.gradient_bytes != FP32_BYTES)
-        yield Passing(device_bytes=max(self._gathered_bytes, waiting) + self._reducing_bytes)
-        # In the first step, the moments are made outside the buffers. The pipelined swapper never frees them.
+        backward = max(self._gathered_bytes, waiting) + self._reducing_bytes
+        # In the first step, the moments are made outside the buffers. The pipelined swapper keeps them all through
+        # the second backward pass.
         swapped = [] if layout.pieces else layout.swapped_group_elements
         moments = self._moments_bytes(sum(swapped) if job.pipelines else max(swapped, default=0))
+        yield Passing(moments * bool(job.pipelines), backward)
         yield Passing(moments, waiting if job.offloads(OPTIMIZER) else self._widened_group_bytes)
 
 

@@ -184,6 +184,8 @@ class Trace:
         self.events, self.parameters = events, parameters
         calls = [event.call for event in events if event.action == "fetch"]
         self.queue = [(name, position) for position, call in enumerate(calls) for name in call.params]
+        self.elements_before = [0, *accumulate(parameters.elements[name] for name, _ in self.queue)]
+        self.swapped_indices = [index for index, (name, _) in enumerate(self.queue) if name in parameters.swapped]
         # DeepSpeed counts the modules ahead in the way that it fetches the one being released.
         own = [() if call.module in parameters.leaves else call.params for call in calls]
         self.uses = _Uses(own, parameters.elements)
@@ -211,7 +213,8 @@ class _Coordinator:
         self.overwritten: set[str] = set()
         self._gathered: set[str] = set()
         self._gathered_elements = 0
-        self._in_flight: set[str] = set()
+        # With the elements of each.
+        self._in_flight: dict[str, int] = {}
         self._users: dict[str, set[str]] = defaultdict(set)
         # The modules whose backward pass has begun, with the frozen parameters that were fetched again meanwhile.
         self._in_backward: dict[str, set[str]] = {}
@@ -241,8 +244,9 @@ class _Coordinator:
             return
         self._swap_in(sorted(missing))
         self._gathered |= missing
-        self._in_flight |= missing
-        elements = sum(self._elements[name] for name in missing)
+        sizes = {name: self._elements[name] for name in missing}
+        self._in_flight |= sizes
+        elements = sum(sizes.values())
         self._live += elements
         self._gathered_elements += elements
         self.most_gathered = max(self.most_gathered, self._gathered_elements)
@@ -277,14 +281,13 @@ class _Coordinator:
             self._gather(ahead)
         if len(self._buffered) >= self._limits.buffers:
             return
-        room = 2 * sum(self._elements[name] for name in self._in_flight)
-        for index in range(self._queue_start, len(queue)):
-            if room < 0 or len(self._buffered) >= self._limits.buffers:
+        before, swapped = self._trace.elements_before, self._trace.swapped_indices
+        reach = before[self._queue_start] + 2 * sum(self._in_flight.values())
+        for number in range(bisect_left(swapped, self._queue_start), len(swapped)):
+            if before[swapped[number]] > reach or len(self._buffered) >= self._limits.buffers:
                 break
-            name = queue[index][0]
-            if self._is_on_drive(name):
+            if (name := queue[swapped[number]][0]) not in self._buffered:
                 self._swap_in([name])
-            room -= self._elements[name]
 
     def _fetch(self, event: Event) -> None:
         module, names, queue = event.call.module, event.call.params, self._trace.queue
@@ -294,7 +297,7 @@ class _Coordinator:
             self._gather(names)
         for name in names:
             self._users[name].add(module)
-            self._in_flight.discard(name)
+            self._in_flight.pop(name, None)
             if event.phase == "recompute" and self._in_backward and name in self._parameters.frozen:
                 owner = next(reversed(self._in_backward))
                 self._in_backward[owner].add(name)
@@ -345,7 +348,7 @@ class _Coordinator:
             module, recomputed = self._in_backward.popitem()
             left = {*params_of[module], *recomputed}
             self._leave(module, left, left - persistent)
-        unused, self._in_flight = self._in_flight, set()
+        unused, self._in_flight = self._in_flight, {}
         for name in unused:
             self._release(name)
         self.is_traced = True

@@ -110,7 +110,7 @@ class Estimate:
         if observed and seen and observed.peak_ram_bytes and observed.on_gpu == on_gpu:
             measured_bytes = observed.least_ram_bytes or observed.peak_ram_bytes
             total += job.ranks * (measured_bytes - sum(Memory(seen, on_gpu).ram_parts.values())) // observed.ranks
-        return max(total, job.ranks * PROCESS_BYTES // 2)
+        return max(total, job.ranks * PROCESS_BYTES // 2, observed.preparing_ram_bytes if observed else 0)
 
     @property
     def gathering_bytes(self) -> int:

@@ -6,7 +6,7 @@ the same `placing_changes` and `sized_buffers`.
 """
 
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import groupby, product
 from typing import Literal
 
 from nvmebench.change import Changes
@@ -26,6 +26,8 @@ from nvmebench.zero.keys import (
     PARAM_COUNT,
     PARAM_SIZE,
     PIPELINES,
+    RATIO,
+    REFLOW,
     STAGE,
     SUB_GROUP,
 )
@@ -243,10 +245,18 @@ class Placed:
 def best_form(job: Job, placement: Placement, machine: Machine) -> Estimate:
     """The fastest that fits with a margin, or else the leanest."""
     safe_bytes, leanest = machine.with_margin().ram_bytes, leanest_form(job, placement, machine)
+
+    def fits(form: Estimate) -> bool:
+        """Also if it is launched without `run --ram`."""
+        return form.fits(safe_bytes - form.default_states_bytes)
+
     variants = _variants(job, placement, machine) if leanest.fits(safe_bytes) else []
-    forms = (_placed(job, placement, variant, machine) for variant in variants)
-    # It is to fit also if it is launched without `run --ram`.
-    return next((form for form in forms if form.fits(safe_bytes - form.default_states_bytes)), leanest)
+    # Working out a form takes long for a large model, so the last and leanest of each kind is tried first.
+    for _, kind in groupby(variants, key=lambda each: (each.pinned, each.resident_share)):
+        *faster, last = kind
+        if fits(lean := _placed(job, placement, last, machine)):
+            return next(filter(fits, (_placed(job, placement, each, machine) for each in faster)), lean)
+    return leanest
 
 
 def with_room_for_a_batch(job: Job, machine: Machine) -> Machine:
@@ -270,11 +280,11 @@ def place(job: Job, machine: Machine) -> Placed:
         if form.fits(safe_bytes):
             return Placed(form, tried)
 
-    def distance(form: Estimate) -> tuple[int, bool, int]:
-        """A form that lacks only room on the drive is nearer than one that lacks RAM."""
+    def distance(form: Estimate) -> tuple[int, bool, int, int]:
+        """To lack GPU memory is furthest from fitting, then to lack RAM, and then to lack room on the drive."""
         lacks_ram = form.least_ram_bytes > machine.ram_bytes
-        ram_bytes = form.least_ram_bytes + (0 if form.fits_drive or lacks_ram else machine.ram_bytes + form.disk_bytes)
-        return max(form.gpu_needed_bytes, machine.gpu_bytes or 0), lacks_ram, ram_bytes
+        unfit_disk_bytes = 0 if lacks_ram or form.fits_drive else form.disk_bytes
+        return max(form.gpu_needed_bytes, machine.gpu_bytes or 0), lacks_ram, unfit_disk_bytes, form.least_ram_bytes
 
     nearest = min(tried, key=lambda each: distance(each[1]))
     tight_bytes = min(machine.ram_bytes, int(nearest[1].least_ram_bytes * _SAME_RAM_RATIO))
@@ -282,6 +292,11 @@ def place(job: Job, machine: Machine) -> Placed:
         if lean.fits(tight_bytes):
             return Placed(lean, tried[:count])
     return Placed(None, tried[: tried.index(nearest) + 1])
+
+
+def at_stage_2(job: Job) -> Job:
+    """Without the keys that only stage 3 takes."""
+    return job.changed({STAGE: 2, **dict.fromkeys((PARAM, LEGACY_KEYS[PARAM], REFLOW, RATIO))})
 
 
 def as_new(job: Job) -> Job:

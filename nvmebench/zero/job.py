@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -29,6 +30,7 @@ from nvmebench.zero.keys import (
     PARAM_COUNT,
     PARAM_SIZE,
     PIPELINES,
+    RATIO,
     REFLOW,
     STAGE,
     STEPS,
@@ -121,10 +123,6 @@ class Job:
     def trains(self) -> bool:
         return self.layout.trains if self.model else not self.flags.inference
 
-    @property
-    def has_layout(self) -> bool:
-        return self.model is not None
-
     @cached_property
     def layout(self) -> Layout:
         """Where ZeRO puts each tensor. It needs the model."""
@@ -189,6 +187,11 @@ class Job:
     def count(self, key: str, default: int) -> int:
         value = number(self.get(key))
         return default if value is None else value
+
+    def fraction(self, key: str, default: float) -> float:
+        with suppress(TypeError, ValueError, OverflowError):
+            return float(self.get(key))
+        return default
 
     def switch(self, key: str, *, default: bool = False) -> bool:
         try:
@@ -256,7 +259,7 @@ class Job:
         others = (
             *map(self.switch, ("optimizer.params.torch_adam", f"{OPTIMIZER}.super_offload", *HALVED_MASTERS)),
             self.uses_reflow or isinstance(self.get(ZENFLOW), dict),
-            self.count(f"{OPTIMIZER}.ratio", 1) != 1 or self.count(f"{ZERO}.mics_shard_size", -1) > 0,
+            self.fraction(RATIO, 1) != 1 or self.count(f"{ZERO}.mics_shard_size", -1) > 0,
             self.switch("torch_autocast.enabled") and "bf" not in autocast,
         )
         return is_adam and not any(others)
@@ -286,8 +289,8 @@ class Job:
     @property
     def offloaded_share(self) -> float:
         """Of the optimizer's sub-groups. The others stay on the device."""
-        ratio = self.get(f"{OPTIMIZER}.ratio")
-        return self.offloads(OPTIMIZER) * (ratio if isinstance(ratio, int | float) and 0 <= ratio < 1 else 1)
+        ratio = self.fraction(RATIO, 1)
+        return self.offloads(OPTIMIZER) * (ratio if 0 <= ratio < 1 else 1)
 
     @property
     def swapping(self) -> list[str]:
@@ -299,16 +302,22 @@ class Job:
         return path if isinstance(path, str) and path.strip().lower() not in ("", "none", "auto") else None
 
     @property
+    def stated_precision(self) -> str | None:
+        """One of "fp16", "bf16" and "fp32"; "auto" if it is filled in later; or None if the config says nothing."""
+        keys = {"fp16.enabled": "fp16", "bf16.enabled": "bf16", "bfloat16.enabled": "bf16"}
+        if enabled := next((name for key, name in keys.items() if self.switch(key)), None):
+            return enabled
+        if any(self.get(key) == "auto" or self.is_unknown(key) for key in keys):
+            return "auto"
+        return None if all(self.get(key) is None for key in keys) else "fp32"
+
+    @property
     def element_bytes(self) -> int:
         """The size of a parameter. --dtype, or else the launcher, counts where the config leaves the precision open."""
-        enabled = [f"{name}.enabled" for name in ("bf16", "fp16", "bfloat16")]
-        if any(self.switch(key) for key in enabled):
-            return 2
-        left_open = any(self.get(key) == "auto" or self.is_unknown(key) for key in enabled)
-        if left_open or all(self.get(key) is None for key in enabled):
-            given = DTYPE_BYTES[self.flags.dtype] if self.flags.dtype else self.launcher.element_bytes
-            return given or (2 if left_open else 4)
-        return 4
+        if (stated := self.stated_precision) in DTYPE_BYTES:
+            return DTYPE_BYTES[stated]
+        given = DTYPE_BYTES[self.flags.dtype] if self.flags.dtype else self.launcher.element_bytes
+        return given or (2 if stated == "auto" else 4)
 
     @property
     def shows_training(self) -> bool:

@@ -23,6 +23,7 @@ MAX_IN_CPU = f"{PARAM}.max_in_cpu"
 
 OPTIMIZER = f"{ZERO}.offload_optimizer"
 OPTIMIZER_COUNT = f"{OPTIMIZER}.buffer_count"
+RATIO = f"{OPTIMIZER}.ratio"
 FAST_INIT = f"{OPTIMIZER}.fast_init"
 PIPELINES = (f"{OPTIMIZER}.pipeline_read", f"{OPTIMIZER}.pipeline_write")
 RUN_MARK = f"{OPTIMIZER}.{MARK}"

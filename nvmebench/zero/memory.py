@@ -11,6 +11,7 @@ from functools import cached_property
 from nvmebench.units import MIB
 from nvmebench.zero.allocations import Allocation, Allocations, Passing
 from nvmebench.zero.job import Job
+from nvmebench.zero.keys import OPTIMIZER
 from nvmebench.zero.layout import FP32_BYTES
 
 # The two parts of the peak that do not follow exactly from the source.
@@ -29,6 +30,8 @@ _HEAP_BLOCK_BYTES = 32 * MIB
 # unless it is gathered once more to be recomputed.
 _HEAP_COPIES_AT_FIRST, _HEAP_COPIES_LATER, _HEAP_FIRST_BYTES = 3, 1, 400 * MIB
 _HEAP_FROZEN_SHARE = 0.5
+# Below stage 3 nothing is gathered, but each gradient is widened to be offloaded.
+_HEAP_COPIES_OFFLOADED = 2
 # On one rank nothing is gathered, but building frozen tensors under `zero.Init` leaves gaps.
 _HEAP_BUILDING_SHARE = 1 / 6
 # torch gives cuBLAS this much on recent GPUs, for the forward pass's thread and again for the backward pass's.
@@ -84,14 +87,15 @@ class Memory:
         """What the steps leave there on one rank."""
         (trained, frozen), is_gathered = self._small_bytes, self.job.world_size > 1 and self.job.stage == 3
         small = trained + int(frozen * _HEAP_FROZEN_SHARE * is_gathered * (1 + self.job.flags.gradient_checkpointing))
-        first = min(small, _HEAP_FIRST_BYTES) * (self.job.stage == 3)
-        return first * _HEAP_COPIES_AT_FIRST + (small - first) * _HEAP_COPIES_LATER
+        first = min(small, _HEAP_FIRST_BYTES) * (self.job.stage == 3 or self.job.offloads(OPTIMIZER))
+        copies = _HEAP_COPIES_AT_FIRST if self.job.stage == 3 else _HEAP_COPIES_OFFLOADED
+        return first * copies + (small - first) * _HEAP_COPIES_LATER
 
     @property
     def rewritten_bytes(self) -> int:
         """What a node's data loaders keep an old copy of, once they are forked from ranks that have taken a step."""
         rewritten = sum(int(each.held_bytes * each.rewritten_share) for each in self._in_ram if not each.pinned)
-        return self.job.ranks * (rewritten + self._heap_bytes)
+        return self.job.ranks * rewritten
 
     @cached_property
     def ram_parts(self) -> dict[str, int]:
@@ -127,9 +131,7 @@ def activation_bytes(job: Job, tokens: int) -> int:
     model, size = job.layout.model, job.layout.element_bytes
     if not tokens:
         return 0
-    width = model.hidden_size
-    vocabulary = max((max(shape) for shape in model.shapes.values() if len(shape) == 2 and width in shape), default=0)
-    layers = max(1, sum(call.checkpointed for call in model.forward.walk()) if model.forward else 0)
+    width, vocabulary, layers = model.hidden_size, model.vocabulary_size, model.layers
     if not job.trains:  # Each layer's keys and values stay.
         return tokens * size * (width * (_SAVED_WIDTHS + 2 * layers) + vocabulary)
     widths = _SAVED_WIDTHS + layers if job.flags.gradient_checkpointing else _SAVED_WIDTHS * layers

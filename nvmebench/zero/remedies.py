@@ -36,6 +36,11 @@ from nvmebench.zero.keys import (
 
 # A change that saves less than this is not worth naming.
 _LEAST_SAVING_BYTES = 16 * MIB
+# Because of this, no command moves a job to stage 3 by itself.
+SAVING_AT_STAGE_3 = (
+    "At stage 3, `model.state_dict()` has only empty tensors. The script then has to save with `trainer.save_model` or "
+    "`engine.save_16bit_model`, and the config needs stage3_gather_16bit_weights_on_model_save."
+)
 
 
 def in_words(changes: Changes) -> str:

@@ -44,6 +44,7 @@ def test_states_that_no_gpu_holds_are_an_error_whose_advice_works(stage):
     result = check_config(config(stage), **options)
     assert result.verdict == "fails"
     assert result.estimates.peak_gpu_bytes > 16 * result.estimates.parameters
+    assert ("has only empty tensors" in found(result, "gpu-memory").fix) == (stage < 3)
     mended = check_config(with_advice(config(stage), found(result, "gpu-memory")), **options)
     assert mended.will_run and not found(mended, "gpu-memory-unsure")
     assert mended.estimates.peak_gpu_bytes + mended.estimates.gpu_left_bytes < 24 * GIB

@@ -38,6 +38,8 @@ def script(before, zero='"stage": $Z', after="", top=""):
         (': "${Z:=2}"', "$Z"),
         ("Z=${1:-2}", "$Z"),
         ("Z=2\nsource venv/bin/activate", "$Z"),
+        ("Z=2\n. /opt/none/etc/profile.d/conda.sh", "$Z"),
+        ('Z=2\neval "$(/opt/none/conda shell.bash hook)"\nexport PATH="$PATH"', "$Z"),
         ("source other.sh\nZ=2", "$Z"),
     ],
 )
@@ -64,6 +66,10 @@ def test_a_known_variable_has_the_value_that_bash_gives_it(monkeypatch, before, 
         ("Z=2\n((Z++))", ""),
         ("Z=2\nZ+=1", ""),
         ("Z=2\n. parse_options.sh", ""),
+        ("Z=2\nsource configs/profile_large.sh", ""),
+        ("Z=2\nsource conda_settings/job.sh", ""),
+        ("Z=2\nexport $(grep -v '^#' .env | xargs)", ""),
+        ('Z=2\nfor each in "$@"; do export "$each"; done', ""),
         ("source other.sh\nZ=${Z:-2}", ""),
         ("Z=$(cat stage)\nZ=${Z:-2}", ""),
         ("A=2\nZ='$A'", ""),
@@ -99,6 +105,48 @@ def test_flags_get_the_defaults_too(monkeypatch):
     job = read_job(Path("j.sh"), fills_variables=True)
     assert (job.stage, job.launcher.ranks) == (1, 6)
     assert "$N is as in this environment and that $C has its default" in str(job.launcher.findings[0])
+
+
+@pytest.mark.parametrize("before", ['if [ -n "$DEBUG" ]; then N=4; fi', "N=4; source ./overrides.sh"])
+def test_a_flag_gets_no_value_that_may_not_hold_but_its_file_is_still_found(before):
+    write_json("mine.json", {"train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 1}})
+    Path("j.sh").write_text(f"C=mine.json\n{before}\ntorchrun --nproc_per_node $N t.py --deepspeed $C\n")
+    job = read_job(Path("j.sh"), fills_variables=True)
+    assert (job.stage, job.launcher.ranks) == (1, None)
+
+
+def accelerate_script(text):
+    options = "distributed_type: DEEPSPEED\nnum_machines: 2\nnum_processes: 16\ndeepspeed_config:\n  zero_stage: 2\n"
+    Path("a.yaml").write_text(options)
+    Path("j.sh").write_text(text.replace("LAUNCH", "accelerate launch --config_file a.yaml") + "\n")
+    return Path("j.sh")
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        r"--machine_rank \$SLURM_PROCID",
+        r"--machine_rank=\${SLURM_NODEID}",
+        r"--num_machines \"\$SLURM_NNODES\"",
+        "--num_processes `nvidia-smi -L | wc -l`",
+    ],
+)
+def test_a_flag_that_another_shell_fills_in_is_no_wrong_value(flag):
+    assert check_config(accelerate_script(f'LINE="LAUNCH {flag} t.py"\nsrun bash -c "$LINE"')).will_run
+    assert not check_config(accelerate_script("LAUNCH --machine_rank first t.py")).will_run
+
+
+@pytest.mark.parametrize(
+    ("text", "ranks"),
+    [
+        ("LAUNCH prepare.py\nLAUNCH t.py", 8),
+        ("LAUNCH --num_processes 4 prepare.py\nLAUNCH --num_processes 4 t.py", 2),
+        ("LAUNCH --num_processes 1 --num_machines 1 prepare.py\nLAUNCH t.py", None),
+        ("if big; then\nLAUNCH --num_processes 8 t.py\nelse\nLAUNCH --num_processes 4 t.py\nfi", None),
+    ],
+)
+def test_the_flags_of_several_accelerate_commands_count_only_where_they_agree(text, ranks):
+    assert read_job(accelerate_script(text), fills_variables=True).launcher.ranks == ranks
 
 
 def test_measuring_uses_a_scripts_assignments_and_refuses_its_defaults():

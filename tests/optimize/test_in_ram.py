@@ -86,3 +86,11 @@ def test_run_gives_each_rank_cores_of_its_own_and_its_children_keep_them(tmp_pat
     cli.run("run", "--best", write_json("best.json", best), "--", *words[launcher], script, env=child_environment())
     first, second = (set(json.loads((tmp_path / f"rank{rank}").read_text())) for rank in (0, 1))
     assert not first & second and len(first) == len(second) >= len(os.sched_getaffinity(0)) // 3
+
+
+def test_a_job_is_not_moved_to_stage_3_where_its_script_might_save_empty_tensors(model, drive):
+    write_json("c.json", trainer_config(2, offload_optimizer=IN_RAM))
+    words = ("optimize", "--out=run", "--steps=1", "--ram=300M", "--nvme-path", drive, "--", *launch_line(model))
+    done = cli.run(*words, env=child_environment(QUIET), expect=1)
+    assert "set zero_optimization.stage to 3" in done.stderr and "empty tensors" in " ".join(done.stderr.split())
+    assert len(cli.samples_in(Path("run"))) == 1

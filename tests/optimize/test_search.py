@@ -390,6 +390,15 @@ def test_if_nothing_fits_it_says_so_after_one_launch(optimize, config):
     assert len(job.launched) == 1
 
 
+def test_the_leanest_is_launched_if_the_limit_is_within_the_error_of_its_prediction(optimize, config):
+    del config["optimizer"], config[ZERO]["offload_optimizer"]
+    config[ZERO]["offload_param"] |= {"buffer_count": 30, "buffer_size": 2 * 10**7}
+    job = RecordedJob(config, inference=True)
+    job.more_ram = lambda launched, _: 0 if launched.swaps(PARAM) else 300 * MIB
+    best = optimize(job, ram=520 * MIB).best
+    assert best.peak_ram_bytes <= 520 * MIB < best.before.peak_ram_bytes
+
+
 def test_a_write_budget_holds_and_a_dry_run_launches_nothing(optimize, config):
     job = RecordedJob(config)
     assert optimize(job, dry_run=True).best is None and not job.launched

@@ -1,11 +1,13 @@
 """The peak of RAM that a launch reports, against the counters and the limit of a memory cgroup."""
 
 import json
+import shlex
 import sys
 from pathlib import Path
 
 import pytest
 
+from nvmebench import check_config
 from nvmebench.change import Change
 from nvmebench.host.toolchain import child_environment
 from nvmebench.jobs.guard import Guard
@@ -73,3 +75,15 @@ def test_a_short_peak_is_found_below_the_mark_that_a_mapped_file_has_left(drive)
     plain, peaking = (profile([*words, *flags]) for flags in ([], ["--before", maps, "--after", 2, peak]))
     # The step's own temporary copies, which are part of the plain peak, are gone by then.
     assert 140 * MIB < peaking["peak_ram_bytes"] - plain["peak_ram_bytes"] < 220 * MIB
+
+
+def test_a_helper_that_ends_before_the_ranks_start_is_the_least_peak_and_is_not_added_to_theirs(drive):
+    config = write_json("c.json", zero3(drive, None, IN_RAM))
+    job = shlex.join(map(str, [sys.executable, gpu_like.SCRIPT, config, 1]))
+    helper = shlex.join([sys.executable, "-c", "import time; held = b'x' * 2**30; time.sleep(2)"])
+    alone, after = (profile(["sh", "-c", line]) for line in (job, f"{helper} && {job}"))
+    assert alone["peak_ram_bytes"] < GIB < after["peak_ram_bytes"] < 1.05 * GIB
+    assert check_config(config, model=after["run"]).estimates.peak_ram_bytes == after["peak_ram_bytes"]
+    larger = zero3(drive, {"buffer_size": 2**27, "buffer_count": 8}, IN_RAM)
+    peaks = [check_config(larger, model=each["run"]).estimates.peak_ram_bytes for each in (alone, after)]
+    assert peaks[0] > 2 * GIB and peaks[1] == pytest.approx(peaks[0], rel=0.02)

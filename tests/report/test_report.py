@@ -15,7 +15,7 @@ from playwright.sync_api import sync_playwright
 from nvmebench import load_run, write_report
 from nvmebench.aio_setting import DEFAULTS, Setting
 from nvmebench.cli.commands import cli as command
-from nvmebench.commands.options import REPORT_FORMATS as FORMATS
+from nvmebench.commands.parsers import REPORT_FORMATS as FORMATS
 from nvmebench.measurements import RankSample
 from nvmebench.report.figures import styled
 from nvmebench.runs.side_by_side import side_by_side

@@ -213,3 +213,13 @@ def test_trainer_passes_over_a_save_that_did_not_finish(files, expected):
         Path(name).write_text(text)
     highest = f"./{max((name.partition('/')[0] for name in files), key=len)}"
     assert repairs._last_whole_checkpoint(lambda _: highest, ".") == expected
+
+
+@pytest.mark.slow
+def test_a_release_of_transformers_whose_trainer_imports_deepspeed_is_watched_like_any_other(tmp_path):
+    """transformers 4.51 does so, before it defines Trainer."""
+    (tmp_path / "transformers").mkdir()
+    (tmp_path / "transformers/__init__.py").touch()
+    (tmp_path / "transformers/trainer.py").write_text("import deepspeed\nclass Trainer:\n    def train(self): pass\n")
+    done = run(sys.executable, "-c", "from transformers.trainer import Trainer; print(Trainer.train.__wrapped__)")
+    assert done.returncode == 0 and "function Trainer.train" in done.stdout

@@ -73,8 +73,10 @@ def test_errors_from_the_sizes_without_quantization_become_warnings_and_repair_n
 
 
 def test_only_a_certain_refusal_of_the_trainer_is_an_error():
-    assert fails(job(EIGHT_BITS, launch=TRAINER, flags=JobFlags()))
-    assert not fails(job(EIGHT_BITS, flags=JobFlags()))
+    assert fails(job({"quant_method": "quark"}, launch=TRAINER))
+    assert not fails(job({"quant_method": "quark"}))
+    may_add_adapters = job(EIGHT_BITS, launch=TRAINER, flags=JobFlags())
+    assert not fails(may_add_adapters) and "unless it has adapters" in str(quantization_findings(may_add_adapters))
     assert not fails(job(EIGHT_BITS, launch=TRAINER, flags=JobFlags(inference=True)))
     assert not fails(job({"quant_method": "mxfp4"}, launch=TRAINER))
     assert not fails(job({"quant_method": "homemade"}, launch=TRAINER, flags=JobFlags()))

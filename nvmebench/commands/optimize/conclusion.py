@@ -21,7 +21,6 @@ from nvmebench.search.stats import WORTHWHILE_RATIO, Gain
 from nvmebench.units import SECONDS_PER_DAY, format_size
 from nvmebench.zero.checkpoints import checkpoint_findings
 from nvmebench.zero.checks.resources import persistence_findings
-from nvmebench.zero.keys import STAGE
 
 
 def _figures(ranking: LaunchRanking, key: str, confirmation: Comparison | None) -> JobFigures:
@@ -113,13 +112,6 @@ def _varying_peak(ranking: LaunchRanking, key: str) -> Iterator[Finding]:
         )
 
 
-def _stage_finding(stage: int) -> Finding:
-    seen = f"The job's steps ran at stage {stage}, but no launch reached its saving or what it does after training."
-    if stage == 3:
-        seen += " At that stage, a script that reads or saves the model's tensors itself finds them empty."
-    return Finding("warning", STAGE, seen, "Try a short run to its end, or use --keep-layout.", code="stage-changes")
-
-
 def _findings(ranking: LaunchRanking, chosen: str, challenger: str | None, gain: Gain | None) -> Iterator[Finding]:
     candidates, candidate = ranking.candidates, ranking.by_key[chosen]
     for key in ranking.by_key:
@@ -135,8 +127,6 @@ def _findings(ranking: LaunchRanking, chosen: str, challenger: str | None, gain:
         yield Finding("note", "RAM", seen, "That was not measured.", code="ram-predicted")
     else:
         yield from _varying_peak(ranking, chosen)
-    if candidate.job.stage != candidates.own.stage:
-        yield _stage_finding(candidate.job.stage)
     yield from persistence_findings(candidate.job, candidates.machine)
     if candidates.spoils_checkpoints(candidate):
         yield from checkpoint_findings(replace(candidate.job, config=without_mark(dict(candidate.job.config))))

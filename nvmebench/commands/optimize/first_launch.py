@@ -168,7 +168,7 @@ def with_launch(plan: OptimizePlan, launched: Launched, whole: Job | None, path:
         ram_limit_bytes=profile.ram_limit_bytes if profile.is_repaired else None,
     )
     _refuse_contradictions(plan.options, profiled)
-    unlimited_bytes = max(plan.ram_bytes, profiled.observed.peak_ram_bytes)
+    unlimited_bytes = max(plan.ram_bytes, profiled.observed.whole_peak_bytes)
     own = Job(watched.config, None)
     own_paths = (own.nvme_path(block) for block in (OPTIMIZER, PARAM) if own.swaps(block))
     path = next(filter(None, own_paths), path)

@@ -194,10 +194,14 @@ class Prediction:
         """What it needs as it is launched, or with the whole model."""
         return self._ram.mean(self._ram_point(candidate, whole and candidate.whole is not candidate.launched))
 
+    def ram_deviation(self, candidate: Candidate) -> float:
+        """The standard deviation of what it needs as it is launched, once the baseline's peak is known."""
+        points = (self._ram_point(each, False) for each in (candidate, self._candidates.baseline))
+        return self._ram.deviation_from(*points)
+
     def saving_bytes(self, candidate: Candidate) -> int:
-        """What no launch shows: `run --ram` has to keep it within its limit too, and a move to stage 3 adds it."""
-        job = candidate.job
-        return candidate.whole.gathering_bytes * (job.uses_our_swapper or job.stage != self._candidates.own.stage)
+        """What no launch shows: `run --ram` has to keep it within its limit too."""
+        return candidate.whole.gathering_bytes * candidate.job.uses_our_swapper
 
     def needed_bytes(self, candidate: Candidate) -> float:
         """The least limit that it may be launched with."""

@@ -12,7 +12,6 @@ from nvmebench.commands.optimize.prediction import headroom
 from nvmebench.commands.optimize.ranking import GPU_TOLERANCE, TIE, LaunchRanking
 from nvmebench.commands.optimize.space import Choice, Space, spaces
 from nvmebench.search.stats import WORTHWHILE_RATIO
-from nvmebench.zero.fitting import Placement
 
 # Scores are in the log of the time. This is added to that of a candidate that is not predicted to fit.
 _UNFIT = 10.0
@@ -22,6 +21,8 @@ _COST_OF_A_CHANGE, _COST_OF_THE_FOOTPRINT = 0.002, 0.03
 _COST_OF_SUSPICION = 0.5
 # A candidate could win if it would gain 5% with so many standard deviations of credit.
 _OPTIMISM_TO_WIN = 0.7
+# If nothing is predicted to fit, the leanest candidate is launched if it would with so many.
+_OPTIMISM_TO_FIT = 2
 _LEANER_FOOTPRINT = 0.15
 _MAX_ROUNDS = 4
 
@@ -56,11 +57,12 @@ class Proposal:
         self.scores: dict[Candidate, float] = {}
         self._search(among or spaces(ranking.candidates))
 
-    def excess(self, candidate: Candidate) -> float:
+    def excess(self, candidate: Candidate, optimism: float = 0) -> float:
         """Its predicted memory over the limit that it comes nearest to. It may be launched up to 1."""
         plan, prediction = self._plan, self._prediction
+        credit_bytes = optimism * prediction.ram_deviation(candidate) if optimism else 0
         return max(
-            prediction.needed_bytes(candidate) / plan.ram_bytes,
+            (prediction.needed_bytes(candidate) - credit_bytes) / plan.ram_bytes,
             headroom(candidate) * prediction.least_ram_bytes(candidate) / plan.machine.ram_bytes,
             prediction.gpu_bytes(candidate) / (GPU_TOLERANCE * plan.gpu_bytes) if plan.gpu_bytes else 0,
         )
@@ -99,15 +101,11 @@ class Proposal:
                 break
         return score_of(choice)
 
-    def _is_last_resort(self, space: Space, placement: Placement) -> bool:
-        """No launch shows whether a script that was written for a lower stage saves its model rightly at stage 3."""
-        return placement.uses_nvme or space.stage > self._ranking.candidates.own.stage
-
     def _search(self, among: Sequence[Space]) -> None:
-        """Every placement that is no last resort. If none fits, the one that fits with the fewest bytes on NVMe."""
+        """Every placement without NVMe. If none fits, the one that fits with the fewest bytes on NVMe."""
         best, placements = math.inf, [(space, placement) for space in among for placement in space.placements]
-        for space, placement in sorted(placements, key=lambda each: (self._is_last_resort(*each), each[1].uses_nvme)):
-            if best < _UNFIT and self._is_last_resort(space, placement):
+        for space, placement in sorted(placements, key=lambda each: each[1].uses_nvme):
+            if best < _UNFIT and placement.uses_nvme:
                 return
             usual, lean = space.starting_points(placement)
             score = min(self._score(space, choice) for choice in space.leanest(lean))
@@ -126,8 +124,11 @@ class Proposal:
     def promising(self) -> Iterable[Candidate]:
         """Those that have not been launched, fit and could win, best first."""
         tried = set(self._ranking.by_key.values())
-        fitting = (candidate for candidate, score in self.scores.items() if score < _UNFIT and candidate not in tried)
-        return filter(self._could_win, sorted(fitting, key=self.scores.__getitem__))
+        ranked = sorted(self.scores, key=self.scores.__getitem__)
+        fitting = [candidate for candidate in ranked if self.scores[candidate] < _UNFIT]
+        if not (fitting or self._leader or self._ranking.out_of_ram):
+            fitting = [candidate for candidate in ranked[:1] if self.excess(candidate, _OPTIMISM_TO_FIT) <= 1]
+        return (candidate for candidate in fitting if candidate not in tried and self._could_win(candidate))
 
 
 def is_unbeatable(ranking: LaunchRanking) -> bool:

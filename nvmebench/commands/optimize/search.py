@@ -17,6 +17,7 @@ from nvmebench.search.session import DeadEnd, Session
 from nvmebench.units import format_size
 from nvmebench.zero.checks.resources import capacity_findings
 from nvmebench.zero.estimate import Machine
+from nvmebench.zero.remedies import SAVING_AT_STAGE_3
 
 _MIN_PAIRS, _USUAL_PAIRS, _MAX_PAIRS = 2, 4, 5
 SEARCH_LAUNCHES = MAX_LAUNCHES - 2 * _USUAL_PAIRS
@@ -99,10 +100,14 @@ class Search:
         least = min(map(ranking.prediction.needed_bytes, proposal.scores), default=math.inf)
         limit = f"{format_size(plan.ram_bytes)} of RAM"
         limit += f" and {format_size(plan.gpu_bytes)} on a GPU" if plan.gpu_bytes else ""
-        fixes = ["raise --ram", *(["give --nvme-path"] if not plan.machine.nvme_path else [])]
-        fixes += ["start afresh, without --keep-layout or a checkpoint"] if plan.keep_layout else []
+        fixes = ["raise --ram", *(["start afresh, without --keep-layout or a checkpoint"] if plan.keep_layout else [])]
+        if self._candidates.own.stage < 3:
+            fixes.append("set zero_optimization.stage to 3, which can offload more")
+        elif not plan.machine.nvme_path:
+            fixes.append("give --nvme-path")
         seen = f" The leanest is predicted to need {format_size(least)}." if least < math.inf else ""
-        raise DeadEnd(f"No config was found that runs within {limit}.{seen} To go on, {', or '.join(fixes)}.")
+        advice = f"To go on, {', or '.join(fixes)}." + f" {SAVING_AT_STAGE_3}" * (self._candidates.own.stage < 3)
+        raise DeadEnd(f"No config was found that runs within {limit}.{seen} {advice}")
 
     def _pairing(self, challenger: str) -> Pairing:
         """The number of pairs is fixed before the first, so that the interval is a true 95% one."""

@@ -23,6 +23,7 @@ from nvmebench.zero.checks.resources import persistence_findings
 from nvmebench.zero.fitting import (
     RESIDENT_SHARES,
     Placement,
+    at_stage_2,
     placements,
     placing_changes,
     with_sized_buffers,
@@ -31,7 +32,6 @@ from nvmebench.zero.job import Job
 from nvmebench.zero.keys import (
     BLOCK_SIZE,
     BUCKET,
-    LEGACY_KEYS,
     MAX_IN_CPU,
     OPTIMIZER,
     OVERLAP,
@@ -39,7 +39,6 @@ from nvmebench.zero.keys import (
     PIPELINES,
     REFLOW,
     RUN_MARK,
-    STAGE,
     SUB_GROUP,
     WITHOUT_TIMER,
 )
@@ -82,18 +81,14 @@ class Choice:
     near_drive: bool = False
 
 
-def _at_other_stage(job: Job) -> Job:
-    if job.stage == 3:
-        return job.changed({STAGE: 2, PARAM: None, LEGACY_KEYS[PARAM]: None, REFLOW: None})
-    # Without this key, a job that saves its model's weights would no longer get them.
-    return job.changed({STAGE: 3, job.gathering_keys[0]: True})
-
-
 def spaces(candidates: Candidates) -> list["Space"]:
-    """That of the job's own stage and, for a job that trains without NVMe, that of the other of stages 2 and 3."""
+    """That of the job's own stage and, for one that trains at stage 3 without NVMe, that of stage 2.
+
+    No job is moved up to stage 3, since no launch shows whether its script would still save the model's weights there.
+    """
     own = candidates.baseline
-    may_change = own.job.trains and not own.uses_nvme and not own.job.requires_run
-    return [Space(candidates, job) for job in (own.job, *([_at_other_stage(own.job)] if may_change else []))]
+    may_move_down = own.job.stage == 3 and own.job.trains and not own.uses_nvme and not own.job.requires_run
+    return [Space(candidates, job) for job in (own.job, *([at_stage_2(own.job)] if may_move_down else []))]
 
 
 class Space:
@@ -101,7 +96,7 @@ class Space:
 
     def __init__(self, candidates: Candidates, job: Job) -> None:
         self._candidates, self._plan, self._profiled = candidates, candidates.plan, candidates.profiled
-        self._job, self._machine, self.stage = job, candidates.machine, job.stage
+        self._job, self._machine = job, candidates.machine
         self._block_sizes = cache(self._worthwhile_block_sizes)
         self.candidate_for = cache(self._candidate_for)
         self._cached_job_with = cache(self._job_with)

@@ -113,7 +113,7 @@ def _conclude(run: Run[ProfilePlan]) -> Conclusion[ProfilePlan, ProfileResult]:
     best = ProfileResult(
         **common,
         **_step_fields(plan, run.samples),
-        peak_ram_bytes=observed.peak_ram_bytes,
+        peak_ram_bytes=observed.whole_peak_bytes,
         peak_gpu_bytes=max(process.peak_gpu_bytes or 0 for process in plan.processes) or None,
         param_buffers_in_use=observed.param_buffers_in_use,
         optimizer_buffers_in_use=observed.optimizer_buffers_in_use,

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nvmebench.aio_setting import DEFAULTS, Setting
-from nvmebench.commands.options import MAX_SETTINGS, Definition, SweepOptions, parse_axis
+from nvmebench.commands.options import Definition, SweepOptions
+from nvmebench.commands.parsers import MAX_SETTINGS, parse_axis
 from nvmebench.config.document import parse_text
 from nvmebench.errors import InputError
 from nvmebench.files import read_text

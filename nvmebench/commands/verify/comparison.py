@@ -10,7 +10,8 @@ from typing import Any
 
 from nvmebench.commands.best import JobBest
 from nvmebench.commands.launching import check_same_command, claim_drives, guard_for, without_secrets
-from nvmebench.commands.options import MIN_PAIRS, VerifyOptions
+from nvmebench.commands.options import VerifyOptions
+from nvmebench.commands.parsers import MIN_PAIRS
 from nvmebench.commands.recommendation import read_recommendation
 from nvmebench.commands.verify import synthetic_sides
 from nvmebench.commands.verify.conclusion import conclude

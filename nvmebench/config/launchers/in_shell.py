@@ -194,14 +194,19 @@ def _is_other(name: str, configs: list[FoundConfig]) -> bool:
 
 
 def _accelerate_flags(script: Script) -> tuple[dict[str, list[Flag]], dict[str, str]]:
-    """Those of `accelerate launch`, and their values. Of several commands, none is known to have a certain flag."""
+    """Those of `accelerate launch`, and their values. Of several commands, it is not known which starts the job."""
     complete = script.complete_flags(_ACCELERATE_LAUNCH, SWITCHES)
     own = script.flags(_ACCELERATE_LAUNCH) if complete is None else complete
     values = {name: each[-1].value for name, each in own.items()}
     if complete is not None:
         values[PROGRAM] = ""
-    if script.count(_ACCELERATE_LAUNCH) > 1:
+    if (commands := script.count(_ACCELERATE_LAUNCH)) > 1:
         values = {name: value for name, value in values.items() if name not in SWITCHES or name == "use_deepspeed"}
+        for name in values.keys() - {"use_deepspeed"}:
+            # A command without any of DeepSpeed's own options is another job, but one without --num_processes is not.
+            is_left_out = len(own[name]) < commands and name not in (*FLAT_KEYS, CONFIG_FILE, OWN_FILE)
+            if is_left_out or len({flag.value for flag in own[name]}) > 1:
+                values[name] = Placeholder(f"--{name}")
     if own and any(name in script.flags() for name in _CONFIG_FLAGS if name != CONFIG_FILE):
         values[PROGRAMS_CONFIG] = "--deepspeed" if complete is not None and script.count(_WITH_TRAINER) else ""
     return own, values

@@ -103,6 +103,7 @@ def start() -> None:
     if parent.settings()["guard"] != "kernel":
         _install_python_guard()
     after_import("torch.optim.optimizer", _watch_optimizers)
+    patching.expect_actions("transformers.trainer")  # Some releases of it import DeepSpeed.
     after_import("deepspeed", _watch_deepspeed)
     after_import(
         "deepspeed.launcher.multinode_runner",

@@ -1,7 +1,6 @@
 """Values that DeepSpeed takes one by one, and refuses together."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 
 from nvmebench.config.keys import name_of, parent_of
 from nvmebench.findings import Finding
@@ -15,6 +14,7 @@ from nvmebench.zero.keys import (
     LEGACY_KEYS,
     OPTIMIZER,
     PARAM,
+    RATIO,
     REFLOW,
     STAGE,
     ZENFLOW,
@@ -33,12 +33,6 @@ def is_on(job: Job, key: str) -> bool:
     return job.switch(key) and name_of(key) in accepted_keys(parent_of(key))
 
 
-def fraction(job: Job, key: str, default: float) -> float:
-    with suppress(TypeError, ValueError, OverflowError):
-        return float(job.get(key))
-    return default
-
-
 def dtype_at(job: Job, key: str) -> str | None:
     """One of "fp16", "bf16" and "fp32", or None for anything else."""
     given = str(job.get(key)).removeprefix("torch.")
@@ -47,12 +41,9 @@ def dtype_at(job: Job, key: str) -> str | None:
 
 def precision_of(job: Job) -> str | None:
     """Of the parameters: "fp16", "bf16" or "fp32". None where a launcher decides it, and --dtype does not tell."""
-    keys = {"fp16.enabled": "fp16", "bf16.enabled": "bf16", "bfloat16.enabled": "bf16"}
-    if given := next((name for key, name in keys.items() if job.switch(key)), None):
-        return given
-    is_open = any(job.get(key) == "auto" or job.is_unknown(key) for key in keys)
-    is_left_out = all(job.get(key) is None for key in keys) and job.launcher.frameworks != ("DeepSpeed",)
-    return job.flags.dtype if is_open or is_left_out else "fp32"
+    stated = job.stated_precision
+    is_open = stated == "auto" or (stated is None and job.launcher.frameworks != ("DeepSpeed",))
+    return job.flags.dtype if is_open else stated or "fp32"
 
 
 def _deprecated(job: Job) -> Iterator[Finding]:
@@ -70,16 +61,16 @@ def _precision(job: Job) -> Iterator[tuple[str, str, str]]:
         yield "fp16.enabled", "DeepSpeed refuses fp16 and bf16 together.", "Write false, to keep bf16."
     if is_on(job, HALVED_MOMENTS) and not job.switch(HALVED_MASTERS[1]) and not job.is_unknown(HALVED_MASTERS[1]):
         yield HALVED_MOMENTS, f"This needs {name_of(HALVED_MASTERS[1])}.", "Write false, or turn that on too."
-    is_dynamic = fraction(job, "fp16.loss_scale", 0) == 0 and not job.is_unknown("fp16.loss_scale")
+    is_dynamic = job.fraction("fp16.loss_scale", 0) == 0 and not job.is_unknown("fp16.loss_scale")
     for key in ("loss_scale_window", "min_loss_scale") if is_dynamic and is_on(job, "fp16.enabled") else ():
-        if fraction(job, f"fp16.{key}", 1) <= 0:
+        if job.fraction(f"fp16.{key}", 1) <= 0:
             fix = f"DeepSpeed's default is {accepted_keys('fp16')[key].default}."
             yield f"fp16.{key}", "With a dynamic loss scale, this must be above 0.", fix
 
 
 def _by_stage(job: Job) -> Iterator[tuple[str, str, str]]:
-    if job.stage != 3 and 0 <= fraction(job, f"{OPTIMIZER}.ratio", 1) < 1:
-        yield f"{OPTIMIZER}.ratio", "Only stage 3 offloads a part of the optimizer.", "Write 1.0."
+    if job.stage != 3 and 0 <= job.fraction(RATIO, 1) < 1:
+        yield RATIO, "Only stage 3 offloads a part of the optimizer.", "Write 1.0."
     norm = f"{ZERO}.compute_grad_norm"
     if job.stage in (0, 3) and not job.switch(norm, default=True) and name_of(norm) in accepted_keys(ZERO):
         yield norm, "Only stages 1 and 2 can do without the gradients' norm.", "Write true."
@@ -94,7 +85,7 @@ def _by_stage(job: Job) -> Iterator[tuple[str, str, str]]:
         seen = f"Stage {job.stage} refuses to scale gradients before they are reduced, while reduce_scatter is on."
         if job.get("prescale_gradients") and not is_unresolved(job.get("prescale_gradients")):
             yield "prescale_gradients", seen, "Write false."
-        if fraction(job, "gradient_predivide_factor", 1) != 1:
+        if job.fraction("gradient_predivide_factor", 1) != 1:
             yield "gradient_predivide_factor", seen, "Write 1.0."
 
 
@@ -106,7 +97,7 @@ def _reflow(job: Job) -> Iterator[tuple[str, str, str]]:
     needs = {
         "stage 3": job.stage == 3,
         "an offloaded optimizer": job.offloads(OPTIMIZER) or job.may_swap(OPTIMIZER),
-        "a ratio of 1.0": fraction(job, f"{OPTIMIZER}.ratio", 1) == 1,
+        "a ratio of 1.0": job.fraction(RATIO, 1) == 1,
         "no zenflow": not isinstance(job.get(ZENFLOW), dict),
         "no super_offload": not job.switch(f"{OPTIMIZER}.super_offload"),
         "fp16 or bf16": job.element_bytes == 2 or (job.get("fp16"), job.get("bf16")) == (None, None),

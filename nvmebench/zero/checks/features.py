@@ -12,7 +12,7 @@ from nvmebench.change import Changes
 from nvmebench.config.keys import is_present, key_in, name_of
 from nvmebench.config.placeholders import AssignedLater, Placeholder
 from nvmebench.findings import Finding
-from nvmebench.zero.checks.combinations import dtype_at, fraction, is_on, precision_of
+from nvmebench.zero.checks.combinations import dtype_at, is_on, precision_of
 from nvmebench.zero.checks.findings import error, warning
 from nvmebench.zero.job import Job, is_unresolved
 from nvmebench.zero.keys import (
@@ -22,6 +22,7 @@ from nvmebench.zero.keys import (
     OPTIMIZER,
     OVERLAP,
     PARAM,
+    RATIO,
     STAGE,
     ZENFLOW,
     ZERO,
@@ -31,7 +32,7 @@ from nvmebench.zero.schema import accepted_keys, in_runtime, optimizer_arguments
 CODE = "conflicting-features"
 _TYPE, _PARAMS = "optimizer.type", "optimizer.params"
 _SCATTER, _NORM, _QUANTIZED = (f"{ZERO}.{key}" for key in ("reduce_scatter", "compute_grad_norm", "zero_quantized_"))
-_RATIO, _SUPER = f"{OPTIMIZER}.ratio", f"{OPTIMIZER}.super_offload"
+_SUPER = f"{OPTIMIZER}.super_offload"
 _ACCUMULATION, _AUTOCAST = "data_types.grad_accum_dtype", "torch_autocast.enabled"
 _CPU_ADAM = "DeepSpeedCPUAdam"
 _ADAM_ON_CPU = "Adam or AdamW without torch_adam, and the optimizer on cpu"
@@ -117,7 +118,7 @@ def _optimizer(job: Job) -> Iterator[_Conflict]:
     allow = "zero_allow_untested_optimizer"
     if job.stage and kind not in _TESTED and not job.get(allow) and not job.is_unknown(allow):
         yield _Conflict(allow, f"ZeRO refuses {job.get(_TYPE)} without this.", "Set it to true.")
-    if kind == "lamb" and fraction(job, "fp16.loss_scale", 0) and job.switch("fp16.enabled"):
+    if kind == "lamb" and job.fraction("fp16.loss_scale", 0) and job.switch("fp16.enabled"):
         yield _Conflict("fp16.loss_scale", "Lamb needs a dynamic loss scale.", "Write 0.")
     if kind == "lamb" and job.offloads(OPTIMIZER):
         yield _Conflict(
@@ -206,7 +207,7 @@ def _reduction(job: Job) -> Iterator[_Conflict]:
     if job.stage == 3 and job.switch(f"{_QUANTIZED}gradients") and _is_off(job, _SCATTER):
         yield _Conflict(f"{_QUANTIZED}gradients", "This needs reduce_scatter.", "Write false, or turn that on.")
     if job.stage in (1, 2) and _is_off(job, _NORM) and name_of(_NORM) in accepted_keys(ZERO):
-        clipping = fraction(job, "gradient_clipping", 0) if is_present(job.config, "gradient_clipping") else 1
+        clipping = job.fraction("gradient_clipping", 0) if is_present(job.config, "gradient_clipping") else 1
         has_bf16_optimizer = job.stage == 1 and (precision_of(job), dtype_at(job, _ACCUMULATION)) == ("bf16", "fp32")
         users = {
             "gradient_clipping, which is on unless it is 0": clipping > 0,
@@ -219,19 +220,19 @@ def _reduction(job: Job) -> Iterator[_Conflict]:
 
 
 def _ratio(job: Job) -> Iterator[_Conflict]:
-    if job.stage != 3 or not job.offloads(OPTIMIZER) or fraction(job, _RATIO, 1) >= 1:
+    if job.stage != 3 or not job.offloads(OPTIMIZER) or job.fraction(RATIO, 1) >= 1:
         return
     if not _may_be_cpu_adam(job) or _uses_zenflow(job):
         seen = "Offloading a part of the optimizer needs Adam or AdamW, without torch_adam and ZenFlow."
-        yield _Conflict(_RATIO, seen, "Write 1.0.")
+        yield _Conflict(RATIO, seen, "Write 1.0.")
     elif _is_off(job, f"{_PARAMS}.bias_correction") and in_runtime("zero/stage3.py", "NO_BIAS_CORRECTION"):
-        yield _Conflict(_RATIO, "Offloading a part of the optimizer needs Adam's bias_correction.", "Write 1.0.")
+        yield _Conflict(RATIO, "Offloading a part of the optimizer needs Adam's bias_correction.", "Write 1.0.")
 
 
 def _under_run(job: Job) -> Iterator[_Conflict]:
     """What `require_supported` in runtime/swap_files.py refuses, and DeepSpeed alone runs."""
     if job.is_repaired and job.swaps(OPTIMIZER) and job.is_before((0, 20, 4)):
-        for key, is_used in ((_TYPE, _kind(job) == "muon"), (_RATIO, fraction(job, _RATIO, 1) < 1)):
+        for key, is_used in ((_TYPE, _kind(job) == "muon"), (RATIO, job.fraction(RATIO, 1) < 1)):
             if is_used:
                 seen = (
                     "Before DeepSpeed 0.20.4, `nvmebench run` cannot save this optimizer's state from NVMe, and stops."
@@ -244,9 +245,9 @@ def _from_ram_only(job: Job, key: str, name: str) -> Iterator[_Conflict]:
     if job.swaps(OPTIMIZER):
         seen = f"{name} never swaps the optimizer's states, and crashes if they are on NVMe."
         yield _Conflict(key, seen, "Remove it, or offload the optimizer to cpu.")
-    elif job.swaps(PARAM) and (not job.has_layout or job.layout.beyond_ram):
+    elif job.swaps(PARAM) and (not job.model or job.layout.beyond_ram):
         seen = f"{name} crashes if a rank has more trained parameters than max_in_cpu keeps in RAM."
-        is_certain = job.has_layout or job.count(MAX_IN_CPU, 1) == 0
+        is_certain = job.model is not None or job.count(MAX_IN_CPU, 1) == 0
         yield _Conflict(key, seen, "Remove it, or offload the parameters to cpu.", is_certain=is_certain)
 
 

@@ -16,7 +16,7 @@ from nvmebench.zero.fitting import with_room_for_a_batch
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import OPTIMIZER, PARAM, RUN_MARK
-from nvmebench.zero.remedies import Remedy, fit, in_words, placed_anew
+from nvmebench.zero.remedies import SAVING_AT_STAGE_3, Remedy, fit, in_words, placed_anew
 
 # Stands for a directory in advice, where neither the config nor the machine names one.
 _SOME_DIRECTORY = "DIR"
@@ -144,6 +144,8 @@ class _MemoryCheck:
                 fix += f" {_SOME_DIRECTORY} is a directory on an NVMe drive."
             if risk := self._gate.if_resumed().risk(after):
                 fix += f" That {risk}"
+            if after.stage != self._job.stage and after.trains:
+                fix += f" {SAVING_AT_STAGE_3}"
             if remedy.is_placed_anew:
                 fix += " --fix does not change so much."
             else:
@@ -214,7 +216,7 @@ class _MemoryCheck:
 
 def memory_findings(job: Job, machine: Machine, gate: Gate | None = None) -> list[Finding]:
     """On buffers and RAM together, since more buffers take more RAM."""
-    if job.has_layout:
+    if job.model:
         return _MemoryCheck(job, machine, gate or Gate.of(job)).findings()
     found, pools = buffer_findings(job), job.ranks * job.param_pool_bytes * (not job.aio.use_gds)
     if pools > machine.ram_bytes:

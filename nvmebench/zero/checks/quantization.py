@@ -66,14 +66,15 @@ def _trainer_refusal(job: Job, method: str) -> Iterator[Finding]:
         seen = f"transformers' Trainer refuses a model that is quantized with {method}, also with adapters."
         fix = "Train the original model."
     elif not job.flags.lora_rank and not known.may_train_in_full:
-        seen = f"transformers' Trainer refuses a model that is quantized with {method} and has no adapters."
+        seen = f"transformers' Trainer refuses a model that is quantized with {method}, unless it has adapters."
         fix = "If the job adds adapters, give --lora RANK. Otherwise train the original model."
     else:
         return
     if known.may_dequantize:
         seen += " It takes one that from_pretrained has dequantized."
         fix += " Or load it with dequantize=True."
-    if job.launcher.frameworks == ("Trainer",) and not known.may_dequantize:
+    # No launcher's settings show for certain that the script adds no adapters.
+    if job.launcher.frameworks == ("Trainer",) and known.never_trains and not known.may_dequantize:
         yield error("--model", seen, fix, code="quantized-model")
     else:
         yield warning("--model", seen, fix, code="quantized-model-unsure")

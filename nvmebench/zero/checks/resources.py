@@ -73,7 +73,7 @@ def as_guess(finding: Finding, fix: str = _GIVE_MODEL) -> Finding:
 
 
 def _has_exact_layout(job: Job) -> bool:
-    return job.has_layout and job.layout.model.exact
+    return bool(job.model and job.model.exact)
 
 
 # Swap buffers
@@ -82,7 +82,7 @@ def _has_exact_layout(job: Job) -> bool:
 def _optimizer_count(job: Job) -> Iterator[Finding]:
     each = job.states + 1
     least = job.layout.least_optimizer_buffers if _has_exact_layout(job) else each * (1 + job.pipelines)
-    if job.uses_our_swapper or (job.has_layout and not job.trains):
+    if job.uses_our_swapper or (job.model and not job.trains):
         return
     if job.swaps(OPTIMIZER) and job.optimizer_buffers < least and not job.is_unknown(OPTIMIZER_COUNT):
         seen = f"{job.optimizer_buffers:,} is too small: each sub-group takes {each} buffers"
@@ -133,7 +133,7 @@ def buffer_findings(job: Job) -> list[Finding]:
     found = list(_optimizer_count(job))
     if not job.swaps(PARAM):
         return found
-    if not job.has_layout:
+    if not job.model:
         present = {PARAM_SIZE: job.param_buffer_elements, PARAM_COUNT: job.param_buffers}
         seen, fix = "Parameters need buffers.", "Give --model for the least value."
         return found + [error(key, seen, fix, code="zero-value") for key, value in present.items() if value < 1]
@@ -182,7 +182,7 @@ def _sector_findings(key: str, job: Job, sector: int) -> Iterator[Finding]:
         seen = f"The drive has {sector}-byte sectors, but DeepSpeed pads only to 1024 bytes a thread: some sizes fail."
         fix = "Give --model your model's files to find out whether yours do."
         yield Finding("warning", key, seen, fix, code="sector-size-unsure")
-    elif job.has_layout and (sizes := job.layout.misaligned(sector)):
+    elif job.model and (sizes := job.layout.misaligned(sector)):
         which = "of" if len(sizes) == 1 else "such as one of"
         seen = f"{counted(len(sizes), 'transfer')}, {which} {sizes[0]} bytes, would fail on {sector}-byte sectors."
         fix = "Swap to a drive or namespace formatted with 512-byte sectors."
@@ -204,7 +204,7 @@ def _drives(job: Job, *, in_scratch: bool) -> Iterator[Finding]:
             for finding in _sector_findings(key, job, drive.sector_bytes):
                 yield unless_unknown(finding, job, (*_SPACE_KEYS, f"aio.{THREADS}"))
         drives[named] = (key, drive)
-        if job.has_layout:
+        if job.model:
             each = job.layout.param_disk_bytes if block == PARAM else job.layout.optimizer_disk_bytes
             needs[drive.fs_id] += job.ranks * each
     for named, (key, drive) in drives.items():
@@ -223,17 +223,17 @@ def _drives(job: Job, *, in_scratch: bool) -> Iterator[Finding]:
 
 
 def _drive_size(job: Job, machine: Machine) -> Iterator[Finding]:
-    if job.has_layout and machine.drive_bytes and (needed := Estimate(job, machine).disk_bytes) > machine.drive_bytes:
+    if job.model and machine.drive_bytes and (needed := Estimate(job, machine).disk_bytes) > machine.drive_bytes:
         seen = f"A node swaps an estimated {format_size(needed)}; its drive has {format_size(machine.drive_bytes)}."
         finding = error("--drive-size", seen, "Use a larger drive, or more nodes.", code="swap-space")
         yield unless_unknown(unless_quantized(finding, job), job, _SPACE_KEYS)
 
 
 def _memlock(job: Job, limit: int | None) -> Iterator[Finding]:
-    locked = job.layout.locked_bytes if job.has_layout else job.param_pool_bytes * (job.mlocks and not job.aio.use_gds)
+    locked = job.layout.locked_bytes if job.model else job.param_pool_bytes * (job.mlocks and not job.aio.use_gds)
     if limit is None or locked <= limit:
         return
-    about, fix = "an estimated" if job.has_layout else "at least", limits.memlock_fix(locked + locked // 10)
+    about, fix = "an estimated" if job.model else "at least", limits.memlock_fix(locked + locked // 10)
     seen = f"Each rank locks {about} {format_size(locked)}; the limit is {format_size(limit)}, so it would abort."
     remedy = least_changes(job, lambda each: each.layout.locked_bytes, limit) if _has_exact_layout(job) else None
     if remedy and remedy.cost_bytes <= limit:

@@ -59,10 +59,12 @@ class Observed:
     ranks: int
     nodes: int = 1
     on_gpu: bool = False
-    # For the node with the most.
+    # For the node with the most, once DeepSpeed has read its config.
     peak_ram_bytes: int = 0
     # The same without the optimizer's states that nvmebench's swapper kept in RAM. None if the job did not use that.
     least_ram_bytes: int | None = None
+    # The peak before that, which no config changes. A helper that tokenizes the data may need more than the ranks.
+    preparing_ram_bytes: int = 0
     # What torch reserved at most, on the GPU with the most. 0 without a GPU.
     peak_gpu_bytes: int = 0
     # Whether its data loaders are forked anew in each epoch, and so keep copies of what the steps rewrite.
@@ -74,6 +76,10 @@ class Observed:
     def __post_init__(self) -> None:
         if min(self.ranks, self.nodes) < 1:
             raise ValueError("it has no ranks")
+
+    @property
+    def whole_peak_bytes(self) -> int:
+        return max(self.peak_ram_bytes, self.preparing_ram_bytes)
 
 
 @dataclass(frozen=True)
@@ -109,7 +115,7 @@ class Model:
     def elements(self) -> dict[str, int]:
         return {name: math.prod(shape) for name, shape in self.shapes.items()}
 
-    @property
+    @cached_property
     def parameters(self) -> int:
         return sum(self.elements.values())
 
@@ -121,6 +127,17 @@ class Model:
     def hidden_size(self) -> int:
         widths = [min(shape) for shape in self.shapes.values() if len(shape) == 2] or [1024]
         return self.stated_hidden_size or max(set(widths), key=widths.count)
+
+    @cached_property
+    def vocabulary_size(self) -> int:
+        """Taken to be the longer side of the largest matrix that has the hidden size."""
+        return max(
+            (max(each) for each in self.shapes.values() if len(each) == 2 and self.hidden_size in each), default=0
+        )
+
+    @cached_property
+    def layers(self) -> int:
+        return max(1, sum(call.checkpointed for call in self.forward.walk()) if self.forward else 0)
 
 
 # With the names that torch and a model's config.json use.
