@@ -206,7 +206,7 @@ def row(case: Case, result: CheckResult, real: Real) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("directory", type=Path, help="a directory on a drive, to swap to")
-    parser.add_argument("--seed", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=200)
     given = parser.parse_args()
     print("| Job | Ranks | Model | Buffers | check | Real | Read, MiB | Written | Peak RAM |\n" + "|---" * 9 + "|")
     for case in cases(given.seed):
