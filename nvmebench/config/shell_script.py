@@ -25,7 +25,7 @@ _WRITTEN = re.compile(
 )
 _GAP = r"(?:[ \t]|\\\r?\n)+"
 # A variable or a command that is left for another shell, as for the one that `srun` starts on each node.
-_ESCAPED = r"\\+[\"']?[$`]"
+_ESCAPED = r"\\+(?:\"\\*)?[$`]"
 _FLAG = re.compile(rf"(?<![\w-])--(?P<name>[\w-]+)(?:(?:=|{_GAP}(?!-))(?P<value>(?:{_WORD}|{_ESCAPED})+))?")
 _PYTHON = re.compile(r"(?i)\bpython[0-9.]*\}?\"? +(-u +)?(- .*)?<<")
 # Not the first of several quoted pieces.
