@@ -357,12 +357,17 @@ def test_a_run_that_spent_its_budget_says_so_early_and_resumes_with_a_larger_one
     assert optimize(job, resume="run").best.gain
 
 
-def test_inference_keeps_what_fits_in_ram_and_needs_no_fresh(optimize, config):
+def inference_job(config):
     del config["optimizer"], config[ZERO]["offload_optimizer"]
     config[ZERO]["offload_param"] |= {"buffer_count": 30, "buffer_size": 2 * 10**7}
     job = RecordedJob(config, inference=True)
     # The recorded model is so small that all of it would fit.
     job.more_ram = lambda launched, _: 0 if launched.swaps(PARAM) else 300 * MIB
+    return job
+
+
+def test_inference_keeps_what_fits_in_ram_and_needs_no_fresh(optimize, config):
+    job = inference_job(config)
     best = optimize(job, ram=580 * MIB).best
     faster = job.recorded({}, {}).seconds / job.recorded(best.changes, best.env).seconds
     assert best.gain.ratio == pytest.approx(faster, rel=0.08)
@@ -391,10 +396,7 @@ def test_if_nothing_fits_it_says_so_after_one_launch(optimize, config):
 
 
 def test_the_leanest_is_launched_if_the_limit_is_within_the_error_of_its_prediction(optimize, config):
-    del config["optimizer"], config[ZERO]["offload_optimizer"]
-    config[ZERO]["offload_param"] |= {"buffer_count": 30, "buffer_size": 2 * 10**7}
-    job = RecordedJob(config, inference=True)
-    job.more_ram = lambda launched, _: 0 if launched.swaps(PARAM) else 300 * MIB
+    job = inference_job(config)
     best = optimize(job, ram=520 * MIB).best
     assert best.peak_ram_bytes <= 520 * MIB < best.before.peak_ram_bytes
 
