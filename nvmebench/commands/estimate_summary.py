@@ -90,7 +90,9 @@ class EstimateSummary:
     peak_ram_bytes: int = 0
     on_gpu: bool = False
     peak_ram_bytes_on_gpus: int = 0
-    # What the peak is made of, before any correction by a profile.
+    # The same without the optimizer's states that `nvmebench run` keeps in spare RAM.
+    least_ram_bytes: int = 0
+    # What the peak is made of. They add up to more if a profile measured less than was estimated.
     ram_parts: dict[str, int] = field(default_factory=dict, repr=False)
     trainable_parameters: int = 0
     # The least and the most until the drive's rated writes are used up, at `written_bytes_per_day`.
@@ -119,6 +121,7 @@ class EstimateSummary:
         peak = format_size(e.peak_ram_bytes)
         if not e.on_gpu:
             peak += f" without a GPU, as here; {format_size(e.peak_ram_bytes_on_gpus)} with GPUs"
+        spare_bytes = e.peak_ram_bytes - e.least_ram_bytes
         left = format_size(e.gpu_left_bytes or 0)
         rows = [
             ("Trainable parameters", e.trainable_parameters != e.parameters and f"{e.trainable_parameters:,}"),
@@ -126,8 +129,9 @@ class EstimateSummary:
             ("Least offload_param.buffer_count", e.param_buffer_count),
             ("Least offload_optimizer.buffer_count", e.optimizer_buffer_count),
             ("Peak RAM", peak),
-            ("Most of that", _largest(e.ram_parts)),
-            ("More with --loader-workers", e.loader_copies_bytes and f"up to {format_size(e.loader_copies_bytes)}"),
+            ("Needed of that", spare_bytes and f"{format_size(e.least_ram_bytes)}; `run` fills spare RAM with states"),
+            ("Most of the peak", _largest(e.ram_parts)),
+            ("More with --loader-workers", e.loader_copies_bytes and f"about {format_size(e.loader_copies_bytes)}"),
             ("RAM locked with mlock", e.locked_bytes and format_size(e.locked_bytes)),
             ("RAM pinned by CUDA, on GPUs only", e.cuda_pinned_bytes and format_size(e.cuda_pinned_bytes)),
             ("Peak on a GPU, without activations", f"{format_size(e.peak_gpu_bytes)}: {_largest(e.gpu_parts)}"),
@@ -218,6 +222,10 @@ def _launches(estimate: Estimate, speeds: Speeds | None) -> tuple[LaunchEstimate
 def summarize(estimate: Estimate, speeds: Speeds | None) -> EstimateSummary:
     job, layout, seconds = estimate.job, estimate.job.layout, io_seconds(estimate, speeds)
     model, kept, on_gpus = layout.model, layout.kept_by_block_size(), estimate.on_gpus()
+    more_parts = {
+        STATES: estimate.states_in_ram_bytes,
+        "what else the profile measured": estimate.least_ram_bytes - sum(estimate.ram_parts.values()),
+    }
     return EstimateSummary(
         parameters=model.parameters,
         exact_shapes=model.exact,
@@ -236,7 +244,8 @@ def summarize(estimate: Estimate, speeds: Speeds | None) -> EstimateSummary:
         peak_ram_bytes=estimate.peak_ram_bytes,
         on_gpu=estimate.machine.on_gpu,
         peak_ram_bytes_on_gpus=on_gpus.peak_ram_bytes,
-        ram_parts=dict(Counter(estimate.ram_parts) + Counter({STATES: estimate.states_in_ram_bytes})),
+        least_ram_bytes=estimate.least_ram_bytes,
+        ram_parts=dict(Counter(estimate.ram_parts) + Counter(more_parts)),
         launches=_launches(estimate, speeds),
         peak_gpu_bytes=on_gpus.gpu_bytes,
         gpu_parts=on_gpus.memory.gpu_parts,

@@ -30,7 +30,7 @@ from nvmebench.zero.checks.memory import activations_in_words, gathering_finding
 from nvmebench.zero.checks.quantization import quantization_findings
 from nvmebench.zero.checks.resources import capacity_findings
 from nvmebench.zero.estimate import RAM_TOLERANCE, Estimate, Machine
-from nvmebench.zero.fitting import NEW_SUB_GROUP_SIZE, Placement, place, with_room_for_a_batch
+from nvmebench.zero.fitting import NEW_SUB_GROUP_SIZE, Placement, distance_from_fitting, place, with_room_for_a_batch
 from nvmebench.zero.gate import Gate
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import (
@@ -293,7 +293,8 @@ def init(options: InitOptions, observer: Observer) -> InitResult:
     if not placed.estimate:
         raise _nothing_fits(*tried[-1], compared)
     job = placed.estimate.job.changed(gate.mark_changes(placed.estimate.job))
-    if job.requires_run and gathering_findings(job, machine.with_margin()):
+    # On NVMe, Trainer crashes without that key under DeepSpeed alone.
+    if (job.requires_run or not job.swapping) and gathering_findings(job, machine.with_margin()):
         job = job.changed({_GATHER_ON_SAVE: False})
     job = _in_place_of(output, job, fresh=options.fresh, stock=stock)
     config, estimate = dict(job.config), Estimate(job, machine)
@@ -301,7 +302,9 @@ def init(options: InitOptions, observer: Observer) -> InitResult:
         config.pop("aio", None)
         on_aio = []
     elif not path:
-        raise InputError(f"This job needs NVMe. {_shortfall(*tried[0])} Give --nvme-path a directory on the drive.")
+        without_nvme = (each for each in tried if not each[0].uses_nvme)
+        nearest = min(without_nvme, key=lambda each: distance_from_fitting(each[1]))
+        raise InputError(f"This job needs NVMe. {_shortfall(*nearest)} Give --nvme-path a directory on the drive.")
     env, of_env = usable_env(measured, job)
     exports, requires_run = launch_lines(env, None), job.requires_run
     ram_bytes = limit_bytes if job.uses_our_swapper else None

@@ -259,7 +259,7 @@ class OptimizeOptions(JobOptions, LaunchOptions, BudgetedOptions):
     keep_layout: Annotated[bool, switch("Try only what keeps existing checkpoints loadable.")] = False
     allow_pipelining: Annotated[bool, switch("Try pipelining, which spoils exported weights without `run`.")] = False
     stock: Annotated[bool, _STOCK] = False
-    steps: Annotated[int, _count("Steps to time in a launch, after two.")] = 3
+    steps: Annotated[int, _count("Steps to time in a launch, after three to warm up.")] = 3
     dry_run: Annotated[bool, _DRY_RUN] = False
 
     @model_validator(mode="after")

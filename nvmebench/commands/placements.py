@@ -1,14 +1,15 @@
 """A job's placements side by side on a machine that flags describe, and what more RAM or another node would change."""
 
+import math
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from nvmebench.commands.estimate_summary import LaunchEstimate, Speeds, aligned, launch_estimate, written_bytes_per_day
 from nvmebench.commands.reasons import place_of
-from nvmebench.units import counted, format_size
+from nvmebench.units import GIB, counted, format_size, round_up
 from nvmebench.zero.estimate import RAM_TOLERANCE, Estimate, Machine
-from nvmebench.zero.fitting import as_new, at_stage_2, best_form, place, placements
+from nvmebench.zero.fitting import as_new, at_stage_2, best_form, place, placements, with_room_for_a_batch
 from nvmebench.zero.job import Job
 from nvmebench.zero.keys import OPTIMIZER, PARAM, RUN_MARK
 
@@ -31,7 +32,7 @@ class PlacementEstimate(LaunchEstimate):
     # Of all nodes together.
     checkpoint_bytes: int
     written_bytes_per_day: float | None
-    # What there is too little of: "GPU", "RAM" or "drive".
+    # What there is too little of: "GPU", "room for activations" on it, "RAM" or "drive".
     lacks: tuple[str, ...]
     # Whether the RAM is enough only without the margin for the estimate's error.
     is_tight: bool
@@ -56,7 +57,7 @@ class Comparison:
     on_this_hardware: tuple[PlacementEstimate, ...]
     # What `init` would choose, if anything fits, by a phrase for the larger hardware.
     with_more: dict[str, PlacementEstimate | None]
-    # The least RAM of a node with which the job needs no NVMe, if the GPUs allow that and it has less.
+    # In whole GiB: the least RAM of a node with which the job needs no NVMe, if the GPUs allow that and it has less.
     ram_bytes_without_nvme: int | None
 
     def table(self) -> str:
@@ -66,8 +67,11 @@ class Comparison:
         lines, others = [_TITLE, *body[:count]], iter(body[count:])
         for phrase, chosen in self.with_more.items():
             lines += [f"{phrase}:", next(others)] if chosen else [f"{phrase}, nothing fits."]
-        if self.ram_bytes_without_nvme:
-            lines.append(f"With {format_size(self.ram_bytes_without_nvme)} of RAM on a node, the job needs no NVMe.")
+        if size := self.ram_bytes_without_nvme:
+            lines.append(f"With {size // GIB} GiB of RAM on a node, the job needs no NVMe.")
+        lines.append("A row has the values that `init` would write for it, or its leanest ones if it does not fit.")
+        if any(each.written_bytes_per_day for each in self.on_this_hardware):
+            lines.append("The wear is that of steps that do nothing but I/O.")
         if any(each.under_run for each in self.on_this_hardware):
             lines.append(
                 "`run` is `nvmebench run --ram`. `stock` is DeepSpeed alone, which spoils checkpoints on NVMe."
@@ -75,10 +79,10 @@ class Comparison:
         return "\n".join(lines)
 
 
-def _summary(estimate: Estimate, speeds: Speeds | None) -> PlacementEstimate:
-    job, machine = estimate.job, estimate.machine
+def _summary(job: Job, machine: Machine, speeds: Speeds | None) -> PlacementEstimate:
+    estimate = Estimate(job, machine)
     fits = {
-        "GPU": estimate.fits_gpu,
+        "room for activations" if estimate.gpu_left_bytes else "GPU": estimate.fits_gpu,
         "RAM": estimate.least_ram_bytes <= machine.ram_bytes,
         "drive": estimate.fits_drive,
     }
@@ -108,18 +112,24 @@ def compare_placements(job: Job, machine: Machine, speeds: Speeds | None) -> Com
     machine = replace(machine, nvme_path=machine.nvme_path or os.sep)
     limit_bytes = job.ram_limit_bytes or machine.offered_ram_bytes
     job = replace(as_new(job).changed({RUN_MARK: None}), under_run=True, ram_limit_bytes=limit_bytes)
-    forms = list(_forms(job, machine))
+    forms = list(_forms(job, with_room_for_a_batch(job, machine)))
     least_bytes = min((form.least_ram_bytes for form in forms if form.fits_gpu and not form.job.swapping), default=0)
+    needs_nvme = least_bytes > machine.with_margin().ram_bytes
+
+    def chosen(job: Job, machine: Machine) -> PlacementEstimate | None:
+        form = place(job, with_room_for_a_batch(job, machine)).estimate
+        return _summary(form.job, machine, speeds) if form else None
+
     larger = {
-        f"With twice the RAM, {format_size(2 * machine.ram_bytes)}": place(
+        f"With twice the RAM, {format_size(2 * machine.ram_bytes)}": chosen(
             replace(job, ram_limit_bytes=2 * limit_bytes), replace(machine, ram_bytes=2 * machine.ram_bytes)
         ),
-        f"On {counted(2 * job.nodes, 'node')}": place(
+        f"On {counted(2 * job.nodes, 'node')}": chosen(
             replace(job, other_ranks=2 * job.world_size - job.ranks), machine
         ),
     }
     return Comparison(
-        tuple(_summary(form, speeds) for form in forms),
-        {phrase: _summary(each.estimate, speeds) if each.estimate else None for phrase, each in larger.items()},
-        int(least_bytes * RAM_TOLERANCE) if least_bytes > machine.with_margin().ram_bytes else None,
+        tuple(_summary(form.job, machine, speeds) for form in forms),
+        larger,
+        round_up(math.ceil(least_bytes * RAM_TOLERANCE), GIB) if needs_nvme else None,
     )

@@ -107,9 +107,11 @@ class Estimate:
         """What it needs: the peak, start-up included, with no swapped states in RAM. A profile corrects it."""
         job, on_gpu, total = self.job, self.machine.on_gpu, sum(self.ram_parts.values())
         observed, seen = job.layout.model.observed, job.profiled
-        if observed and seen and observed.peak_ram_bytes and observed.on_gpu == on_gpu:
+        if observed and seen and observed.peak_ram_bytes:
             measured_bytes = observed.least_ram_bytes or observed.peak_ram_bytes
-            total += job.ranks * (measured_bytes - sum(Memory(seen, on_gpu).ram_parts.values())) // observed.ranks
+            more_bytes = measured_bytes - sum(Memory(seen, observed.on_gpu).ram_parts.values())
+            # The script's data and its loaders are there with or without GPUs, but a saving may not be.
+            total += job.ranks * (more_bytes if observed.on_gpu == on_gpu else max(0, more_bytes)) // observed.ranks
         return max(total, job.ranks * PROCESS_BYTES // 2, observed.preparing_ram_bytes if observed else 0)
 
     @property

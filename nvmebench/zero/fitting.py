@@ -269,7 +269,17 @@ def with_room_for_a_batch(job: Job, machine: Machine) -> Machine:
     least = leanest_form(as_new(job), Placement("cpu", "cpu"), machine)
     if least.fits_gpu or not least.gpu_left_bytes:
         return machine
+    # Fewer parameters are gathered ahead if they come from NVMe.
+    if machine.nvme_path and leanest_form(as_new(job), Placement("cpu", "nvme"), machine).fits_gpu:
+        return machine
     return replace(machine, gpu_bytes=least.gpu_needed_bytes + int(_NEGLIGIBLE_GPU_SHARE * least.gpu_left_bytes))
+
+
+def distance_from_fitting(form: Estimate) -> tuple[int, bool, int, int]:
+    """To lack GPU memory is furthest, then to lack RAM, and then to lack room on the drive."""
+    lacks_ram = form.least_ram_bytes > form.machine.ram_bytes
+    unfit_disk_bytes = 0 if lacks_ram or form.fits_drive else form.disk_bytes
+    return max(form.gpu_needed_bytes, form.machine.gpu_bytes or 0), lacks_ram, unfit_disk_bytes, form.least_ram_bytes
 
 
 def place(job: Job, machine: Machine) -> Placed:
@@ -280,13 +290,7 @@ def place(job: Job, machine: Machine) -> Placed:
         if form.fits(safe_bytes):
             return Placed(form, tried)
 
-    def distance(form: Estimate) -> tuple[int, bool, int, int]:
-        """To lack GPU memory is furthest from fitting, then to lack RAM, and then to lack room on the drive."""
-        lacks_ram = form.least_ram_bytes > machine.ram_bytes
-        unfit_disk_bytes = 0 if lacks_ram or form.fits_drive else form.disk_bytes
-        return max(form.gpu_needed_bytes, machine.gpu_bytes or 0), lacks_ram, unfit_disk_bytes, form.least_ram_bytes
-
-    nearest = min(tried, key=lambda each: distance(each[1]))
+    nearest = min(tried, key=lambda each: distance_from_fitting(each[1]))
     tight_bytes = min(machine.ram_bytes, int(nearest[1].least_ram_bytes * _SAME_RAM_RATIO))
     for count, (_, lean) in enumerate(tried, 1):
         if lean.fits(tight_bytes):

@@ -1,6 +1,7 @@
 """GPU memory, stage 2, and planning for a machine that flags describe. Expected sizes are counted by hand."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,7 @@ def found(result, code):
 def with_advice(given, finding):
     """Follows `Set KEY to VALUE, ... and KEY to VALUE` as a reader would."""
     given = json.loads(json.dumps(given))
-    for clause in finding.fix.removeprefix("Set ").partition(", for a peak")[0].replace(" and ", ", ").split(", "):
+    for clause in finding.fix.removeprefix("Set ").partition(". It then needs")[0].replace(" and ", ", ").split(", "):
         key, value = clause.split(" to ")
         *blocks, name = key.split(".")
         block = given["zero_optimization"]
@@ -151,8 +152,41 @@ def test_the_placements_are_side_by_side_with_the_drives_speed():
     assert rows[3, "in RAM", "on the GPU", False].lacks == ("RAM",)
     with_ram, with_a_node = compared.with_more.values()
     assert with_ram.io_seconds_per_step < ours.io_seconds_per_step / 2 and not with_a_node.disk_bytes
-    roomy = init_config(**{**NODE, "ram": compared.ram_bytes_without_nvme + GIB})
+    roomy = init_config(**{**NODE, "ram": re.search(r"With (\d+ GiB) of RAM on a node", compared.table())[1]})
     assert "nvme" not in roomy.text
+
+
+def test_init_and_its_table_agree_although_the_assumed_batch_fits_nowhere():
+    result = init_config("7B", nvme_path="/mnt/nvme", ram="64G", gpu_memory="12G")
+    rows = {(row.optimizer, row.parameters, row.under_run): row for row in result.placements.on_this_hardware}
+    own = rows["on NVMe", "in RAM", True]
+    assert own.lacks == ("room for activations",) and all(result.placements.with_more.values())
+    assert own.written_bytes_per_step == result.estimates.written_bytes_per_step > 0
+
+
+@pytest.mark.parametrize("tokens", range(2000, 2700, 100))
+def test_init_writes_a_config_that_fits_the_gpu_wherever_its_table_has_one(tokens):
+    result = init_config("7B", nvme_path="/mnt/nvme", ram="256G", gpu_memory="20G", tokens=tokens)
+    has_one = not all(row.lacks for row in result.placements.on_this_hardware)
+    assert bool(found(result, "gpu-memory-unsure")) != has_one
+
+
+def test_init_gives_the_ram_as_the_reason_for_nvme_and_warns_of_no_key_that_it_has_set():
+    with pytest.raises(InputError, match=r"needs NVMe\. With the optimizer in RAM.* more than its 64 GiB"):
+        init_config("7B", ram="64G", gpu_memory="24G", gradient_checkpointing=True)
+    result = init_config("70B", lora=16, ranks=2, ram="256G", gpu_memory="48G", gradient_checkpointing=True)
+    assert "nvme" not in result.text and not found(result, "ram-unsure")
+
+
+def test_one_change_mends_both_gpu_and_ram_and_the_ram_that_it_promises_is_shown_after_it():
+    given = config(2, offload_optimizer=IN_RAM)
+    options = {"model": "7B", "gpu_memory": "16G", "ram": "64G", "gradient_checkpointing": True}
+    result = check_config(given, **options)
+    assert "Set " not in found(result, "ram").fix
+    advice = found(result, "gpu-memory")
+    mended = check_config(with_advice(given, advice), drive_size="1T", **options)
+    promised = re.search(r"needs about ([\d.]+ GiB)", advice.fix)[1]
+    assert mended.will_run and re.search(rf"Needed of that +{promised}", repr(mended))
 
 
 def test_the_screen_and_the_json_have_the_new_figures():
@@ -180,4 +214,4 @@ def test_no_repair_turns_off_an_offload_that_the_deprecated_key_asks_for():
         found(check_config(given, **options), "ram")
         and check_config(config(2, offload_optimizer=IN_RAM), **options).will_run
     )
-    assert "pin_memory to false, for" not in found(check_config(given, **options), "ram").fix
+    assert "pin_memory to false. It then" not in found(check_config(given, **options), "ram").fix

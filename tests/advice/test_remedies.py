@@ -57,7 +57,9 @@ def by_code(result):
 def followed(config, finding):
     """The config after a user has done what the finding says."""
     config = json.loads(json.dumps(config))
-    changes = re.findall(r"([\w.]+) to (\d+|true|false|nvme|cpu|DIR|/[^ ,]+)", finding.fix.partition(", for a peak")[0])
+    changes = re.findall(
+        r"([\w.]+) to (\d+|true|false|nvme|cpu|DIR|/[^ ,]+)", finding.fix.partition(". It then needs")[0]
+    )
     assert changes
     for key, value in changes:
         block, _, name = key.rpartition(".")

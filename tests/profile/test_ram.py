@@ -63,6 +63,9 @@ def test_data_loaders_count_with_what_they_keep_in_epochs_that_the_launch_does_n
     true_bytes, result = true_peak_bytes(words), profile(words)
     assert 0.97 < result["peak_ram_bytes"] / true_bytes < 1.05
     assert ("second-epoch-counted" in json.dumps(result["findings"])) == (flags == ["--epochs=2"])
+    seen = check_config("c.json", model=result["run"], gpu_memory="24G").estimates
+    without_loaders = check_config("c.json", model=model, gpu_memory="24G").estimates
+    assert seen.peak_ram_bytes > without_loaders.peak_ram_bytes + 100 * MIB
 
 
 def test_a_short_peak_is_found_below_the_mark_that_a_mapped_file_has_left(drive):

@@ -102,7 +102,7 @@ def _synthetic_sides(options: VerifyOptions, config: Path) -> Sides:
         if flags.inference and job.swapping == [OPTIMIZER]:
             raise InputError(
                 f"{name} has only its optimizer on NVMe, and inference has none, so nothing would swap. "
-                "Leave out --inference, or offload the parameters with `apply --offload param`."
+                "Leave out --inference, or offload the parameters with `nvmebench apply BEST CONFIG --offload param`."
             )
         # One side may have left NVMe altogether, as after `optimize`.
         has_left = not job.swapping and any(other.swapping for _, other in jobs.values())

@@ -70,7 +70,8 @@ def advised_variables(options: VerifyOptions) -> dict[str, str]:
 
 def swap_directories(name: str, job: Job, *, inference: bool = False) -> dict[str, Path]:
     if not job.swapping:
-        raise InputError(f"{name} swaps nothing to NVMe. Turn that on with `apply --offload optimizer,param`.")
+        fix = "Turn that on with `nvmebench apply BEST CONFIG --offload optimizer,param`."
+        raise InputError(f"{name} swaps nothing to NVMe. {fix}")
     directories = {}
     for block in (block for block in job.swapping if block == PARAM or not inference):
         path = job.nvme_path(block)

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import product
 
 from nvmebench.change import Change, Changes
-from nvmebench.findings import Finding
+from nvmebench.findings import Finding, errors_in
 from nvmebench.units import counted, format_size
 from nvmebench.zero.checks.findings import error, unless_unknown, warning
 from nvmebench.zero.checks.resources import MEMORY_KEYS, as_guess, buffer_findings, if_known, persistence_findings
@@ -120,6 +120,14 @@ class _MemoryCheck:
         return min(remedy, leaner, key=lambda each: each.cost_bytes)
 
     @cached_property
+    def _gpu_remedy(self) -> Remedy | None:
+        """For a job that is too large for the GPUs. That is worth mending even if the assumed batch then still is."""
+        job, machine = self._job, self._with_a_drive
+        if not errors_in(gpu_memory_findings(Estimate(job, machine))):
+            return None
+        return placed_anew(job, with_room_for_a_batch(job, machine), must_fit_gpu=True)
+
+    @cached_property
     def _under_run(self) -> Job | None:
         """The job with nvmebench's swapper in place of DeepSpeed's, if it could have that."""
         job = replace(self._job, under_run=True)
@@ -137,9 +145,11 @@ class _MemoryCheck:
         else:
             after = self._job.changed(remedy.changes)
             mark = {RUN_MARK: True} if after.uses_our_swapper and not after.requires_run else {}
-            fix = f"Set {in_words(remedy.changes | mark)}, for a peak of about {format_size(remedy.cost_bytes)}"
+            fix = f"Set {in_words(remedy.changes | mark)}. It then needs about {format_size(remedy.cost_bytes)}"
             on_gpu = format_size(Estimate(after, self._machine).gpu_bytes)
             fix += f" of RAM, and {on_gpu} on each GPU." if finding.key == "GPU" else "."
+            if after.uses_our_swapper or RUN_MARK in remedy.changes:
+                fix += " Its peak is higher, since `nvmebench run` fills spare RAM with the optimizer's states."
             if _SOME_DIRECTORY in remedy.changes.values():
                 fix += f" {_SOME_DIRECTORY} is a directory on an NVMe drive."
             if risk := self._gate.if_resumed().risk(after):
@@ -180,7 +190,11 @@ class _MemoryCheck:
                 # The config leaves something on the GPU, so it is meant for another machine.
                 yield warning("RAM", seen, "Give that flag, or run check where the job will run.", code="ram-unsure")
                 return
-        finding = _with_doubts(self._with_remedy(finding, self._remedy), job, "ram-unsure")
+        if self._gpu_remedy and self._gpu_remedy.cost_bytes <= ram:
+            finding = if_known(replace(finding, fix="The changes for the GPU mend this too."), job, MEMORY_KEYS)
+        else:
+            finding = self._with_remedy(finding, self._remedy)
+        finding = _with_doubts(finding, job, "ram-unsure")
         if not job.layout.model.exact:
             yield as_guess(finding, finding.fix)
         else:
@@ -189,9 +203,8 @@ class _MemoryCheck:
     def _gpu(self) -> Iterator[Finding]:
         job, machine = self._job, self._with_a_drive
         for finding in gpu_memory_findings(Estimate(job, machine)):
-            if finding.severity == "error":  # That is worth mending even if the assumed batch is still too large.
-                remedy = placed_anew(job, with_room_for_a_batch(job, machine), must_fit_gpu=True)
-                finding = _with_doubts(self._with_remedy(finding, remedy), job, _GPU_UNSURE)
+            if self._gpu_remedy:
+                finding = _with_doubts(self._with_remedy(finding, self._gpu_remedy), job, _GPU_UNSURE)
             elif (remedy := placed_anew(job, machine, must_fit_gpu=True)).cost_bytes <= machine.ram_bytes:
                 finding = replace(
                     finding, fix=f"{finding.fix} Or offload more. {self._with_remedy(finding, remedy).fix}"

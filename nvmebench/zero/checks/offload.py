@@ -120,11 +120,10 @@ def offload_findings(job: Job, known_path: str | None) -> Iterator[Finding]:
         seen = f"Only stage 3 swaps to NVMe. At stage {job.stage} nothing does, and aio has no effect yet."
         yield warning(STAGE, seen, "Set the stage to 3.", code="stage-not-3")
     elif not any(map(job.may_swap, (PARAM, OPTIMIZER))):
-        fix = "If the job does not fit in RAM, turn it on with `apply --offload optimizer,param`"
-        if job.stage != 3:
-            fix += " after setting the stage to 3"
         if job.get("aio"):
             seen = "Nothing is offloaded to NVMe, so aio has no effect yet."
-            yield warning(ZERO, seen, f"{fix}.", code="no-nvme-offload")
+            fix = "If the job does not fit in RAM, use `nvmebench apply BEST CONFIG --offload optimizer,param`"
+            fix += "." if job.stage == 3 else " after setting the stage to 3."
+            yield warning(ZERO, seen, fix, code="no-nvme-offload")
         else:
-            yield Finding("note", ZERO, "Nothing is offloaded to NVMe.", f"{fix}.", code="no-nvme-offload")
+            yield Finding("note", ZERO, "Nothing is offloaded to NVMe.", code="no-nvme-offload")
