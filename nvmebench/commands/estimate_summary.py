@@ -91,7 +91,7 @@ class EstimateSummary:
     on_gpu: bool = False
     peak_ram_bytes_on_gpus: int = 0
     # The same without the optimizer's states that `nvmebench run` keeps in spare RAM.
-    least_ram_bytes: int = 0
+    least_ram_bytes: int = field(default=0, repr=False)
     # What the peak is made of. They add up to more if a profile measured less than was estimated.
     ram_parts: dict[str, int] = field(default_factory=dict, repr=False)
     trainable_parameters: int = 0
