@@ -2,22 +2,32 @@
 
 import signal
 import sys
+import traceback
+from types import FrameType
 
 from nvmebench.errors import Interrupted
 from nvmebench.signals import INTERRUPTED_STATUS, STOP_SIGNALS, received, uninterrupted
 
 
-def _interrupt(number: int, _: object) -> None:
+def _send_again_soon(number: int) -> None:
+    signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(number))
+    signal.setitimer(signal.ITIMER_REAL, 0.01)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
     received.append(number)
-    # Once a plain KeyboardInterrupt has left an `exec`, as during imports, `python -m` ignores our exit code.
+    # Compiled modules, such as those of numpy and pandas, drop an exception that is raised while they are imported.
+    if any(caller.f_code.co_filename.startswith("<frozen importlib.") for caller, _ in traceback.walk_stack(frame)):
+        _send_again_soon(number)
+        return
+    # Once a plain KeyboardInterrupt has left an `exec`, `python -m` ignores our exit code.
     raise Interrupted
 
 
 def _report_unraisable(unraisable: "sys.UnraisableHookArgs") -> None:
     """Python drops an exception in a finalizer or a callback, so an interruption there is sent again."""
     if isinstance(unraisable.exc_value, KeyboardInterrupt):
-        signal.signal(signal.SIGALRM, _interrupt)
-        signal.setitimer(signal.ITIMER_REAL, 0.01)
+        _send_again_soon(signal.SIGINT)
     else:
         sys.__unraisablehook__(unraisable)
 

@@ -63,6 +63,27 @@ def test_a_signal_while_the_worker_starts_leaves_nothing_behind(drive):
     assert list(drive.iterdir()) == []
 
 
+def test_a_signal_stops_the_command_although_a_library_that_is_being_imported_drops_exceptions(drive):
+    program = """
+import signal, sys
+from nvmebench.cli.main import main
+
+class DropsExceptions:
+    def find_spec(name, *_):
+        if name == "pandas._libs.interval":
+            try:
+                signal.raise_signal(signal.SIGINT)
+            except BaseException:
+                pass
+
+sys.meta_path.insert(0, DropsExceptions)
+main()
+"""
+    ended = cli.python("-c", program, "sweep", drive, *TINY)
+    assert ended.returncode == 130 and "Nothing had been measured" in ended.stderr
+    assert list(drive.iterdir()) == []
+
+
 def test_compiling_is_announced_and_interrupting_it_leaves_no_build_lock(drive, tmp_path):
     process = cli.start("sweep", drive, *TINY, env={"TORCH_EXTENSIONS_DIR": str(tmp_path / "cache")})
     assert any("is compiling" in line for line in process.stderr)
