@@ -266,11 +266,12 @@ def with_room_for_a_batch(job: Job, machine: Machine) -> Machine:
     """
     if not machine.gpu_bytes or Estimate(job, machine).fits_gpu:
         return machine
-    least = leanest_form(as_new(job), Placement("cpu", "cpu"), machine)
+    new = as_new(job)
+    least = leanest_form(new, Placement("cpu", "cpu"), machine)
     if least.fits_gpu or not least.gpu_left_bytes:
         return machine
     # Fewer parameters are gathered ahead if they come from NVMe.
-    if machine.nvme_path and leanest_form(as_new(job), Placement("cpu", "nvme"), machine).fits_gpu:
+    if machine.nvme_path and leanest_form(new, Placement("cpu", "nvme"), machine).fits_gpu:
         return machine
     return replace(machine, gpu_bytes=least.gpu_needed_bytes + int(_NEGLIGIBLE_GPU_SHARE * least.gpu_left_bytes))
 

@@ -101,12 +101,14 @@ class Search:
         limit = f"{format_size(plan.ram_bytes)} of RAM"
         limit += f" and {format_size(plan.gpu_bytes)} on a GPU" if plan.gpu_bytes else ""
         fixes = ["raise --ram", *(["start afresh, without --keep-layout or a checkpoint"] if plan.keep_layout else [])]
+        caution = ""
         if self._candidates.own.stage < 3:
             fixes.append("set zero_optimization.stage to 3, which can offload more")
+            caution = f" {SAVING_AT_STAGE_3}"
         elif not plan.machine.nvme_path:
             fixes.append("give --nvme-path")
         seen = f" The leanest is predicted to need {format_size(least)}." if least < math.inf else ""
-        advice = f"To go on, {', or '.join(fixes)}." + f" {SAVING_AT_STAGE_3}" * (self._candidates.own.stage < 3)
+        advice = f"To go on, {', or '.join(fixes)}.{caution}"
         raise DeadEnd(f"No config was found that runs within {limit}.{seen} {advice}")
 
     def _pairing(self, challenger: str) -> Pairing:

@@ -120,10 +120,14 @@ class _MemoryCheck:
         return min(remedy, leaner, key=lambda each: each.cost_bytes)
 
     @cached_property
+    def _gpu_findings(self) -> list[Finding]:
+        return list(gpu_memory_findings(Estimate(self._job, self._with_a_drive)))
+
+    @cached_property
     def _gpu_remedy(self) -> Remedy | None:
         """For a job that is too large for the GPUs. That is worth mending even if the assumed batch then still is."""
         job, machine = self._job, self._with_a_drive
-        if not errors_in(gpu_memory_findings(Estimate(job, machine))):
+        if not errors_in(self._gpu_findings):
             return None
         return placed_anew(job, with_room_for_a_batch(job, machine), must_fit_gpu=True)
 
@@ -202,7 +206,7 @@ class _MemoryCheck:
 
     def _gpu(self) -> Iterator[Finding]:
         job, machine = self._job, self._with_a_drive
-        for finding in gpu_memory_findings(Estimate(job, machine)):
+        for finding in self._gpu_findings:
             if self._gpu_remedy:
                 finding = _with_doubts(self._with_remedy(finding, self._gpu_remedy), job, _GPU_UNSURE)
             elif (remedy := placed_anew(job, machine, must_fit_gpu=True)).cost_bytes <= machine.ram_bytes:
